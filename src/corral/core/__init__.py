@@ -1,0 +1,1 @@
+"""The vocabulary that every layer shares: requests, events, errors and settings."""

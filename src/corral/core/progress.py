@@ -1,0 +1,25 @@
+"""How slow work reports itself, without knowing who is watching."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """How far one task has come. Steps with the same label update the same bar."""
+
+    label: str
+    done: int
+    total: int | None
+    unit: Literal["bytes", "items"] = "bytes"
+
+
+# Called from any thread. It may raise to abandon the work, which then cleans up after itself.
+Progress: TypeAlias = Callable[[Step], None]
+
+
+def silent(step: Step) -> None:
+    """The `Progress` of a caller that does not watch."""

@@ -1,0 +1,1 @@
+"""A bounded reader for GGUF headers."""
