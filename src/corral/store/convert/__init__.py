@@ -1,0 +1,1 @@
+"""Turns a safetensors checkpoint into GGUF files, without torch."""

@@ -1,0 +1,123 @@
+"""Chooses an architecture's plan, checks the weights against it, and has it written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from corral.core.errors import InvalidModel, ModelNotFound
+from corral.core.progress import Progress, Step
+from corral.store.convert import bert, idefics3, llama
+from corral.store.convert.checkpoint import Checkpoint, Unconvertible
+from corral.store.convert.plan import FilePlan, Plan
+from corral.store.convert.weights import Weights
+from corral.store.convert.writer import VARIANTS, stored_bytes, write_gguf
+from corral.store.disk import require_space
+from corral.store.manifest import Role
+from corral.store.source import Source
+
+
+class Architecture(NamedTuple):
+    plan: Callable[[Checkpoint], Plan]
+    default_variant: str
+
+
+# By the class that config.json names.
+ARCHITECTURES = {
+    "LlamaForCausalLM": Architecture(llama.plan_llama, "Q8_0"),
+    "MistralForCausalLM": Architecture(llama.plan_mistral, "Q8_0"),
+    "Idefics3ForConditionalGeneration": Architecture(idefics3.plan_idefics3, "Q8_0"),
+    "BertModel": Architecture(bert.plan_embedder, "F16"),
+    "BertForSequenceClassification": Architecture(bert.plan_cross_encoder, "F16"),
+}
+
+
+class _Config(BaseModel):
+    architectures: list[str] | None = None
+    quantization_config: dict[str, Any] | None = None
+
+
+class Conversion:
+    def __init__(self, source: Source, tag: str | None) -> None:
+        self._name = source.name
+        self._checkpoint = Checkpoint(source)
+        with self._refusals():
+            self._architecture = _architecture_of(self._checkpoint.read("config.json", _Config))
+        self.variant = tag or self._architecture.default_variant
+        if self.variant not in VARIANTS:
+            raise ModelNotFound(
+                f"{self._name} has no {tag} file, and Corral converts only to "
+                f"{', '.join(VARIANTS)}. Choose one of those, or use a GGUF repository."
+            )
+
+    def write(self, folder: Path, progress: Progress) -> dict[Role, Path]:
+        with self._refusals():
+            plan = self._architecture.plan(self._checkpoint)
+            shards = self._checkpoint.weight_files()
+            # Weights that could not be converted for want of room are not worth downloading.
+            require_space(folder, sum(map(self._size_bytes, plan.files)))
+            weights = Weights(self._checkpoint.fetch(shards), plan.rename)
+            files = _match(plan, weights)
+            done, total = 0, sum(map(self._size_bytes, files))
+
+            def wrote(size_bytes: int) -> None:
+                nonlocal done
+                done += size_bytes
+                progress(Step(f"Converting to {self.variant}", done, total))
+
+            for file in files:
+                write_gguf(folder / file.role, file, self._variant_of(file), weights, wrote)
+        return {file.role: folder / file.role for file in files}
+
+    def _variant_of(self, file: FilePlan) -> str:
+        return "F16" if file.role == "projector" else self.variant
+
+    def _size_bytes(self, file: FilePlan) -> int:
+        required = [tensor for tensor in file.tensors if not tensor.optional]
+        return stored_bytes(required, self._variant_of(file))
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Unconvertible as reason:
+            raise InvalidModel(
+                f"Corral cannot convert {self._name}: {reason}. "
+                "Use a GGUF repository of this model."
+            ) from None
+
+
+def _architecture_of(config: _Config) -> Architecture:
+    name = config.architectures[0] if config.architectures else "not stated"
+    if name not in ARCHITECTURES:
+        raise Unconvertible(f"its architecture is {name}, not one of {', '.join(ARCHITECTURES)}")
+    if config.quantization_config:
+        method = config.quantization_config.get("quant_method", "another tool")
+        raise Unconvertible(f"its weights are already quantised, by {method}")
+    return ARCHITECTURES[name]
+
+
+def _match(plan: Plan, weights: Weights) -> list[FilePlan]:
+    """Settles the optional tensors. A tensor too many or too few means a different model."""
+    files, left_over = [], set(weights.shapes)
+    for file in plan.files:
+        tensors = [
+            replace(tensor, optional=False)
+            for tensor in file.tensors
+            if not tensor.optional or tensor.inputs.keys() <= weights.shapes.keys()
+        ]
+        for name, shape in (item for tensor in tensors for item in tensor.inputs.items()):
+            if name not in weights.shapes:
+                raise Unconvertible(f"its weights lack {name}")
+            if (found := weights.shapes[name]) != shape:
+                raise Unconvertible(f"{name} has shape {found} where config.json implies {shape}")
+            left_over.discard(name)
+        files.append(replace(file, tensors=tensors))
+    if unknown := sorted(name for name in left_over if not plan.unused.search(name)):
+        raise Unconvertible(f"its weights include {unknown[0]}, which its architecture lacks")
+    return files

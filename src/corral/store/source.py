@@ -1,0 +1,82 @@
+"""A set of named files that a model is made from: a repository or a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Protocol
+
+from corral.core.errors import ModelNotFound
+from corral.store.manifest import fingerprint
+
+# Raise this when the converter's output changes, so that a pull redoes older conversions.
+CONVERTER_VERSION = 1
+
+# All that the converter may read. A change to any other file leaves a conversion current.
+_CONVERTER_INPUTS = (
+    "*.safetensors",
+    "model.safetensors.index.json",
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "modules.json",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    size_bytes: int
+    version: str
+    """Changes whenever the content does."""
+    sha256: str | None = None
+    """Where the source states it. `fetch` then returns only content that matches."""
+
+
+class Source(Protocol):
+    name: str
+    location: str
+    files: Mapping[str, SourceFile]
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        """Where these files can be read on this machine, which may take a download."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise ModelNotFound(f"There is no folder {path}.")
+        self._path = path
+        self.name = self.location = str(path)
+        # Numbered subfolders hold sentence-transformers' modules. Others, such as the checkpoints
+        # of a training run, are no part of the model.
+        found = (*path.iterdir(), *path.glob("[0-9]*_*/*"), *path.glob("additional_chat_*/*"))
+        self.files: Mapping[str, SourceFile] = {
+            file.relative_to(path).as_posix(): describe_file(file)
+            for file in found
+            if file.is_file()
+        }
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return [self._path / name for name in names]
+
+
+def describe_file(path: Path) -> SourceFile:
+    status = path.stat()
+    return SourceFile(status.st_size, f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}")
+
+
+def converter_inputs(source: Source) -> dict[str, SourceFile]:
+    return {
+        name: file
+        for name, file in sorted(source.files.items())
+        if any(fnmatchcase(name, pattern) for pattern in _CONVERTER_INPUTS)
+    }
+
+
+def conversion_recipe(source: Source, variant: str) -> str:
+    versions = {name: file.version for name, file in converter_inputs(source).items()}
+    return fingerprint([CONVERTER_VERSION, variant, versions])
