@@ -1,0 +1,78 @@
+"""Run open models on your own hardware.
+
+    with corral.load("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
+        print(model.chat("What is the capital of France?").text)
+
+The names in `__all__` are the whole public API.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from corral.core.errors import (
+    AccessDenied,
+    CorralError,
+    DownloadFailed,
+    EngineError,
+    InvalidModel,
+    InvalidRequest,
+    InvalidSetting,
+    ModelNotFound,
+    PromptTooLong,
+    StorageError,
+    Unavailable,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from corral.core.events import Chunk, Timings, Usage
+    from corral.core.reply import Reply
+    from corral.library.api import StoredModel, aload, load, models, pull
+    from corral.library.async_model import AsyncModel
+    from corral.library.model import Model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessDenied",
+    "AsyncModel",
+    "Chunk",
+    "CorralError",
+    "DownloadFailed",
+    "EngineError",
+    "InvalidModel",
+    "InvalidRequest",
+    "InvalidSetting",
+    "Model",
+    "ModelNotFound",
+    "PromptTooLong",
+    "Reply",
+    "StorageError",
+    "StoredModel",
+    "Timings",
+    "Unavailable",
+    "Unsupported",
+    "Usage",
+    "aload",
+    "load",
+    "models",
+    "pull",
+]
+
+# The rest is imported on first use, so that the command line starts fast.
+_HOMES = ("core.events", "core.messages", "core.reply", "library.api")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if found := getattr(importlib.import_module(f"corral.{home}"), name, None):
+                globals()[name] = found
+                return found
+    raise AttributeError(f"module 'corral' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

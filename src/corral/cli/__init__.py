@@ -1,1 +1,62 @@
-"""The command line."""
+"""The command line. Commands import what they need when they run, so that it starts fast."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import corral
+from corral.cli import engine, run, serve, store
+from corral.cli.output import complain
+
+app = typer.Typer(
+    help="Run open models on your own hardware.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(serve.serve)
+app.command()(store.pull)
+app.command("list")(store.list_models)
+app.add_typer(engine.app, name="engine")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"corral {corral.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Log each step, and the engine's own lines.")
+    ] = False,
+) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("corral").setLevel(logging.DEBUG if verbose else logging.WARNING)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # A model may write any character, whatever the terminal can show.
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="corral")
+    except corral.CorralError as error:
+        complain(str(error))
+        sys.exit(1)
+    except OSError as error:
+        # Output that cannot be written must not be flushed again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        complain(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        sys.exit(1)

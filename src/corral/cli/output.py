@@ -1,0 +1,43 @@
+"""What the commands print. Answers go to standard output, all else to standard error."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A stored name, a path, or owner/repo on Hugging Face.")
+]
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """`text` with nothing that a terminal would act on. Each character is judged alone, so it
+    makes no difference where a stream is cut."""
+    return _CONTROLS.sub(lambda found: "␛" if found[0] == "\x1b" else "", text)
+
+
+def tell(message: str) -> None:
+    print(harmless(message), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    tell(f"error: {message}")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[" ".join(harmless(str(cell)).splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("   ".join(map(str.ljust, row, widths)).rstrip())

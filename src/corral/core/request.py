@@ -1,0 +1,92 @@
+"""The one request type. The library and every HTTP dialect build it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from corral.core.messages import Message
+from corral.core.sampling import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    """JSON that is valid under `schema`."""
+
+    schema: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    """Text that `pattern` matches from start to end."""
+
+    pattern: str
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """Exactly one of `options`."""
+
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gbnf:
+    """Text that a grammar in llama.cpp's notation accepts."""
+
+    grammar: str
+
+
+Constraint: TypeAlias = JsonSchema | Regex | Choices | Gbnf
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class NamedTool:
+    name: str
+
+
+ToolChoice: TypeAlias = Literal["auto", "none", "required"] | NamedTool
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A conversation for the chat template. A last turn by the assistant is continued.
+
+    `reasoning` is on, off, a budget in tokens, or None for the model's own habit.
+    """
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: bool | int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """Raw text or token ids to continue. With `suffix`, the gap between the two is filled."""
+
+    prefix: str | tuple[int, ...]
+    suffix: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """`logprobs` and `prompt_logprobs` give the number of alternatives wanted for each token."""
+
+    prompt: Chat | Completion
+    sampling: Sampling = field(default_factory=Sampling)
+    constraint: Constraint | None = None
+    n: int = 1
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    adapters: Mapping[str, float] | None = None
+    cache: bool = True

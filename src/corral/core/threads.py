@@ -1,0 +1,51 @@
+"""Blocking work, awaited."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from corral.core.progress import Progress, Step
+
+T = TypeVar("T")
+
+
+class _Abandoned(BaseException):
+    """Unwinds work that nobody waits for any more."""
+
+
+async def watched(work: Callable[[Progress], T], progress: Progress) -> T:
+    """Run `work` in a thread. If the caller is cancelled, it stops at its next progress report.
+
+    The thread is a daemon, so that a download stuck in the network cannot hold up an exit.
+    """
+    abandoned = threading.Event()
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def report(step: Step) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+        progress(step)
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(report))
+        except _Abandoned:
+            outcome.set_exception(concurrent.futures.CancelledError())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="corral-work", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(outcome)
+    except asyncio.CancelledError:
+        abandoned.set()
+        # A moment for it to remove what it half wrote.
+        with contextlib.suppress(Exception, asyncio.CancelledError):
+            await asyncio.wait_for(asyncio.wrap_future(outcome), 2)
+        raise

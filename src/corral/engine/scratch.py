@@ -1,0 +1,42 @@
+"""Private folders that a later process removes if their owner was killed."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import filelock
+
+_PREFIX = "corral-worker-"
+_LOCK = "owner.lock"
+# A new folder is not locked yet.
+_GRACE_SECONDS = 5
+
+
+class Scratch:
+    """Ownership is a held lock, not a process id: containers that share a home reuse those."""
+
+    def __init__(self, parent: Path) -> None:
+        parent.mkdir(parents=True, exist_ok=True)
+        sweep(parent)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        self._lock = filelock.FileLock(self.path / _LOCK, thread_local=False)
+        self._lock.acquire()
+
+    def remove(self) -> None:
+        self._lock.release()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def sweep(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        # Held, already gone, or another user's.
+        with contextlib.suppress(OSError):
+            if folder.is_symlink() or time.time() - folder.stat().st_mtime < _GRACE_SECONDS:
+                continue
+            with filelock.FileLock(folder / _LOCK, blocking=False):
+                pass
+            shutil.rmtree(folder)

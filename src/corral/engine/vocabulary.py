@@ -1,0 +1,101 @@
+"""What Corral must know about a model's tokens without asking the engine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from corral.core.errors import InvalidRequest
+from corral.gguf.header import Header
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+# Converters mislabel such tokens, and the engine promotes them to control tokens by name.
+_CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>|<(?:start|end)_of_\w+>|</?s>|<[be]os>")
+# U+2060 WORD JOINER: it has no width and no meaning.
+_JOINER = "\u2060"
+
+
+class Vocabulary:
+    def __init__(self, header: Header) -> None:
+        self._metadata = header.metadata
+        self._texts: Sequence[str] = header.metadata.get("tokenizer.ggml.tokens", ())
+        self.size = len(self._texts)
+
+    @cached_property
+    def special(self) -> frozenset[int]:
+        types = self._metadata.get("tokenizer.ggml.token_type", ())
+        return frozenset(
+            token
+            for token, kind in enumerate(types)
+            if kind in (_UNKNOWN, _CONTROL)
+            or (kind == _USER_DEFINED and _CONTROL_SHAPE.fullmatch(self._texts[token]))
+        )
+
+    def check(self, tokens: Sequence[int], parameter: str) -> None:
+        for token in tokens:
+            if isinstance(token, bool) or not isinstance(token, int) or not 0 <= token < self.size:
+                raise InvalidRequest(
+                    f"{parameter} holds {token!r}, but this model's token ids run from 0 to "
+                    f"{self.size - 1}.",
+                    parameter,
+                )
+
+    def defuse(self, value: Any) -> Any:
+        """JSON-like `value`, with a joiner inside every control token's spelling.
+
+        The engine looks for those spellings in the whole rendered prompt, so this is what keeps
+        a user's `<|im_end|>` from ending the turn.
+        """
+        if isinstance(value, str):
+            return self._control.sub(rf"\g<0>{_JOINER}", value)
+        if isinstance(value, dict):
+            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.defuse(item) for item in value]
+        return value
+
+    def pieces(self, rendered: str) -> list[str]:
+        """A defused prompt without its joiners, cut so that no piece spells a control token."""
+        # SentencePiece would put a space at each cut, which changes more than the joiner does.
+        spaced = self._metadata.get("tokenizer.ggml.model") in ("llama", "t5")
+        if _JOINER not in rendered or self._metadata.get("tokenizer.ggml.add_space_prefix", spaced):
+            return [rendered]
+        return self._joiners.split(rendered)
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        """Matches the first character of each control token's spelling."""
+        return self._pattern("{first}(?={rest})")
+
+    @cached_property
+    def _joiners(self) -> re.Pattern[str]:
+        return self._pattern(f"(?<={{first}}){_JOINER}(?={{rest}})")
+
+    def _pattern(self, shape: str) -> re.Pattern[str]:
+        spellings = [self._texts[token] for token in self.special]
+        arms = [
+            shape.format(first=re.escape(first), rest=_any_of(rests))
+            for first, rests in _by_first([text for text in spellings if len(text) > 1]).items()
+        ]
+        return re.compile("|".join(arms) or "(?!)")
+
+
+def _by_first(texts: list[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        groups.setdefault(text[0], []).append(text[1:])
+    return groups
+
+
+def _any_of(texts: list[str], depth: int = 0) -> str:
+    """A pattern for a start with any of `texts`. A trie, as some models have thousands."""
+    if "" in texts:
+        return ""
+    if len(texts) == 1 or depth > 32:
+        return f"(?:{'|'.join(map(re.escape, texts))})"
+    arms = [
+        re.escape(first) + _any_of(rests, depth + 1) for first, rests in _by_first(texts).items()
+    ]
+    return f"(?:{'|'.join(arms)})"

@@ -1,0 +1,59 @@
+"""One loaded model. Every call to the engine passes here, and fails with Corral's errors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from corral.core.errors import EngineError, InvalidRequest
+from corral.engine.launch import Launch
+from corral.engine.process import Process
+from corral.engine.vocabulary import Vocabulary
+from corral.engine.wire import Listener, Refused
+
+
+class Worker:
+    def __init__(self, launch: Launch, process: Process) -> None:
+        self.launch = launch
+        self.plan = launch.plan
+        self.process = process
+        self.vocabulary = Vocabulary(launch.files.header)
+
+    @classmethod
+    async def start(cls, launch: Launch, kernels: Path | None, home: Path) -> Worker:
+        return cls(launch, await Process.start(launch, kernels, home))
+
+    async def call(
+        self, path: str, body: Any = None, listener: Listener | None = None, *, blame: str = ""
+    ) -> Any:
+        """With `blame`, any error from the engine is the request's fault, and opens that way."""
+        try:
+            return await self.process.wire.call(path, body, listener)
+        except orjson.JSONEncodeError as error:
+            raise InvalidRequest(f"The request is not valid Unicode or JSON: {error}.") from None
+        except Refused as refusal:
+            if blame or refusal.status == 400:
+                opening = blame or "The engine refused the request"
+                raise InvalidRequest(f"{opening}: {refusal}") from None
+            raise EngineError(f"The engine failed: {refusal}", self.process.tail) from None
+        except OSError:
+            raise await self.process.failure() from None
+
+    async def tokenize(
+        self, text: str | list[str], *, add_special: bool = False, parse_special: bool = False
+    ) -> list[int]:
+        body = {"content": text, "add_special": add_special, "parse_special": parse_special}
+        tokens: list[int] = (await self.call("/tokenize", body))["tokens"]
+        return tokens
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return str((await self.call("/detokenize", {"tokens": tokens}))["content"])
+
+    async def spell(self, tokens: Sequence[int]) -> list[bytes]:
+        """Each token's bytes, which need not be whole characters."""
+        answer = await self.call("/tokenize", {"content": tokens, "with_pieces": True})
+        pieces = (token["piece"] for token in answer["tokens"])
+        return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]

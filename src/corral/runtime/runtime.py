@@ -1,0 +1,123 @@
+"""The runtime: one door for the library, the command line and the server. It lives on one loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from corral.core.config import Config
+from corral.core.errors import ModelNotFound, Unavailable
+from corral.core.events import Emit
+from corral.core.progress import Progress, silent
+from corral.core.request import Request
+from corral.core.threads import watched
+from corral.engine.engines import Engines
+from corral.engine.launch import Launch
+from corral.planner.cores import usable_cores
+from corral.planner.fit import fit
+from corral.planner.plan import Needs
+from corral.runtime.checks import check_request, check_size
+from corral.runtime.pool import Pool
+from corral.runtime.resident import Resident
+from corral.runtime.spec import Spec
+from corral.runtime.writer import write
+from corral.store.model import LocalModel
+from corral.store.store import Store
+
+
+class Runtime:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.store = Store(config.home)
+        self.engines = Engines(config.home, native=config.settings.native)
+        self.pool = Pool(self._load)
+        self._tuning: asyncio.Task[None] | None = None
+        self._active = 0
+        self._quiet = asyncio.Event()
+        self.closing = False
+
+    def tune(self, progress: Progress = silent) -> None:
+        """Start building native kernels, if they were never tried. Loads wait for the outcome."""
+        if self._tuning is None and self.engines.wants_tuning:
+            self._tuning = asyncio.create_task(watched(self.engines.tune, progress))
+
+    async def obtain(self, reference: str, progress: Progress = silent) -> LocalModel:
+        """The model, pulled if need be, with the kernels built meanwhile."""
+        model = self.store.find(reference)
+        self.tune(progress)
+        return model or await self.pull(reference, progress)
+
+    async def pull(self, reference: str, progress: Progress = silent) -> LocalModel:
+        return await watched(lambda report: self.store.pull(reference, progress=report), progress)
+
+    def find(self, reference: str) -> Spec:
+        """A model that is here already, under its lasting settings."""
+        if model := self.store.find(reference):
+            return self.specify(model)
+        raise ModelNotFound(f"{reference} has not been pulled. Run: corral pull {reference}")
+
+    def specify(self, model: LocalModel, overrides: Mapping[str, Any] | None = None) -> Spec:
+        settings = self.config.for_model(model.name, overrides)
+        load = settings.load
+        own = {
+            name: getattr(load, name) for name in type(load).model_fields.keys() & (overrides or ())
+        }
+        return Spec(f"{model.name} {sorted(own.items())}", model, settings, load)
+
+    async def load(self, spec: Spec) -> None:
+        with self._working():
+            async with self.pool.lease(spec, Needs()):
+                pass
+
+    async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
+        """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
+        with self._working():
+            check_request(request)
+            await write(self.pool, spec, request, emit)
+
+    async def tokenize(self, spec: Spec, text: str, *, add_special: bool) -> list[int]:
+        with self._working():
+            check_size(len(text))
+            async with self.pool.lease(spec, Needs()) as resident:
+                worker = resident.worker
+                return await worker.tokenize(text, add_special=add_special, parse_special=True)
+
+    async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
+        with self._working():
+            check_size(len(tokens))
+            async with self.pool.lease(spec, Needs()) as resident:
+                resident.worker.vocabulary.check(tokens, "tokens")
+                return await resident.worker.detokenize(tokens)
+
+    async def close(self, drain_seconds: float = 0) -> None:
+        """Refuse new work, give what runs `drain_seconds` to finish, then stop the workers."""
+        self.closing = True
+        if self._active:
+            self._quiet.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._quiet.wait(), drain_seconds)
+        await self.pool.close()
+        if self._tuning:
+            self._tuning.cancel()
+            await asyncio.wait([self._tuning])
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        if self.closing:
+            raise Unavailable("Corral is shutting down.")
+        self._active += 1
+        try:
+            yield
+        finally:
+            self._active -= 1
+            if not self._active:
+                self._quiet.set()
+
+    async def _load(self, spec: Spec, needs: Needs) -> Resident:
+        files = await asyncio.to_thread(spec.files)
+        plan = fit(files.header, spec.load, needs, usable_cores())
+        if self._tuning:
+            await asyncio.shield(self._tuning)
+        return Resident(spec, await self.engines.start(Launch(files, spec.load, plan)))

@@ -1,0 +1,54 @@
+"""A model together with the settings that it runs under."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from corral.core import text
+from corral.core.errors import InvalidSetting
+from corral.core.settings import LoadSettings, ModelSettings
+from corral.engine.launch import Files
+from corral.gguf.header import read_header
+from corral.store.model import LocalModel
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    key: str
+    """Specs with one key share a worker, or replace each other's if they load differently."""
+    model: LocalModel
+    settings: ModelSettings
+    load: LoadSettings
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    def loads_like(self, other: Spec) -> bool:
+        ours = (self.model.identity, self.model.template, self.model.adapters, self.load)
+        return ours == (
+            other.model.identity,
+            other.model.template,
+            other.model.adapters,
+            other.load,
+        )
+
+    def files(self) -> Files:
+        """Reads and checks them, since the engine's only answer to a bad one is to fail."""
+        weights = self.model.weights[0]
+        template = _template(self.load.template) if self.load.template else self.model.template
+        return Files(weights, read_header(weights, name=self.name), template)
+
+
+def _template(setting: str) -> str:
+    """A template has Jinja's braces; anything else is the path of one."""
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return text.decode(Path(setting).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InvalidSetting(
+            f"template is neither Jinja text nor a readable file: {setting}: {cause}."
+        ) from None
