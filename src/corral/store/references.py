@@ -18,6 +18,8 @@ _REPOSITORY = re.compile(
     rf"(?:@(?P<revision>{_PART}(?:/{_PART})*))?(?::(?P<tag>{_TAG}))?",
     re.ASCII,
 )
+# After a colon, a file's name is a repository's tag.
+_GGUF_PATH = re.compile(r"(?:.*[/\\])?[^:/\\]*\.gguf", re.IGNORECASE)
 _PATH_START = re.compile(r"[./~\\]|[A-Za-z]:[/\\]")
 
 
@@ -70,7 +72,7 @@ def parse_reference(text: str) -> Reference:
     whole = os.path.expanduser(text)  # noqa: PTH111 - Path's own raises on an unknown user.
     if os.path.isdir(whole):  # noqa: PTH112 - Path's own raises on an over-long name.
         return FolderReference(Path(whole).resolve())
-    if os.path.lexists(whole) or text.lower().endswith(".gguf"):
+    if os.path.lexists(whole) or _GGUF_PATH.fullmatch(text):
         # Links are kept, because shards and projectors are found by the names beside them.
         return Path(whole).absolute()
     tagged = re.fullmatch(rf"(.+):({_TAG})", whole, re.ASCII)

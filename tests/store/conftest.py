@@ -1,0 +1,29 @@
+import pytest
+
+from corral.store.store import Store
+from tests.store.checkpoints import write_checkpoint
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "home")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_checkpoint(tmp_path / "tiny")
+
+
+@pytest.fixture
+def stored_files(tmp_path):
+    """Lists every file in the store but its empty locks."""
+    root = tmp_path / "home"
+    return lambda: sorted(p for p in root.rglob("*") if p.is_file() and p.suffix != ".lock")
+
+
+@pytest.fixture(scope="session")
+def gguf_bytes(tmp_path_factory):
+    """A real GGUF model in each quantisation."""
+    root = tmp_path_factory.mktemp("ggufs")
+    source, store = write_checkpoint(root / "tiny"), Store(root)
+    return {t: store.pull(f"{source}:{t}").weights[0].read_bytes() for t in ("F16", "Q8_0", "Q4_0")}

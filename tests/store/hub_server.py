@@ -1,0 +1,100 @@
+"""A Hugging Face Hub on loopback, with the routes that `huggingface_hub` uses to read models."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+_ROUTES = {
+    "tree": r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()",
+    "info": r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()",
+    "file": r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
+}
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        self.downloads = []
+        self.requests = 0
+        # Faults, for a test to switch on.
+        self.gate_token = None
+        self.fixed_answer = None
+        self.corrupts = False
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._thread = threading.Thread(target=self.serve_forever, args=(0.01,))
+        self._thread.start()
+
+    def publish(self, name, files, branch="main"):
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        _, revisions = self.repositories.setdefault(name.lower(), (name, {}))
+        revisions[branch] = revisions[commit] = commit, files
+        return commit
+
+    def stop(self):
+        self.flowing.set()
+        self.shutdown()
+        self._thread.join()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        status, headers, body = self._answer()
+        self.send_response(status)
+        for key, value in {"Content-Length": str(len(body)), **headers}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+    def _answer(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if hub.fixed_answer:
+            return hub.fixed_answer
+        for route, pattern in _ROUTES.items():
+            if match := re.fullmatch(pattern, path):
+                return self._route(route, *(unquote(part or "") for part in match.groups()))
+        return 404, {}, b""
+
+    def _route(self, route, repository, revision, file):
+        hub = self.server
+        if repository.lower() not in hub.repositories:
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        name, revisions = hub.repositories[repository.lower()]
+        if (revision or "main") not in revisions:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        commit, files = revisions[revision or "main"]
+        if route == "info":
+            return 200, {}, json.dumps({"id": name, "sha": commit}).encode()
+        if route == "tree":
+            return 200, {}, json.dumps([_entry(*item) for item in files.items()]).encode()
+        if hub.gate_token and self.headers["Authorization"] != f"Bearer {hub.gate_token}":
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        data = files[file]
+        entry = _entry(file, data)
+        if self.command == "GET":
+            hub.downloads.append(file)
+            hub.flowing.wait()
+        if hub.corrupts:
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        return 200, {"X-Repo-Commit": commit, "ETag": entry.get("lfs", entry)["oid"]}, data
+
+
+def _entry(path, data):
+    entry = {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    if path.endswith((".gguf", ".safetensors")):
+        digest = hashlib.sha256(data).hexdigest()
+        entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 134}
+    return entry

@@ -1,0 +1,236 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+from corral.core.errors import AccessDenied, DownloadFailed, InvalidModel, ModelNotFound
+from corral.store.store import Store
+from tests.store.checkpoints import write_checkpoint
+from tests.store.hub_server import Hub
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = Hub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_TOKEN", "hf_visitor")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    # The library has read those variables already, on import.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def published(hub, gguf_bytes):
+    files = {
+        "Tiny-F16.gguf": gguf_bytes["F16"],
+        "Tiny-Q4_K_M.gguf": gguf_bytes["Q4_0"],
+        "more/tiny.q8_0.gguf": gguf_bytes["Q8_0"],
+        "README.md": b"A model.",
+    }
+    hub.publish("Acme/Tiny-GGUF", files)
+    return files
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("reference", "file"),
+    [
+        ("Acme/Tiny-GGUF", "Tiny-Q4_K_M.gguf"),
+        ("hf.co/acme/tiny-gguf:f16", "Tiny-F16.gguf"),
+        ("Acme/Tiny-GGUF:Q8_0", "more/tiny.q8_0.gguf"),
+        ("Acme/Tiny-GGUF:Tiny-F16.gguf", "Tiny-F16.gguf"),
+    ],
+)
+def test_a_tag_picks_one_file(hub, store, published, reference, file):
+    assert store.find(reference) is None
+    model = store.pull(reference)
+    assert model.weights[0].read_bytes() == published[file]
+    assert hub.downloads == [file]
+    assert model.name.startswith("Acme/Tiny-GGUF")
+    hub.requests = 0
+    assert store.find(reference.swapcase()) == store.find(model.name) == model
+    assert hub.requests == 0
+
+
+def test_the_default_also_answers_to_its_own_tag(store, published):
+    model = store.pull("Acme/Tiny-GGUF")
+    assert store.find("acme/tiny-gguf:q4_k_m") == model
+    assert store.find("acme/tiny-gguf:f16") is None
+
+
+def test_a_file_shares_its_space_with_the_cache_and_outlives_it(store, published, tmp_path):
+    model = store.pull("Acme/Tiny-GGUF")
+    assert model.weights[0].stat().st_nlink == 2
+    shutil.rmtree(tmp_path / "cache")
+    assert store.find("Acme/Tiny-GGUF") == store.pull("Acme/Tiny-GGUF") == model
+
+
+def test_a_projector_comes_along(hub, store, gguf_bytes):
+    names = {"m-Q8_0.gguf": "Q8_0", "mmproj-BF16.gguf": "Q4_0", "mmproj-F16.gguf": "F16"}
+    hub.publish("a/b", {name: gguf_bytes[tag] for name, tag in names.items()})
+    assert store.pull("a/b").projector.read_bytes() == gguf_bytes["F16"]
+
+
+def test_only_a_changed_source_is_converted_again(hub, store, folder, tmp_path):
+    hub.publish("a/b", contents(folder))
+    first = store.pull("a/b")
+    hub.downloads.clear()
+    hub.publish("a/b", contents(folder) | {"README.md": b"New words."})
+    assert store.pull("a/b") == first
+    assert hub.downloads == []
+    hub.publish("a/b", contents(write_checkpoint(tmp_path / "next", seed=1)))
+    assert store.find("a/b") == first
+    assert store.pull("a/b").identity != first.identity
+    assert hub.downloads == ["model.safetensors"]
+
+
+def test_revisions_are_separate_models(hub, store, gguf_bytes):
+    old = hub.publish("a/b", {"m.gguf": gguf_bytes["F16"]})
+    hub.publish("a/b", {"m.gguf": gguf_bytes["Q8_0"]})
+    hub.publish("a/b", {"m.gguf": gguf_bytes["Q4_0"]}, branch="refs/pr/1")
+    for revision, tag in {f"@{old}": "F16", "": "Q8_0", "@refs/pr/1": "Q4_0"}.items():
+        assert store.pull(f"a/b{revision}").weights[0].read_bytes() == gguf_bytes[tag]
+    assert len(store.models()) == 3
+    assert store.find("a/b@main") == store.find("a/b")
+
+
+def test_a_gated_repository_needs_the_token(hub, store, published, monkeypatch):
+    hub.gate_token = "hf_member"
+    with pytest.raises(AccessDenied, match=r"is gated.*HF_TOKEN"):
+        store.pull("Acme/Tiny-GGUF")
+    monkeypatch.setenv("HF_TOKEN", "hf_member")
+    assert store.pull("Acme/Tiny-GGUF") in store.models()
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("Acme/Absent", "no model Acme/Absent"),
+        ("Acme/Tiny-GGUF@v9", "no branch, tag or commit called 'v9'"),
+        ("Acme/Tiny-GGUF:Q4_K", "It has: F16, Q4_K_M, Q8_0"),
+    ],
+)
+def test_what_does_not_exist(store, published, reference, message):
+    with pytest.raises(ModelNotFound, match=message):
+        store.pull(reference)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"m.gguf": b"<html>"}, "m.gguf in a/b is a web page"),
+        ({"pytorch_model.bin": b"PK"}, "neither GGUF nor safetensors"),
+        ({"m-00001-of-00002.gguf": b"", "m-00002-of-00002.gguf": b""}, "split into parts"),
+    ],
+)
+def test_a_repository_with_no_usable_model(hub, store, stored_files, files, message):
+    hub.publish("a/b", files)
+    with pytest.raises(InvalidModel, match=message):
+        store.pull("a/b")
+    assert stored_files() == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"config": {"architectures": ["Qwen2ForCausalLM"]}},
+        {"config": {"rope_scaling": {"rope_type": "longrope"}}},
+        {"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}},
+    ],
+)
+def test_a_refusal_comes_before_the_weights(hub, store, tmp_path, change):
+    hub.publish("a/b", contents(write_checkpoint(tmp_path / "other", **change)))
+    with pytest.raises(InvalidModel, match="Use a GGUF repository"):
+        store.pull("a/b")
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "message"),
+    [
+        ((503, {}, b""), DownloadFailed, "HTTP 503"),
+        ((403, {}, b""), AccessDenied, "HTTP 403"),
+        ((200, {}, b"<html>Sign in to this network"), DownloadFailed, "unusable answer"),
+    ],
+)
+def test_a_hub_that_misbehaves(hub, store, answer, error, message):
+    hub.fixed_answer = answer
+    with pytest.raises(error, match=message):
+        store.pull("a/b")
+
+
+def test_a_corrupt_download_is_refused_and_then_replaced(hub, store, published, stored_files):
+    hub.corrupts = True
+    with pytest.raises(DownloadFailed, match="checksum"):
+        store.pull("Acme/Tiny-GGUF")
+    assert stored_files() == []
+    hub.corrupts = False
+    assert store.pull("Acme/Tiny-GGUF").weights[0].read_bytes() == published["Tiny-Q4_K_M.gguf"]
+
+
+def test_without_a_network_only_what_is_here_works(hub, store, published, tmp_path, caplog):
+    model = store.pull("Acme/Tiny-GGUF")
+    hub.stop()
+    assert store.pull("Acme/Tiny-GGUF") == model
+    assert "Using the copy" in caplog.text
+    assert Store(tmp_path / "second").pull("acme/tiny-gguf").identity == model.identity
+    for reference in ("Acme/Tiny-GGUF:F16", "Acme/Other"):
+        with pytest.raises(DownloadFailed, match=f"Cannot reach {hub.url}"):
+            store.pull(reference)
+
+
+def test_offline_mode_converts_from_the_cache(hub, store, folder, tmp_path):
+    hub.publish("a/b", contents(folder))
+    code = (
+        "import pathlib, sys; from corral.store.store import Store;"
+        "Store(pathlib.Path(sys.argv[1])).pull(sys.argv[2])"
+    )
+    command = [sys.executable, "-c", code, tmp_path / "home"]
+    subprocess.run([*command, "a/b"], check=True)
+    hub.requests = 0
+    subprocess.run([*command, "a/b:F16"], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    assert hub.requests == 0
+    converted = store.find("a/b:F16")
+    assert converted is not None
+    assert store.pull("a/b:F16") == converted
+
+
+def test_offline_mode_names_itself(store, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DownloadFailed, match="HF_HUB_OFFLINE"):
+        store.pull("a/b")
+
+
+def test_a_stalled_download_shows_progress_and_can_be_abandoned(
+    hub, store, gguf_bytes, stored_files
+):
+    data = gguf_bytes["F16"] + bytes(5 << 20)
+    hub.publish("a/b", {"m.gguf": data})
+
+    def give_up(step):
+        if hub.downloads:
+            raise KeyboardInterrupt
+
+    hub.flowing.clear()
+    with pytest.raises(KeyboardInterrupt):
+        store.pull("a/b", progress=give_up)
+    assert stored_files() == []
+    hub.flowing.set()
+    steps = []
+    store.pull("a/b", progress=steps.append)
+    last = [step for step in steps if step.label == "Downloading m.gguf"][-1]
+    assert last.done == last.total == len(data)
