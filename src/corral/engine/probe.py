@@ -70,7 +70,9 @@ def child_environment() -> dict[str, str]:
     # LLAMA_* variables would change the engine behind the plan's back, and on an abort ggml
     # would attach a debugger.
     kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    return kept | {"GGML_NO_BACKTRACE": "1"}
+    # OpenMP's default is to spin for milliseconds at each of a token's hundreds of barriers. That
+    # is ruinous as soon as anything else wants a core, another worker included.
+    return {"GOMP_SPINCOUNT": "1000"} | kept | {"GGML_NO_BACKTRACE": "1"}
 
 
 def describe_exit(code: int) -> str:

@@ -1,0 +1,65 @@
+import os
+import shutil
+
+import platformdirs
+import pytest
+from hypothesis import HealthCheck, settings
+
+import corral
+from corral.core.home import find_home
+from corral.core.progress import silent
+from corral.engine.engines import Engines
+from tests.helpers import SMOL
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """No test sees the developer's own settings or models."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("CORRAL_")]:
+            patch.delenv(name)
+        patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def home(_isolated):
+    """A home with the test model and native kernels, which are built once per machine."""
+    path = find_home()
+    kept = platformdirs.user_cache_path("corral-tests")
+    engines = Engines(kept, native=True)
+    if engines.kernels.library is None:
+        shutil.rmtree(engines.kernels.folder, ignore_errors=True)
+        engines.tune(silent)
+    shutil.copytree(kept / "engines", path / "engines", symlinks=True, dirs_exist_ok=True)
+    corral.pull(SMOL, progress=False)
+    return path
+
+
+def copy_home(source, target):
+    shutil.copytree(source / "engines", target / "engines", symlinks=True)
+    shutil.copytree(source / "models", target / "models", symlinks=True, copy_function=os.link)
+    return target
+
+
+@pytest.fixture
+def own_home(home, tmp_path, monkeypatch):
+    """A copy of `home` that one test may change."""
+    path = copy_home(home, tmp_path / "home")
+    monkeypatch.setenv("CORRAL_HOME", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol(home):
+    with corral.load(SMOL, progress=False) as model:
+        yield model

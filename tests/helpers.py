@@ -1,0 +1,101 @@
+"""What tests of every layer share."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FRANCE = "What is the capital of France?"
+DATA = Path(__file__).parent / "data"
+COMMAND = [sys.executable, "-m", "corral"]
+ENDLESS = {"ignore_eos": True, "max_tokens": 3000}
+
+
+def corral_cli(*arguments, stdin=b"", env=None, cwd=None):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        input=stdin.encode() if isinstance(stdin, str) else stdin,
+        capture_output=True,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def wait_until(condition, seconds=60):
+    """The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def workers(parent=None):
+    """The live engine processes below a process."""
+    found = []
+    for child in psutil.Process(parent).children():
+        with contextlib.suppress(psutil.Error):
+            if any(part.endswith(("child.py", "llama-server")) for part in child.cmdline()):
+                found.append(child)
+    return found
+
+
+def worker_of(model):
+    handle = getattr(model, "_async", model)._handle
+    return handle.runtime.pool.residents[handle.spec.key].worker
+
+
+def ask_engine(model, path):
+    """The engine's own view, to check Corral's against."""
+    portal = getattr(model, "_async", model)._handle.portal
+    return portal.block_on(worker_of(model).call(path))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log: Path
+
+
+@contextlib.contextmanager
+def serving(folder, *arguments, env=None):
+    log = folder / f"serve-{time.monotonic_ns()}.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*COMMAND, "serve", "--port", "0", *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stderr=output,
+            env=os.environ | (env or {}),
+        )
+
+    def address():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"Listening on (\S+)", log.read_text())
+
+    try:
+        yield Server(process, wait_until(address)[1], log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()
+    assert "Traceback" not in log.read_text(), log.read_text()
