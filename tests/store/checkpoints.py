@@ -54,7 +54,8 @@ def opens_with(token, index):
         {"Sequence": {"id": "A", "type_id": 0}},
     ]
     special = {token: {"id": token, "ids": [index], "tokens": [token]}}
-    return {"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": special}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
 
 
 TOKENIZER = {

@@ -35,9 +35,9 @@ def exact(home):
 
 
 def assert_same_ids(model, definition):
-    reference = Tokenizer.from_str(json.dumps(definition))
+    reference = Tokenizer.from_str(json.dumps(definition)).compile()
     for text in TEXTS:
-        assert model.tokenize(text, add_special=True) == reference.encode(text).ids, text
+        assert model.tokenize(text, add_special=True) == list(reference.encode(text).ids), text
 
 
 def load_with(definition, tmp_path, store):
