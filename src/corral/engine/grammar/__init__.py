@@ -1,0 +1,13 @@
+"""Turns a constraint into a grammar that the engine can be trusted with.
+
+The engine stalls or crashes on some grammars, ignores parts of some schemas, and writes free text
+when llguidance rejects a grammar. So a constraint is read and bounded here, compiled here, and
+checked again on the finished reply.
+
+A schema goes `document` (bounds) → `schema` (one dialect) → `variants` (no unions) → `compiler`.
+"""
+
+from corral.engine.grammar.binding import Binding, bind
+from corral.engine.grammar.native import native_parameters
+
+__all__ = ["Binding", "bind", "native_parameters"]

@@ -1,0 +1,186 @@
+"""Writes grammars in llguidance's Lark notation, and runs them as the engine would."""
+
+from __future__ import annotations
+
+import functools
+import json
+import random
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from corral.core.errors import InvalidRequest
+from corral.engine.grammar.budget import Budget
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+HEADER = "%llguidance {}\n"
+EMPTY = '""'
+
+_RULE = re.compile(r"\br\d+\b")
+_TERMINAL = re.compile(r"T\d+")
+_NAMED_TERMINAL = re.compile(r'"(?:\\.|[^"\\])*"|/[^/]*/|(T\d+)')
+# The engine allows 200,000 for each token, but tries a whole vocabulary where a trial tries bytes.
+_TRIAL_FUEL = 40_000
+_TRIAL_BYTES = 24
+
+
+class TooIntricate(Exception):
+    """llguidance ran into one of its limits."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+class Lark:
+    """A grammar being built. A rule that no finite text completes is left out of the result.
+
+    llguidance would walk into such a rule, find no token allowed, and give up on the grammar.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._names: dict[str, str] = {}
+        self._terminals: dict[str, str] = {}
+        self._rules: dict[str, list[str]] = {}
+        self._verbatim: list[str] = []
+        self._tried: dict[str, bool] = {}
+
+    def terminal(self, expression: str) -> str:
+        if _TERMINAL.fullmatch(expression):
+            return expression
+        if expression not in self._names:
+            self.budget.spend(10 + len(expression) // 8)
+            name = self._names[expression] = f"T{len(self._names)}"
+            self._terminals[name] = expression
+        return self._names[expression]
+
+    def rule(self, alternatives: Iterable[str] = ()) -> str:
+        """An alternative holds names only, and needs every rule that it names."""
+        self.budget.spend(10)
+        name = f"r{len(self._rules)}"
+        self._rules[name] = []
+        self.extend(name, alternatives)
+        return name
+
+    def extend(self, rule: str, alternatives: Iterable[str]) -> None:
+        for alternative in alternatives:
+            self.budget.spend(10)
+            self._rules[rule].append(alternative)
+
+    def verbatim(self, definition: str) -> str:
+        """Adds rules that can always be completed. `@` in them stands for the name returned."""
+        self.budget.spend(100 + len(definition) // 2)
+        name = f"v{len(self._verbatim)}"
+        self._verbatim.append(definition.replace("@", name))
+        return name
+
+    def needs(self, rule: str) -> list[str]:
+        return _RULE.findall(" ".join(self._rules[rule]))
+
+    def completable(self) -> set[str]:
+        waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
+        ready = []
+        for rule, alternatives in self._rules.items():
+            for alternative in alternatives:
+                missing = set(_RULE.findall(alternative))
+                for name in missing:
+                    waiting[name].append((rule, missing))
+                if not missing:
+                    ready.append(rule)
+        done = set()
+        while ready:
+            done.add(name := ready.pop())
+            for rule, missing in waiting.pop(name, ()):
+                missing.discard(name)
+                if not missing:
+                    ready.append(rule)
+        return done
+
+    def text(self, start: str) -> str:
+        done = self.completable()
+        lines = [f"start: {start}"]
+        for rule, alternatives in self._rules.items():
+            if rule in done:
+                kept = [one for one in alternatives if done.issuperset(_RULE.findall(one))]
+                lines.append(f"{rule}: {' | '.join(dict.fromkeys(kept))}")
+        lines += self._verbatim
+        lines += (f"{name}: {expression}" for name, expression in self._terminals.items())
+        return HEADER + "\n".join(lines) + "\n"
+
+    def alone(self, terminal: str) -> str:
+        """A grammar of one terminal, with only what that needs."""
+        needed, pending = {}, [terminal]
+        while pending:
+            if (name := pending.pop()) and name not in needed:
+                needed[name] = f"{name}: {self._terminals[name]}\n"
+                pending += _NAMED_TERMINAL.findall(self._terminals[name])
+        return f"{HEADER}start: {terminal}\n{''.join(needed.values())}"
+
+    def has_text(self, terminal: str) -> bool:
+        """Whether anything matches the terminal. Raises `TooIntricate`."""
+        if terminal not in self._tried:
+            self._tried[terminal] = rehearse(self.alone(terminal), self.budget)
+        return self._tried[terminal]
+
+
+@functools.cache
+def _bytes() -> LLTokenizer:
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte", slices=[])
+
+
+def matcher(grammar: str, fuel: int | None = None) -> LLMatcher:
+    """A matcher whose tokens are bytes. Without `fuel`, its limits are the engine's."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    return LLMatcher(_bytes(), grammar, log_level=0, limits=LLParserLimits(step_lexer_fuel=fuel))
+
+
+def next_bytes(state: LLMatcher) -> list[int]:
+    mask = state.compute_logit_bias()
+    return [byte for byte in range(255) if mask[byte]]
+
+
+def rehearse(grammar: str, budget: Budget) -> bool:
+    """Writes the start of a text under the grammar, to meet its limits before the engine does.
+
+    False if it has no text at all. Raises `TooIntricate`.
+    """
+    budget.spend(1500 + len(grammar))
+    state = matcher(grammar, _TRIAL_FUEL)
+    chance = random.Random(0)
+    for written in range(_TRIAL_BYTES):
+        accepting = state.is_accepting()
+        if not (allowed := next_bytes(state)):
+            if accepting:
+                break
+            if written == 0 and _is_dead_end(state):
+                return False
+            raise TooIntricate
+        state.consume_token(chance.choice([byte for byte in allowed if byte < 128] or allowed))
+    return True
+
+
+def _is_dead_end(state: LLMatcher) -> bool:
+    return not state.is_error() or "NoExtension" in state.get_error()
+
+
+def accepted_by_engine(grammar: str) -> str:
+    state = matcher(grammar)
+    state.compute_bitmask()
+    if state.is_error():
+        cause = state.get_error().partition("\n")[0][:200]
+        raise InvalidRequest(f"it is too large or too intricate to enforce ({cause}). Simplify it.")
+    return grammar
+
+
+def matches(grammar: str, text: str) -> bool:
+    """Takes time in proportion to the text, since llguidance never backtracks."""
+    content = list(text.encode(errors="replace"))
+    state = matcher(grammar, 50 * _TRIAL_FUEL + 100 * len(content))
+    return state.try_consume_tokens(content) == len(content) and state.is_accepting()
