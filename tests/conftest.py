@@ -9,7 +9,7 @@ import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
 from corral.engine.engines import Engines
-from tests.helpers import SMOL
+from tests.helpers import DATA, SMOL
 
 settings.register_profile(
     "seeded",
@@ -62,4 +62,11 @@ def own_home(home, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def smol(home):
     with corral.load(SMOL, progress=False) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def thinker(home):
+    """The same weights under a template that has tools and reasoning."""
+    with corral.load(SMOL, template=DATA / "thinking.jinja", slots=2) as model:
         yield model

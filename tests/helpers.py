@@ -11,7 +11,12 @@ from pathlib import Path
 
 import psutil
 
+from corral.library.options import chat_request
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FRANCE = "What is the capital of France?"
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "corral"]
@@ -99,3 +104,9 @@ def serving(folder, *arguments, env=None):
         finally:
             process.kill()
     assert "Traceback" not in log.read_text(), log.read_text()
+
+
+def rendered(model, prompt, **options):
+    """The prompt that the model reads for a chat."""
+    request = chat_request(prompt, options)
+    return model._wait(model._async._do(lambda runtime, spec: runtime.render(spec, request)))

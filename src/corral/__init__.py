@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 from corral.core.errors import (
     AccessDenied,
     CorralError,
+    DoesNotFit,
     DownloadFailed,
     EngineError,
     InvalidModel,
+    InvalidReply,
     InvalidRequest,
     InvalidSetting,
     ModelNotFound,
@@ -27,8 +29,9 @@ from corral.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from corral.core.events import Chunk, Timings, Usage
-    from corral.core.reply import Reply
+    from corral.core.events import Chunk, Timings, Token, ToolCallDelta, Usage
+    from corral.core.messages import ToolCall
+    from corral.core.reply import Ranked, Reply
     from corral.library.api import StoredModel, aload, load, models, pull
     from corral.library.async_model import AsyncModel
     from corral.library.model import Model
@@ -40,18 +43,24 @@ __all__ = [
     "AsyncModel",
     "Chunk",
     "CorralError",
+    "DoesNotFit",
     "DownloadFailed",
     "EngineError",
     "InvalidModel",
+    "InvalidReply",
     "InvalidRequest",
     "InvalidSetting",
     "Model",
     "ModelNotFound",
     "PromptTooLong",
+    "Ranked",
     "Reply",
     "StorageError",
     "StoredModel",
     "Timings",
+    "Token",
+    "ToolCall",
+    "ToolCallDelta",
     "Unavailable",
     "Unsupported",
     "Usage",

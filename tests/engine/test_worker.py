@@ -14,6 +14,7 @@ import pytest
 import corral
 from corral.engine import scratch
 from corral.engine.wire import Refused, Wire
+from tests.gguf_files import finish
 from tests.helpers import ENDLESS, FRANCE, SMOL, is_gone, wait_until, worker_of, workers
 
 
@@ -69,10 +70,7 @@ def test_a_failed_load_gives_the_cause_and_the_log(own_home, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "future.gguf", "architecture-of-the-future")
     for key in ("block_count", "context_length", "embedding_length", "attention.head_count"):
         writer.add_uint32(f"{writer.arch}.{key}", 64)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     before = workers()
     with pytest.raises(corral.EngineError) as caught:
         corral.load(tmp_path / "future.gguf")

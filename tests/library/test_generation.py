@@ -90,10 +90,10 @@ def test_typical_p_leaves_one_choice(smol):
 @pytest.mark.parametrize(
     "penalty", [{"repetition_penalty": 3}, {"frequency_penalty": 2}, {"presence_penalty": 2}]
 )
-def test_each_penalty_breaks_a_loop(smol, penalty):
+def test_each_penalty_steers_away_from_a_repeat(smol, penalty):
     def repeats(**options):
-        dogs = {"logit_bias": {smol.tokenize(" dog")[0]: 3}, "temperature": 0, "max_tokens": 6}
-        return smol.complete("A dog dog dog dog", **dogs, **options).text.count("dog")
+        prompt = "He had a dog. She had a"
+        return smol.complete(prompt, temperature=0, max_tokens=1, **options).text.count("dog")
 
     assert repeats(**penalty) < repeats() == repeats(**penalty, penalty_window=0)
 

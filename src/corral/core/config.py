@@ -141,7 +141,7 @@ def _spelling(document: Mapping[str, Any], key: str) -> str:
 
 def _anchored(key: str, value: Any, home: Path) -> Any:
     """A relative path in the file starts at the file, not at wherever Corral was started."""
-    if key == "projector":
+    if key in ("projector", "image_folder"):
         return home / Path(value).expanduser()
     if key == "adapters":
         adapters = ModelSettings.model_validate({key: value}).adapters

@@ -28,6 +28,14 @@ class PromptTooLong(InvalidRequest):
         self.limit = limit
 
 
+class InvalidReply(CorralError):
+    """A finished reply broke its constraint after all. `text` holds it."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class InvalidSetting(CorralError, ValueError):
     """A flag, a `CORRAL_*` variable or `config.toml` holds something that cannot be used."""
 
@@ -59,6 +67,10 @@ class EngineError(CorralError):
         super().__init__(f"{message}\nThe engine's last lines:\n{log}" if log else message)
         self.cause = message
         self.log = log
+
+
+class DoesNotFit(CorralError):
+    """The model needs more memory than this machine has free."""
 
 
 class Unavailable(CorralError):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+import pydantic
+from pydantic_core import to_json
 
 from corral.core import limits
 from corral.core.errors import InvalidRequest, Unsupported
 
+T = TypeVar("T")
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 
@@ -43,6 +47,20 @@ class ToolCall:
                 "tool_calls",
             )
         return arguments
+
+    def as_dict(self) -> dict[str, Any]:
+        """The call as it stands in a message, in OpenAI's shape."""
+        function = {"name": self.name, "arguments": self.raw_arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+    def invoke(self, function: Callable[..., T]) -> T:
+        """Call `function` with the arguments, converted to the types that it declares."""
+        return pydantic.validate_call(function)(**self.arguments)
+
+    def result(self, value: object) -> dict[str, Any]:
+        """The message that answers this call. Anything but text is sent as JSON."""
+        content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
 
 @dataclass(frozen=True, slots=True)

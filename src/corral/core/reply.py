@@ -41,15 +41,17 @@ class Reply:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.raw_arguments},
-                }
-                for call in self.tool_calls
-            ]
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
         return message
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    """A document, its place in the list that was given, and the model's raw score for it."""
+
+    index: int
+    score: float
+    document: str
 
 
 def collect(events: Iterable[Event]) -> list[Reply]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Message
 from corral.core.sampling import Sampling
 
@@ -46,6 +47,25 @@ class Tool:
     name: str
     description: str
     parameters: Mapping[str, Any]
+
+
+def read_tool(item: object) -> Tool:
+    """A tool in OpenAI's shape, with or without the `function` wrapper."""
+    if not isinstance(item, Mapping):
+        raise InvalidRequest("Each of tools should be an object.", "tools")
+    if item.get("type", "function") != "function":
+        raise Unsupported(f"Tools of type {item['type']!r} are not supported.", "tools")
+    function = item.get("function", item)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InvalidRequest("Each of tools needs a function with a name.", "tools")
+    description, parameters = function.get("description") or "", function.get("parameters") or {}
+    if not isinstance(description, str) or not isinstance(parameters, Mapping):
+        raise InvalidRequest(
+            f"The tool {function['name'][:200]} needs text as its description, and a JSON Schema "
+            "as its parameters.",
+            "tools",
+        )
+    return Tool(function["name"], description, parameters or {"type": "object", "properties": {}})
 
 
 @dataclass(frozen=True, slots=True)

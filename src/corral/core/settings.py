@@ -139,3 +139,5 @@ class Settings(BaseModel):
     host: str = "127.0.0.1"
     port: Integer = Field(default=11434, ge=0, le=65535)
     drain_timeout: Duration = 30.0
+    fetch_images: bool = False
+    image_folder: Path | None = None

@@ -62,8 +62,8 @@ def _serve(values: dict[str, Any]) -> Any:
         match value:
             case {"enum": kind, "member": member}:
                 return getattr(xllamacpp, kind)[member]
-            case {"adapter": path}:
-                return xllamacpp.CommonAdapterLoraInfo(path, 0.0)
+            case {"adapter": path, "scale": scale}:
+                return xllamacpp.CommonAdapterLoraInfo(path, scale)
             case list():
                 return [native(item) for item in value]
         return value

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from corral.core.events import ToolCallDelta
 from corral.core.sampling import Sampling
 from corral.engine.prompts import Prompt
 from corral.engine.worker import Worker
@@ -27,20 +28,41 @@ _SEEDS = 2**32 - 1
 
 
 @dataclass(frozen=True, slots=True)
+class Place:
+    """A slot, and the scale of each of the worker's adapters for whatever runs there."""
+
+    worker: Worker
+    slot: int
+    scales: tuple[float, ...] = ()
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        # A request that leaves out `lora` inherits the state of another adapter setting.
+        lora = [{"id": number, "scale": scale} for number, scale in enumerate(self.scales)]
+        return {"id_slot": self.slot, "lora": lora}
+
+
+@dataclass(frozen=True, slots=True)
 class Controls:
     """Stop strings are not among them: the engine loses text that only starts like one."""
 
     sampling: Sampling
     max_tokens: int
     reuse: bool = True
+    grammar: str | None = None
+    logprobs: int | None = None
 
 
 @dataclass(slots=True)
 class Generation:
     """The state of the request. A listener sees it after each event, and says whether to go on."""
 
+    # What the last event added.
     text: str = ""
-    """What the last event added."""
+    reasoning: str = ""
+    call: ToolCallDelta | None = None
+    odds: dict[str, Any] | None = None
+    # The totals. `ids` lacks all but the last token of a split character.
     cached_tokens: int = 0
     read_tokens: int = 0
     generated_tokens: int = 0
@@ -48,38 +70,67 @@ class Generation:
     ended: Literal["eos", "limit"] | None = None
 
 
+Listener = Callable[[Generation], bool]
+
+
 async def generate(
-    worker: Worker,
-    slot: int,
-    prompt: Prompt,
-    controls: Controls,
-    state: Generation,
-    listener: Callable[[Generation], bool],
+    place: Place, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
 ) -> None:
+    read = _read_chat if prompt.chat else _read_completion
+
     def on_event(event: dict[str, Any]) -> bool:
         if progress := event.get("prompt_progress"):
             state.cached_tokens, state.read_tokens = progress["cache"], progress["processed"]
             return True
-        state.text = event["content"]
-        state.generated_tokens = event["tokens_predicted"]
-        if event["stop"]:
-            state.ended = "limit" if event["stop_type"] == "limit" else "eos"
-            return True
-        state.ids += event["tokens"]
-        return listener(state)
+        return listener(state) if read(event, state) else True
 
-    body = request_body(slot, controls) | {
-        "prompt": prompt.tokens,
+    body = place.fields | _fields(controls)
+    if prompt.chat:
+        body |= prompt.chat | {"timings_per_token": True}
+        if "tools" in body:
+            body["parallel_tool_calls"] = True
+        await place.worker.call("/v1/chat/completions", body, on_event)
+    else:
         # Otherwise the last event repeats the prompt and every setting.
-        "response_fields": ["content", "stop", "stop_type", "tokens_predicted"],
-    }
-    await worker.call("/completion", body, on_event)
+        wanted = ["stop", "stop_type", "tokens_predicted"]
+        body |= {"prompt": prompt.field, "response_fields": wanted}
+        await place.worker.call("/completion", body, on_event)
 
 
-def request_body(slot: int, controls: Controls) -> dict[str, Any]:
+def _read_completion(event: dict[str, Any], state: Generation) -> bool:
+    state.generated_tokens = event["tokens_predicted"]
+    if event["stop"]:
+        state.ended = "limit" if event["stop_type"] == "limit" else "eos"
+        return False
+    state.text = event["content"]
+    state.ids += event["tokens"]
+    if odds := event.get("completion_probabilities"):
+        state.odds = odds[0]
+    return True
+
+
+def _read_chat(event: dict[str, Any], state: Generation) -> bool:
+    if timings := event.get("timings"):
+        state.generated_tokens = timings["predicted_n"]
+    (choice,) = event["choices"]
+    if reason := choice["finish_reason"]:
+        state.ended = "limit" if reason == "length" else "eos"
+        return False
+    delta = choice["delta"]
+    state.text = delta.get("content") or ""
+    state.reasoning = delta.get("reasoning_content") or ""
+    state.call = None
+    for call in delta.get("tool_calls", ()):
+        function = call.get("function", {})
+        state.call = ToolCallDelta(
+            call["index"], function.get("arguments", ""), name=function.get("name")
+        )
+    return True
+
+
+def _fields(controls: Controls) -> dict[str, Any]:
     sampling = controls.sampling
     body: dict[str, Any] = {
-        "id_slot": slot,
         "stream": True,
         # The engine notices that a client left only when it writes, so make it write in prefill.
         "return_progress": True,
@@ -93,4 +144,8 @@ def request_body(slot: int, controls: Controls) -> dict[str, Any]:
         body["seed"] = sampling.seed % _SEEDS
     if sampling.logit_bias:
         body["logit_bias"] = list(sampling.logit_bias.items())
+    if controls.grammar:
+        body["grammar"] = controls.grammar
+    if controls.logprobs is not None:
+        body["n_probs"] = max(controls.logprobs, 1)
     return body

@@ -20,7 +20,7 @@ class Files:
     header: Header
     template: str | None = None
     projector: Path | None = None
-    adapters: tuple[Path, ...] = ()
+    adapters: tuple[tuple[Path, float], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +55,10 @@ def wheel_params(launch: Launch, host: str, key: str, slot_folder: Path) -> dict
         "cache_idle_slots": False,
         "slot_save_path": f"{slot_folder}/",
         "embedding": mode_of(files.header) != "generate",
-        "lora_adapters": [{"adapter": str(path)} for path in files.adapters],
+        "lora_adapters": [{"adapter": str(path), "scale": s} for path, s in files.adapters],
     }
+    if mode_of(files.header) == "rerank":
+        params["pooling_type"] = {"enum": "llama_pooling_type", "member": "LLAMA_POOLING_TYPE_RANK"}
     if files.template:
         params["chat_template"] = files.template
     if files.projector:

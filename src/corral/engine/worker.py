@@ -21,6 +21,7 @@ class Worker:
         self.plan = launch.plan
         self.process = process
         self.vocabulary = Vocabulary(launch.files.header)
+        self._wrapping: tuple[list[int], list[int]] | None = None
 
     @classmethod
     async def start(cls, launch: Launch, kernels: Path | None, home: Path) -> Worker:
@@ -48,6 +49,26 @@ class Worker:
         body = {"content": text, "add_special": add_special, "parse_special": parse_special}
         tokens: list[int] = (await self.call("/tokenize", body))["tokens"]
         return tokens
+
+    async def tokenize_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Many texts in one call, with no special tokens."""
+        # The engine passes numbers through, so -1 marks the end of each text.
+        content = [item for text in texts for item in (text, -1)]
+        body = {"content": content, "add_special": False, "parse_special": False}
+        tokens, each, start = (await self.call("/tokenize", body))["tokens"], [], 0
+        for _ in texts:
+            end = tokens.index(-1, start)
+            each.append(tokens[start:end])
+            start = end + 1
+        return each
+
+    async def wrapping(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model wants before and after a text."""
+        if self._wrapping is None:
+            bare, whole = await self.tokenize("a"), await self.tokenize("a", add_special=True)
+            start = whole.index(bare[0])
+            self._wrapping = whole[:start], whole[start + len(bare) :]
+        return self._wrapping
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return str((await self.call("/detokenize", {"tokens": tokens}))["content"])

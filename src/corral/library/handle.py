@@ -48,6 +48,11 @@ class Handle:
             raise
         return handle
 
+    @property
+    def slots(self) -> int:
+        resident = self.runtime.pool.residents.get(self.spec.key)
+        return resident.worker.plan.slots if resident else self.spec.load.slots or 8
+
     async def do(self, work: Callable[[Runtime, Spec], Awaitable[T]], reader: object = None) -> T:
         """`reader` is the thread or task that reads this work as a stream, if one does."""
         if self._closed:

@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
-from corral.core.errors import InvalidRequest
-from corral.core.messages import read_messages
-from corral.core.request import Chat, Completion, Request
+import pydantic
+
+from corral.core.errors import InvalidReply, InvalidRequest
+from corral.core.messages import read_image, read_messages
+from corral.core.reply import Reply
+from corral.core.request import (
+    Chat,
+    Choices,
+    Completion,
+    Constraint,
+    Gbnf,
+    JsonSchema,
+    NamedTool,
+    Regex,
+    Request,
+    Tool,
+    read_tool,
+)
 from corral.core.sampling import Sampling
-from corral.core.validation import suggest, validated
+from corral.core.validation import explain, suggest, validated
 
 Conversation: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -37,39 +55,156 @@ class LoadOptions(SamplingOptions, total=False):
     slots: int | None
     threads: int | None
     template: str | Path | None
+    projector: str | Path | None
+    adapters: Sequence[str | Path] | Mapping[str, float] | Mapping[Path, float] | None
 
 
-class CompleteOptions(SamplingOptions, total=False):
-    pass
+class _ReplyOptions(SamplingOptions, total=False):
+    json: bool | None
+    schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+    n: int | None
+    logprobs: bool | int | None
+    prompt_logprobs: bool | int | None
+    adapters: Mapping[str, float] | None
+    cache: bool | None
 
 
-class ChatOptions(SamplingOptions, total=False):
+class CompleteOptions(_ReplyOptions, total=False):
+    suffix: str | None
+
+
+class ChatOptions(_ReplyOptions, total=False):
     system: str | None
+    images: Sequence[str | Path | bytes] | None
+    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    tool_choice: str | Callable[..., Any] | None
+    parallel_tool_calls: bool | None
+    reasoning: bool | int | None
 
 
 def chat_request(prompt: Conversation, options: ChatOptions) -> Request:
     given = _known(options, ChatOptions)
     messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    turns = read_messages(messages, paths=True)
+    turns = list(read_messages(messages, paths=True))
     if system := given.get("system"):
-        turns = read_messages([{"role": "system", "content": system}], paths=False) + turns
-    return _request(Chat(turns), given)
+        turns[:0] = read_messages([{"role": "system", "content": system}], paths=False)
+    if sources := listed(given.get("images", ()), "images"):
+        at = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=None)
+        if at is None:
+            raise InvalidRequest("images need a user message to belong to.", "images")
+        images = [read_image(source, "images", paths=True) for source in sources]
+        turns[at] = replace(turns[at], parts=(*images, *turns[at].parts))
+    choice = given.get("tool_choice", "auto")
+    if choice not in ("auto", "none", "required"):
+        choice = NamedTool(getattr(choice, "__name__", str(choice)))
+    tools = tuple(map(_tool, listed(given.get("tools", ()), "tools")))
+    parallel = given.get("parallel_tool_calls", True)
+    return _request(Chat(tuple(turns), tools, choice, parallel, given.get("reasoning")), given)
 
 
 def completion_request(prompt: str | Sequence[int], options: CompleteOptions) -> Request:
-    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-        raise InvalidRequest("prompt should be text or a list of token ids.", "prompt")
     given = _known(options, CompleteOptions)
-    return _request(Completion(prompt if isinstance(prompt, str) else tuple(prompt)), given)
+    prefix = prompt if isinstance(prompt, str) else tuple(listed(prompt, "prompt"))
+    suffix = string(given["suffix"], "suffix") if "suffix" in given else None
+    return _request(Completion(prefix, suffix), given)
+
+
+def with_parsed(reply: Reply, options: _ReplyOptions) -> Reply:
+    """Only a whole answer has a value."""
+    schema = options.get("schema")
+    if reply.finish_reason != "stop" or (schema is None and not options.get("json")):
+        return reply
+    if schema is None or isinstance(schema, Mapping):
+        return replace(reply, parsed=json.loads(reply.text))
+    try:
+        return replace(reply, parsed=pydantic.TypeAdapter(schema).validate_json(reply.text))
+    except pydantic.ValidationError as error:
+        message = f"The reply fits the schema, but not the class's own checks: {explain(error)[1]}"
+        raise InvalidReply(message, reply.text) from None
+
+
+def listed(value: Any, name: str) -> list[Any]:
+    """Any iterable but a string, whose characters would pass for items."""
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        raise InvalidRequest(f"{name} should be a list.", name)
+    return list(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def strings(value: Any, name: str) -> list[str]:
+    return [string(item, f"{name}[{at}]") for at, item in enumerate(listed(value, name))]
+
+
+def string(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{name} should be a string, not {type(value).__name__}.", name)
+    return value
 
 
 def _request(prompt: Chat | Completion, given: dict[str, Any]) -> Request:
     sampling = {name: given[name] for name in Sampling.model_fields.keys() & given}
-    return Request(prompt, validated(Sampling, sampling))
+    if not isinstance(given.get("adapters", {}), Mapping):
+        raise InvalidRequest("adapters should map each adapter's name to its scale.", "adapters")
+    return Request(
+        prompt,
+        validated(Sampling, sampling),
+        _constraint(given),
+        given.get("n", 1),
+        _alternatives(given.get("logprobs")),
+        _alternatives(given.get("prompt_logprobs")),
+        given.get("adapters"),
+        given.get("cache", True),
+    )
+
+
+def _alternatives(option: bool | int | None) -> int | None:
+    return (0 if option else None) if isinstance(option, bool) else option
+
+
+def _constraint(given: dict[str, Any]) -> Constraint | None:
+    names = ("json", "schema", "regex", "choices", "grammar")
+    match [name for name in names if given.get(name, False) is not False]:
+        case []:
+            return None
+        case ["json"]:
+            return JsonSchema({"type": "object"})
+        case ["schema"] | ["json", "schema"]:
+            schema = given["schema"]
+            return JsonSchema(schema if isinstance(schema, Mapping) else _schema(schema, "schema"))
+        case ["regex"]:
+            return Regex(string(given["regex"], "regex"))
+        case ["choices"]:
+            return Choices(tuple(strings(given["choices"], "choices")))
+        case ["grammar"]:
+            return Gbnf(string(given["grammar"], "grammar"))
+        case several:
+            raise InvalidRequest(f"Give one of {' and '.join(several)}, not several.", several[0])
+
+
+def _schema(typed: Any, name: str) -> dict[str, Any]:
+    try:
+        if not isinstance(typed, str):
+            return pydantic.TypeAdapter(typed).json_schema()
+    except (pydantic.PydanticUserError, NameError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InvalidRequest(f"{name}: no JSON Schema can be made: {cause}", name) from None
+    raise InvalidRequest(f"{name} should be a class or a dictionary, not text.", name)
+
+
+def _tool(tool: Any) -> Tool:
+    if not callable(tool):
+        return read_tool(tool)
+    name = getattr(tool, "__name__", type(tool).__name__)
+    parameters = _schema(tool, "tools")
+    parameters.pop("description", None)
+    return Tool(name, inspect.cleandoc(tool.__doc__ or ""), parameters)
 
 
 def _known(options: Mapping[str, Any], shape: type) -> dict[str, Any]:
-    for name in options.keys() - shape.__annotations__:
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() - shape.__annotations__:
         hint = suggest(name, shape.__annotations__)
-        raise InvalidRequest(f"{name} is not an option of this method.{hint}", name)
-    return {name: value for name, value in options.items() if value is not None}
+        raise InvalidRequest(f"{name} is not an option here.{hint}", name)
+    return given

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from corral.core.errors import Unavailable
+from corral.engine.launch import Files
 from corral.planner.plan import Needs
 from corral.runtime.resident import Resident
 from corral.runtime.spec import Spec
@@ -35,6 +36,13 @@ class Pool:
             yield resident
         finally:
             self._release(resident)
+
+    async def files(self, spec: Spec) -> Files:
+        """The model's checked files, with no need to load it."""
+        resident = self.residents.get(spec.key)
+        if resident and resident.spec.loads_like(spec):
+            return resident.worker.launch.files
+        return await asyncio.to_thread(spec.files)
 
     async def unload(self, key: str) -> None:
         """Take no more work for this model, let what runs finish, and stop its worker."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from corral.engine.prompts import Prompter
 from corral.engine.worker import Worker
 from corral.planner.plan import Needs
@@ -15,6 +17,7 @@ class Resident:
         self.worker = worker
         self.prompter = Prompter(worker)
         self.slots = Slots(worker.plan.slots)
+        self.batch_turn = asyncio.Semaphore(2)
         self.leases = 0
         self.retiring = False
 

@@ -12,17 +12,20 @@ from corral.core.errors import ModelNotFound, Unavailable
 from corral.core.events import Emit
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
-from corral.core.threads import watched
+from corral.core.tasks import watched
 from corral.engine.engines import Engines
 from corral.engine.launch import Launch
+from corral.engine.prompts import Prompt
 from corral.planner.cores import usable_cores
 from corral.planner.fit import fit
 from corral.planner.plan import Needs
-from corral.runtime.checks import check_request, check_size
+from corral.runtime import vectors
+from corral.runtime.checks import check_size
+from corral.runtime.job import Job, prepare
 from corral.runtime.pool import Pool
 from corral.runtime.resident import Resident
 from corral.runtime.spec import Spec
-from corral.runtime.writer import write
+from corral.runtime.writer import first_prompt, write
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
@@ -74,8 +77,37 @@ class Runtime:
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
         with self._working():
-            check_request(request)
-            await write(self.pool, spec, request, emit)
+            await write(self.pool, await self._prepare(spec, request), emit)
+
+    async def render(self, spec: Spec, request: Request) -> Prompt:
+        """The prompt that the model would read first."""
+        with self._working():
+            return await first_prompt(self.pool, await self._prepare(spec, request))
+
+    async def embed(
+        self,
+        spec: Spec,
+        texts: Sequence[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        normalize: bool = True,
+    ) -> vectors.Vectors:
+        with self._working():
+            return await vectors.embed(
+                self.pool,
+                spec,
+                texts,
+                dimensions=dimensions,
+                truncate=truncate,
+                normalize=normalize,
+            )
+
+    async def rerank(
+        self, spec: Spec, query: str, documents: Sequence[str], *, truncate: bool = False
+    ) -> vectors.Vectors:
+        with self._working():
+            return await vectors.rerank(self.pool, spec, query, documents, truncate=truncate)
 
     async def tokenize(self, spec: Spec, text: str, *, add_special: bool) -> list[int]:
         with self._working():
@@ -114,6 +146,9 @@ class Runtime:
             self._active -= 1
             if not self._active:
                 self._quiet.set()
+
+    async def _prepare(self, spec: Spec, request: Request) -> Job:
+        return await prepare(spec, await self.pool.files(spec), request, self.config.settings)
 
     async def _load(self, spec: Spec, needs: Needs) -> Resident:
         files = await asyncio.to_thread(spec.files)

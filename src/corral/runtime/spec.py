@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corral.core import text
-from corral.core.errors import InvalidSetting
+from corral.core.errors import InvalidModel, InvalidSetting
 from corral.core.settings import LoadSettings, ModelSettings
 from corral.engine.launch import Files
+from corral.engine.vectors import check_head
 from corral.gguf.header import read_header
 from corral.store.model import LocalModel
 
@@ -38,7 +39,27 @@ class Spec:
         """Reads and checks them, since the engine's only answer to a bad one is to fail."""
         weights = self.model.weights[0]
         template = _template(self.load.template) if self.load.template else self.model.template
-        return Files(weights, read_header(weights, name=self.name), template)
+        header = read_header(weights, name=self.name)
+        check_head(self.name, header)
+        if projector := self.load.projector or self.model.projector:
+            _check_part(projector, "a projector", "clip")
+        adapters = (*((path, 1.0) for path in self.model.adapters), *self.load.adapters)
+        for path, _ in adapters:
+            _check_part(
+                path, f"a LoRA adapter for {header.architecture}", header.architecture, "adapter"
+            )
+        if len({path.stem for path, _ in adapters}) < len(adapters):
+            raise InvalidSetting("Adapters go by their files' names, and two of those are alike.")
+        return Files(weights, header, template, projector, adapters)
+
+
+def _check_part(path: Path, role: str, architecture: str, kind: str | None = None) -> None:
+    header = read_header(path)
+    if header.architecture != architecture or kind not in (
+        None,
+        header.metadata.get("general.type"),
+    ):
+        raise InvalidModel(f"{path} is not {role}.")
 
 
 def _template(setting: str) -> str:

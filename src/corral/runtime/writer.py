@@ -1,66 +1,65 @@
-"""Writes one reply."""
+"""Writes a job's replies."""
 
 from __future__ import annotations
 
-import time
+import asyncio
+from collections.abc import Callable
 
-from corral.core.errors import PromptTooLong
-from corral.core.events import Accepted, Chunk, Emit, Timings, Usage
-from corral.core.request import Chat, Request
-from corral.engine.generation import Controls, Generation, generate
-from corral.planner.plan import Needs
+from corral.core.errors import InvalidReply
+from corral.core.events import Accepted, Emit, FinishReason
+from corral.core.request import Chat
+from corral.core.tasks import run_all
+from corral.engine.prompts import Prompt
+from corral.runtime.draft import Draft
+from corral.runtime.job import Job
+from corral.runtime.legs import Legs, OutOfTokens
 from corral.runtime.pool import Pool
-from corral.runtime.spec import Spec
-from corral.runtime.stops import StopMatcher
+from corral.runtime.seat import Seat
+from corral.runtime.turn import Turn, as_shown
 
 
-async def write(pool: Pool, spec: Spec, request: Request, emit: Emit) -> None:
-    sampling = request.sampling.over(spec.settings)
-    stops = StopMatcher(sampling.stop or ())
-    marks = [time.perf_counter()]
+async def write(pool: Pool, job: Job, emit: Emit) -> None:
+    accepted = False
 
-    def listen(state: Generation) -> bool:
-        if len(marks) == 3:
-            marks.append(time.perf_counter())
-        if text := stops.feed(state.text):
-            emit(Chunk(text))
-        return not stops.matched
+    def accept(prompt_tokens: int) -> None:
+        nonlocal accepted
+        if not accepted:
+            accepted = True
+            emit(Accepted(prompt_tokens))
 
-    needs = Needs()
-    while True:
-        async with pool.lease(spec, needs) as resident:
-            worker, source = resident.worker, request.prompt
-            worker.vocabulary.check(list(sampling.logit_bias or ()), "logit_bias")
-            if isinstance(source, Chat):
-                prompt = await resident.prompter.chat(source)
+    await run_all([_write_one(pool, job, index, accept, emit) for index in range(job.request.n)])
+
+
+async def first_prompt(pool: Pool, job: Job) -> Prompt:
+    prompt = job.request.prompt
+    async with Seat(pool, job) as seat:
+        if not isinstance(prompt, Chat):
+            return await seat.ask(lambda prompter: prompter.completion(prompt))
+        abilities = await seat.ask(lambda prompter: prompter.template.abilities())
+        return await seat.ask(lambda prompter: prompter.turn(as_shown(prompt, job, abilities)))
+
+
+async def _write_one(
+    pool: Pool, job: Job, index: int, accept: Callable[[int], None], emit: Emit
+) -> None:
+    prompt, binding = job.request.prompt, job.binding
+    draft = Draft(index, job.request.sampling.stop or (), emit)
+    reason: FinishReason
+    async with Seat(pool, job) as seat:
+        legs = Legs(job, seat, draft, index, accept)
+        try:
+            if isinstance(prompt, Chat):
+                await Turn(legs, prompt).write()
             else:
-                prompt = await resident.prompter.completion(source)
-            count, limit = len(prompt.tokens), worker.plan.context_limit
-            if count >= limit:
-                raise PromptTooLong(
-                    f"The prompt is too long: {count} tokens, where the limit is {limit}.",
-                    count,
-                    limit,
-                )
-            needs = Needs(count + (sampling.max_tokens or 512))
-            if not worker.plan.covers(needs):
-                continue
-            emit(Accepted(count))
-            marks.append(time.perf_counter())
-            async with resident.slots.take(prompt.tokens) as slot:
-                marks.append(time.perf_counter())
-                state = Generation()
-                room = min(sampling.max_tokens or limit, worker.plan.context - count)
-                controls = Controls(sampling, room, request.cache)
-                await generate(worker, slot.number, prompt, controls, state, listen)
-            break
-    marks += [time.perf_counter()] * 2
-    emit(
-        Chunk(
-            stops.flush(),
-            finish_reason="length" if state.ended == "limit" else "stop",
-            stop=stops.matched,
-            usage=Usage(count, state.generated_tokens, state.cached_tokens),
-            timings=Timings(*(marks[i + 1] - marks[i] for i in range(4))),
-        )
-    )
+                grammar = binding.grammar if binding else None
+                await legs.answer(lambda prompter: prompter.completion(prompt, draft.text), grammar)
+            reason = "tool_calls" if draft.calls else "stop"
+        except OutOfTokens:
+            reason = "length"
+    # The engine's grammars can fail open, so the outcome is checked too.
+    if binding and reason == "stop":
+        text = draft.text.partition(draft.stop)[0] if draft.stop else draft.text
+        if fault := await asyncio.to_thread(binding.check, text):
+            cause = f"The stop string {draft.stop!r} cut" if draft.stop else "The engine broke"
+            raise InvalidReply(f"{cause} the constrained reply: {fault}", text)
+    draft.finish(reason, seat.load_seconds, seat.queue_seconds)

@@ -1,4 +1,4 @@
-"""Blocking work, awaited."""
+"""Awaiting blocking work, and several things at once."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from corral.core.progress import Progress, Step
 
@@ -49,3 +49,15 @@ async def watched(work: Callable[[Progress], T], progress: Progress) -> T:
         with contextlib.suppress(Exception, asyncio.CancelledError):
             await asyncio.wait_for(asyncio.wrap_future(outcome), 2)
         raise
+
+
+async def run_all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results, in order. The first failure cancels the rest, and is raised as itself."""
+    if len(works) == 1:
+        return [await works[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in works]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]

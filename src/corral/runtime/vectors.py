@@ -1,0 +1,131 @@
+"""Embeds or scores any number of texts, a batch at a time and in order."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from corral.core.errors import InvalidRequest, PromptTooLong
+from corral.engine import vectors
+from corral.engine.worker import Worker
+from corral.planner.plan import Needs
+from corral.runtime.checks import check_mode, check_size
+from corral.runtime.pool import Pool
+from corral.runtime.spec import Spec
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Text = TypeVar("Text", bound=Sized)
+
+# Between batches, other requests get their turn and a cancellation takes effect.
+_BATCH_TEXTS = 64
+_BATCH_CHARACTERS = 32_768
+
+
+@dataclass(frozen=True, slots=True)
+class Vectors:
+    rows: NDArray[np.float32]
+    tokens: int
+
+
+async def embed(
+    pool: Pool,
+    spec: Spec,
+    texts: Sequence[str | Sequence[int]],
+    *,
+    dimensions: int | None = None,
+    truncate: bool = False,
+    normalize: bool = True,
+) -> Vectors:
+    import numpy as np
+
+    header = (await pool.files(spec)).header
+    check_mode(spec.name, header, "embed")
+    width = header.get("embedding_length_out") or header.get("embedding_length")
+    if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= width):
+        raise InvalidRequest(f"dimensions should be from 1 to {width}.", "dimensions")
+    if not texts:
+        return Vectors(np.empty((0, dimensions or width), np.float32), 0)
+    found = await _pool_all(pool, spec, texts, vectors.frame_texts, truncate)
+    rows = found.rows[:, :dimensions]
+    if normalize:
+        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    return Vectors(rows, found.tokens)
+
+
+async def rerank(
+    pool: Pool, spec: Spec, query: str, documents: Sequence[str], *, truncate: bool = False
+) -> Vectors:
+    """Its rows are the documents' scores."""
+    import numpy as np
+
+    check_mode(spec.name, (await pool.files(spec)).header, "rerank")
+    check_size(len(query))
+    if not query.strip():
+        raise InvalidRequest("The query is empty.", "query")
+    if not documents:
+        return Vectors(np.empty(0, np.float32), 0)
+
+    async def frame(worker: Worker, batch: Sequence[str]) -> list[vectors.Framed]:
+        return await vectors.frame_pairs(worker, query, batch)
+
+    found = await _pool_all(pool, spec, documents, frame, truncate)
+    return Vectors(found.rows[:, 0], found.tokens)
+
+
+async def _pool_all(
+    pool: Pool,
+    spec: Spec,
+    texts: Sequence[Text],
+    frame: Callable[[Worker, Sequence[Text]], Awaitable[list[vectors.Framed]]],
+    truncate: bool,
+) -> Vectors:
+    import numpy as np
+
+    check_size(max(map(len, texts)))
+    blocks, tokens = [], 0
+    for start, batch in _batches(texts):
+        needs = Needs()
+        while True:
+            async with pool.lease(spec, needs) as resident, resident.batch_turn:
+                worker = resident.worker
+                # A causal model keeps one position free, as if it were going to write.
+                spare = worker.launch.files.header.get("attention.causal", True)
+                limit = worker.plan.context_limit - spare
+                inputs = [
+                    _fitted(framed, number, limit, truncate)
+                    for number, framed in enumerate(await frame(worker, batch), start)
+                ]
+                needs = Needs(max(map(len, inputs)) + spare)
+                if worker.plan.covers(needs):
+                    blocks.append(await vectors.pool(worker, inputs))
+                    tokens += sum(map(len, inputs))
+                    break
+    return Vectors(np.concatenate(blocks), tokens)
+
+
+def _fitted(framed: vectors.Framed, number: int, limit: int, truncate: bool) -> list[int]:
+    if not framed:
+        raise InvalidRequest(f"Input {number} is empty.", "input")
+    tokens = framed.within(limit)
+    if len(framed) > limit and not (truncate and len(framed) - len(framed.body) < limit):
+        remedy = "Shorten the query." if truncate else "Split it, or ask to truncate."
+        raise PromptTooLong(
+            f"Input {number} is too long: {len(framed)} tokens, where the limit is {limit}. "
+            + remedy,
+            len(framed),
+            limit,
+        )
+    return tokens
+
+
+def _batches(texts: Sequence[Text]) -> Iterator[tuple[int, Sequence[Text]]]:
+    start = size = 0
+    for end, text in enumerate(texts, 1):
+        size += len(text)
+        if end - start == _BATCH_TEXTS or size >= _BATCH_CHARACTERS or end == len(texts):
+            yield start, texts[start:end]
+            start, size = end, 0
