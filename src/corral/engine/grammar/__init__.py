@@ -8,6 +8,7 @@ A schema goes `document` (bounds) → `schema` (one dialect) → `variants` (no 
 """
 
 from corral.engine.grammar.binding import Binding, bind
+from corral.engine.grammar.classes import schema_of
 from corral.engine.grammar.native import native_parameters
 
-__all__ = ["Binding", "bind", "native_parameters"]
+__all__ = ["Binding", "bind", "native_parameters", "schema_of"]

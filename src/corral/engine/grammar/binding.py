@@ -16,6 +16,7 @@ from corral.engine.grammar.budget import Budget
 from corral.engine.grammar.compiler import compile_schema
 from corral.engine.grammar.document import bounded_text, serialize
 from corral.engine.grammar.patterns import Pattern
+from corral.engine.grammar.portable import as_gbnf
 from corral.engine.grammar.validation import check_json
 
 CHOICES = 10_000
@@ -28,6 +29,15 @@ class Binding:
 
     grammar: str
     check: Callable[[str], str | None]
+    _portable: Callable[[], str]
+
+    def portable(self, parameter: str = "schema") -> str:
+        """GBNF to use in place of `grammar` where llguidance is absent or misreads the vocabulary.
+
+        It may admit a reply that `check` then rejects. Blocks and raises as `bind` does.
+        """
+        with naming(parameter):
+            return self._portable()
 
 
 def bind(
@@ -65,8 +75,13 @@ def naming(parameter: str) -> Iterator[None]:
 def _bind_schema(document: str, before: str, after: str) -> Binding:
     budget = Budget()
     root = schema.read(json.loads(document), budget)
-    grammar = lark.accepted_by_engine(compile_schema(root, budget, before, after))
-    return Binding(grammar, functools.partial(check_json, root))
+    grammar = lark.accepted_by_engine(compile_schema(root, lark.Lark(budget), before, after))
+
+    @functools.cache
+    def portable() -> str:
+        return as_gbnf(compile_schema(root, lark.Lark(Budget(), portable=True), before, after))
+
+    return Binding(grammar, functools.partial(check_json, root), portable)
 
 
 @functools.lru_cache(_CACHED)
@@ -82,7 +97,7 @@ def _bind_regex(source: str) -> Binding:
     def check(text: str) -> str | None:
         return None if pattern.matches(text) else f"{reprlib.repr(text)} does not match the regex"
 
-    return Binding(pattern.grammar, check)
+    return Binding(pattern.grammar, check, functools.cache(lambda: as_gbnf(pattern.grammar)))
 
 
 def _bounded_choices(options: tuple[str, ...]) -> tuple[str, ...]:
@@ -102,10 +117,11 @@ def _bind_choices(options: tuple[str, ...]) -> Binding:
     def check(reply: str) -> str | None:
         return None if reply in options else f"{reprlib.repr(reply)} is not one of the choices"
 
-    return Binding(lark.accepted_by_engine(text), check)
+    return Binding(lark.accepted_by_engine(text), check, functools.cache(lambda: as_gbnf(text)))
 
 
 @functools.lru_cache(_CACHED)
 def _bind_gbnf(grammar: str) -> Binding:
     # The engine's own GBNF sampler never lets go of a grammar, so there is nothing to check.
-    return Binding(gbnf.vetted(grammar), lambda _text: None)
+    vetted = gbnf.vetted(grammar)
+    return Binding(vetted, lambda _text: None, lambda: vetted)

@@ -16,7 +16,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.engine.grammar.budget import Budget
 from corral.engine.grammar.document import NESTING
 from corral.engine.grammar.lark import Lark, TooIntricate, literal
 from corral.engine.grammar.numbers import numbers
@@ -33,13 +32,13 @@ _SET_MEMBERS = 64
 _COUNTED = {"string": "minLength", "array": "minItems", "object": "minProperties"}
 
 
-def compile_schema(root: Node, budget: Budget, before: str, after: str) -> str:
-    compiler = _Compiler(budget)
+def compile_schema(root: Node, grammar: Lark, before: str, after: str) -> str:
+    compiler = _Compiler(grammar)
     rule = compiler.rule((root,))
-    if rule not in (completable := compiler.grammar.completable()):
+    if rule not in (completable := grammar.completable()):
         raise InvalidRequest(f"no value can satisfy {compiler.blame(rule, completable)}.")
     first, last = ([literal(text)] if text else [] for text in (before, after))
-    return compiler.grammar.text(" ".join([*first, rule, *last]))
+    return grammar.text(" ".join([*first, rule, *last]))
 
 
 def _spelling(value: Any) -> str:
@@ -52,9 +51,10 @@ def _spelling(value: Any) -> str:
 
 
 class _Compiler:
-    def __init__(self, budget: Budget) -> None:
-        self.grammar = Lark(budget)
-        self.variants = Variants(budget)
+    def __init__(self, grammar: Lark) -> None:
+        self.grammar = grammar
+        self.variants = Variants(grammar.budget)
+        self.openings: dict[str, int] = {}
         self.rules: dict[tuple[Node, ...], str] = {}
         self.depth = 0
         # The lexer takes the longest match, so each piece of punctuation stands alone.
@@ -67,10 +67,10 @@ class _Compiler:
         path, seen = paths[rule], {rule}
         while stuck := [name for name in self.grammar.needs(rule) if name not in completable]:
             if (rule := stuck[0]) in seen:
-                return f"{path}: it must contain itself without end. Make a part of it optional"
+                return f"{path}, which must contain itself without end. Make a part optional"
             seen.add(rule)
             path = paths.get(rule, path)
-        return f"{path}: its keywords contradict each other. Loosen one of them"
+        return f"{path}, whose keywords contradict each other. Loosen one of them"
 
     def rule(self, nodes: tuple[Node, ...]) -> str:
         """The rule for the values that all of `nodes` accept."""
@@ -101,9 +101,11 @@ class _Compiler:
         found += (self.constant(value) for value in values if isinstance(value, list | dict))
         if scalars := [value for value in values if not isinstance(value, list | dict)]:
             found.append(self.any_of(map(_spelling, scalars)))
-        if len(found := list(dict.fromkeys(found))) > BRANCHES:
+        found = list(dict.fromkeys(found))
+        if sum(self.openings.get(alternative, 1) for alternative in found) > BRANCHES + 1:
             raise InvalidRequest(
-                f"{nodes[0].path} has more than {BRANCHES} alternatives. Use fewer."
+                f"{nodes[0].path} has more than {BRANCHES} alternatives and optional properties"
+                " to start with. Use fewer, or put a required property first."
             )
         return found
 
@@ -126,7 +128,11 @@ class _Compiler:
         return least, most if most == math.inf else min(most, LONGEST)
 
     def any_of(self, texts: Iterable[str]) -> str:
-        return self.grammar.terminal(" | ".join(map(literal, dict.fromkeys(texts))))
+        options = []
+        for text in texts:
+            self.grammar.budget.spend(2 + len(text) // 8)
+            options.append(literal(text))
+        return self.grammar.terminal(" | ".join(dict.fromkeys(options)))
 
     def between(self, brackets: str, inside: str = "") -> str:
         return f"{self.any_of(brackets[0])} {inside} {self.any_of(brackets[1])}"
@@ -172,7 +178,7 @@ class _Compiler:
         if least > most:
             return []
         found = [] if least else [self.between("[]")]
-        if most > 1 and any(part.unique for part in variant.parts):
+        if most > 1 and any(part.unique for part in variant.parts) and not self.grammar.portable:
             return found + self.sets(variant, prefix, least, most)
         if prefix > BRANCHES:
             raise InvalidRequest(f"{variant.path} has more than {BRANCHES} prefixItems. Use fewer.")
@@ -211,8 +217,6 @@ class _Compiler:
         declared = variant.declared()
         listed = self.variants.finite(names) if names else None
         keys = list(dict.fromkeys(declared + [k for k in listed or () if isinstance(k, str)]))
-        searches = sum(len(part.patterned) for part in variant.parts)
-        self.grammar.budget.spend(len(keys) * (len(variant.parts) + 300 * searches))
         keys = [
             key
             for key in keys
@@ -243,6 +247,8 @@ class _Compiler:
         found = [] if least or required else [self.between("{}")]
         if slots and (members := self.runs.of(tuple(slots), least, most)):
             found.append(self.between("{}", members))
+            first = (at + 1 for at, slot in enumerate(slots) if slot.required)
+            self.openings[found[-1]] = next(first, len(slots))
         return found
 
     def member(self, key: str, value: tuple[Node, ...]) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.engine.grammar.budget import Budget
 from corral.engine.grammar.document import NESTING
+from corral.engine.grammar.ending import ending
 
 # Above this the engine refuses a minimum, and silently takes a maximum to mean "any number".
 REPEATS = 2000
@@ -203,26 +204,13 @@ class _Parser:
 
 def _ending(rules: _Rules, budget: Budget, *, empty: bool) -> set[str]:
     """The rules that some text completes, or with `empty`, that no text at all completes."""
-    found: set[str] = set()
-    users: dict[str, list[tuple[str, set[str]]]] = {}
-    ready = []
-    for rule, alternatives in rules.items():
-        for symbols in alternatives:
-            budget.spend()
-            missing = {symbol for symbol in symbols if isinstance(symbol, str)}
-            if empty and not all(isinstance(symbol, str) for symbol in symbols):
-                continue
-            for name in missing:
-                users.setdefault(name, []).append((rule, missing))
-            if not missing:
-                ready.append(rule)
-    while ready:
-        found.add(name := ready.pop())
-        for rule, missing in users.pop(name, ()):
-            missing.discard(name)
-            if not missing:
-                ready.append(rule)
-    return found
+    budget.spend(sum(map(len, rules.values())))
+    return ending(
+        (rule, (symbol for symbol in symbols if isinstance(symbol, str)))
+        for rule, alternatives in rules.items()
+        for symbols in alternatives
+        if not empty or all(isinstance(symbol, str) for symbol in symbols)
+    )
 
 
 class _Openings:
@@ -314,5 +302,6 @@ def _opened(rules: _Rules, stacks: Iterable[_Stack], budget: Budget) -> dict[_St
             rest = _advanced(stack) if index + 1 < len(symbols) else stack[:-1]
             pending += ((*rest, (symbol, at, 0)) for at in range(len(rules[symbol])))
         else:
+            budget.spend(len(symbol.ranges) // 2)
             found[stack] = symbol
     return found

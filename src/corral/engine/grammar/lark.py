@@ -6,25 +6,28 @@ import functools
 import json
 import random
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from corral.core.errors import InvalidRequest
 from corral.engine.grammar.budget import Budget
+from corral.engine.grammar.ending import ending
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-HEADER = "%llguidance {}\n"
+# Forcing has the engine tokenize fixed text, which turns `<|im_end|>` in it into the real token.
+HEADER = '%llguidance {"no_forcing": true}\n'
 EMPTY = '""'
 
 _RULE = re.compile(r"\br\d+\b")
 _TERMINAL = re.compile(r"T\d+")
 _NAMED_TERMINAL = re.compile(r'"(?:\\.|[^"\\])*"|/[^/]*/|(T\d+)')
-# The engine allows 200,000 for each token, but tries a whole vocabulary where a trial tries bytes.
-_TRIAL_FUEL = 40_000
-_TRIAL_BYTES = 24
+# The engine allows 200,000 for each token, but a model's vocabulary is larger than the trial's.
+_TRIAL_FUEL = 100_000
+_TRIAL_STEPS = 16
+_TRIAL_WORDS = 400
+_END = 256
 
 
 class TooIntricate(Exception):
@@ -39,10 +42,12 @@ class Lark:
     """A grammar being built. A rule that no finite text completes is left out of the result.
 
     llguidance would walk into such a rule, find no token allowed, and give up on the grammar.
+    A `portable` one is to become GBNF, and so takes no `verbatim` rules.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, *, portable: bool = False) -> None:
         self.budget = budget
+        self.portable = portable
         self._names: dict[str, str] = {}
         self._terminals: dict[str, str] = {}
         self._rules: dict[str, list[str]] = {}
@@ -53,7 +58,7 @@ class Lark:
         if _TERMINAL.fullmatch(expression):
             return expression
         if expression not in self._names:
-            self.budget.spend(10 + len(expression) // 8)
+            self.budget.spend(10 + len(expression) // 2)
             name = self._names[expression] = f"T{len(self._names)}"
             self._terminals[name] = expression
         return self._names[expression]
@@ -82,23 +87,8 @@ class Lark:
         return _RULE.findall(" ".join(self._rules[rule]))
 
     def completable(self) -> set[str]:
-        waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
-        ready = []
-        for rule, alternatives in self._rules.items():
-            for alternative in alternatives:
-                missing = set(_RULE.findall(alternative))
-                for name in missing:
-                    waiting[name].append((rule, missing))
-                if not missing:
-                    ready.append(rule)
-        done = set()
-        while ready:
-            done.add(name := ready.pop())
-            for rule, missing in waiting.pop(name, ()):
-                missing.discard(name)
-                if not missing:
-                    ready.append(rule)
-        return done
+        rules = self._rules
+        return ending((rule, _RULE.findall(one)) for rule in rules for one in rules[rule])
 
     def text(self, start: str) -> str:
         done = self.completable()
@@ -127,18 +117,34 @@ class Lark:
         return self._tried[terminal]
 
 
-@functools.cache
-def _bytes() -> LLTokenizer:
-    from llguidance import LLTokenizer
+class _TrialVocabulary:
+    """The bytes, an end token, and made-up words: a long token opens many states at once."""
 
-    return LLTokenizer("byte", slices=[])
+    eos_token_id, bos_token_id = _END, None
+
+    def __init__(self) -> None:
+        chance, letters = random.Random(0), bytes(range(32, 127))
+        words = {bytes(chance.choices(letters, k=6)) for _ in range(_TRIAL_WORDS)}
+        words.update(bytes([letter]) * 4 for letter in letters)
+        self.tokens = [*(bytes([byte]) for byte in range(_END)), b"\xff<end>", *sorted(words)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@functools.cache
+def _tokenizer() -> LLTokenizer:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    return LLTokenizer(TokenizerWrapper(_TrialVocabulary()), slices=[])
 
 
 def matcher(grammar: str, fuel: int | None = None) -> LLMatcher:
-    """A matcher whose tokens are bytes. Without `fuel`, its limits are the engine's."""
+    """A matcher that takes bytes as tokens. Without `fuel`, its limits are the engine's."""
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(_bytes(), grammar, log_level=0, limits=LLParserLimits(step_lexer_fuel=fuel))
+    limits = LLParserLimits(step_lexer_fuel=fuel)
+    return LLMatcher(_tokenizer(), grammar, log_level=0, limits=limits)
 
 
 def next_bytes(state: LLMatcher) -> list[int]:
@@ -151,10 +157,10 @@ def rehearse(grammar: str, budget: Budget) -> bool:
 
     False if it has no text at all. Raises `TooIntricate`.
     """
-    budget.spend(1500 + len(grammar))
+    budget.spend(3000 + len(grammar))
     state = matcher(grammar, _TRIAL_FUEL)
     chance = random.Random(0)
-    for written in range(_TRIAL_BYTES):
+    for written in range(_TRIAL_STEPS):
         accepting = state.is_accepting()
         if not (allowed := next_bytes(state)):
             if accepting:

@@ -17,7 +17,7 @@ from corral.core import limits
 from corral.engine.grammar import formats
 from corral.engine.grammar.binding import naming
 from corral.engine.grammar.document import CHARACTERS, NESTING, serialize
-from corral.engine.grammar.schema import TYPES, follow
+from corral.engine.grammar.schema import TYPES, follow, type_of
 
 _Schema = dict[str, Any]
 
@@ -114,9 +114,9 @@ class _Rewriter:
 
     def inline(self, schema: _Schema, trail: tuple[int, ...], depth: int) -> _Schema:
         """Few templates show `$defs` to the model, so each reference is written out in place."""
+        if not (isinstance(parts := schema.get("allOf", []), list) and len(parts) <= _PROPERTIES):
+            self.describe(schema, "allOf")
         parts = schema.pop("allOf", [])
-        if not isinstance(parts, list):
-            parts = [None]
         if "$ref" in schema:
             reference = schema.pop("$ref")
             local = isinstance(reference, str) and reference.partition("/")[0] == "#"
@@ -138,7 +138,7 @@ class _Rewriter:
         return self.rewrite(schema, trail, depth + 1)
 
     def merge(self, schema: _Schema, part: _Schema) -> None:
-        constraining = {*_NARROWING, *_SHAPING, "type", "anyOf", "oneOf"}
+        constraining = {*_NARROWING, *_SHAPING, *_IGNORED, "type", "anyOf", "oneOf", "pattern"}
         self.exact &= not (schema.keys() & constraining and part.keys() & constraining)
         for keyword, value in part.items():
             own = schema.setdefault(keyword, value)
@@ -160,13 +160,14 @@ class _Rewriter:
         values = schema.get("enum", [None])
         if not (isinstance(values, list) and 0 < len(values) <= _VALUES):
             self.describe(schema, "enum")
+        narrowing = schema.keys() & _NARROWING
         if "enum" in schema or "const" in schema:
             # The engine takes the values as they are, whatever else the schema says.
-            self.exact &= not any(keyword in schema for keyword in _NARROWING)
+            values = [schema["const"]] if "const" in schema else schema["enum"]
+            self.exact &= not narrowing and len(schema.keys() & _SHAPING) == 1
+            self.exact &= all(type_of(value) in schema.get("type", TYPES) for value in values)
         elif "type" not in schema:
-            self.exact &= not any(
-                keyword in schema for keyword in _NARROWING if keyword != "required"
-            )
+            self.exact &= narrowing <= ({"required"} if "properties" in schema else set())
 
     def unions(self, schema: _Schema, trail: tuple[int, ...], depth: int) -> None:
         # The engine would follow the union alone, and lose the properties beside it.
@@ -238,7 +239,7 @@ class _Rewriter:
         if not isinstance(properties, dict) or len(properties) > _PROPERTIES or "*" in properties:
             self.describe(schema, "properties", "additionalProperties")
             properties = {}
-        self.exact &= set(required) <= properties.keys()
+        self.exact &= set(required) <= properties.keys() and False not in properties.values()
         if properties:
             schema["properties"] = {
                 key: self.rewrite(value, trail, depth + 1)

@@ -88,6 +88,8 @@ def _multiples(grammar: Lark, first: int, last: int, scale: int, places: int) ->
         grammar.budget.spend(4 * (last - first))
         listed = (_decimal(count * scale, places) for count in range(first, last + 1))
         return [grammar.terminal(f"/{'|'.join(listed)}/")]
+    if grammar.portable:
+        return [grammar.terminal(f"/{_range(first * scale, last * scale, places)}/")]
     if places == 0:
         return _whole_multiples(grammar, first * scale, last * scale, scale)
     if 10**places % scale or 10**places // scale > _LISTED:

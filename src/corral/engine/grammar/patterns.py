@@ -59,7 +59,9 @@ class Pattern:
             found = writer.either([first, f"/{writer.character}+/ {later}"])
         return grammar.terminal(found or '"a" & "b"')
 
-    def matches(self, text: str) -> bool:
+    def matches(self, text: str, budget: Budget | None = None) -> bool:
+        if budget:
+            budget.spend(300 + len(self.grammar) + 10 * len(text))
         return lark.matches(self.grammar, text)
 
 

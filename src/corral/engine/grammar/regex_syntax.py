@@ -97,7 +97,20 @@ def parse(pattern: str) -> Expression:
     expression = parser.either("", 0)
     if parser.at < len(pattern):
         parser.fail("a ) that closes nothing")
+    if _repeats(expression) > REPEATS:
+        raise InvalidRequest(f"has nested counts that multiply to over {REPEATS:,}. Lower them.")
     return expression
+
+
+def _repeats(expression: Expression) -> int:
+    match expression:
+        case Sequence(parts) | Either(parts):
+            return max(map(_repeats, parts), default=1)
+        case Repeat(item, least, most):
+            return _repeats(item) * (most or least or 1)
+        case Lookahead(item):
+            return _repeats(item)
+    return 1
 
 
 class _Parser:

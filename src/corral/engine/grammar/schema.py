@@ -53,9 +53,9 @@ class Node:
     one_of: list[Node] = field(default_factory=list)
     excluded: list[Node] = field(default_factory=list)
 
-    def at_key(self, key: str) -> list[Node]:
+    def at_key(self, key: str, budget: Budget | None) -> list[Node]:
         """The schemas that this one sets for a property's value."""
-        found = [node for pattern, node in self.patterned if pattern.matches(key)]
+        found = [node for pattern, node in self.patterned if pattern.matches(key, budget)]
         if self.properties and key in self.properties:
             found.append(self.properties[key])
         return found or ([self.additional] if self.additional else [])
@@ -305,7 +305,7 @@ class _Keywords:
         if name in formats.UNENFORCEABLE and "string" in self.node.types:
             self.refuse(f"format {name}")
         if name in formats.FORMATS:
-            self.node.patterns.append(formats.pattern_of(name))
+            self.node.patterns.insert(0, formats.pattern_of(name))
 
     def arrays(self) -> None:
         old = isinstance(self.schema.get("items"), list)

@@ -57,10 +57,9 @@ class Validator:
     def own_fault(self, node: Node, value: Any, path: str = "#") -> str | None:
         """Leaves out the schemas that `node` applies to the same value."""
         if self._budget:
-            size = len(value) if isinstance(value, list | dict) else 0
-            searches = len(node.patterns) + len(node.patterned) * size
-            self._budget.spend(3 + size + len(node.required) + 300 * searches)
-        if fault := next(_faults(node, value), None):
+            size = len(str(value)) if isinstance(value, list | dict) else 0
+            self._budget.spend(3 + size // 4 + len(node.required))
+        if fault := next(_faults(node, value, self._budget), None):
             return f"{reprlib.repr(value)} at {path} {fault}"
         if isinstance(value, list):
             for index, item in enumerate(value):
@@ -70,7 +69,7 @@ class Validator:
             for key, item in value.items():
                 if node.names and self.fault([node.names], key):
                     return f"the name {reprlib.repr(key)} at {path} breaks propertyNames"
-                if fault := self.fault(node.at_key(key), item, pointer(path, key)):
+                if fault := self.fault(node.at_key(key, self._budget), item, pointer(path, key)):
                     return fault
         return None
 
@@ -89,7 +88,7 @@ class Validator:
         return f"{reprlib.repr(value)} at {path} {fault}"
 
 
-def _faults(node: Node, value: Any) -> Iterator[str]:
+def _faults(node: Node, value: Any, budget: Budget | None) -> Iterator[str]:
     kind = type_of(value)
     if kind not in node.types:
         wanted = " or ".join(name for name in TYPES if name in node.types)
@@ -104,7 +103,8 @@ def _faults(node: Node, value: Any) -> Iterator[str]:
     if kind in ("integer", "number"):
         yield from _number_faults(node, value)
     elif kind == "string":
-        yield from (f"breaks the {one.subject}" for one in node.patterns if not one.matches(value))
+        broken = (pattern for pattern in node.patterns if not pattern.matches(value, budget))
+        yield from (f"breaks the {pattern.subject}" for pattern in broken)
     elif kind == "array" and node.unique and len(set(map(identity, value))) < len(value):
         yield "repeats an item"
     elif kind == "object":

@@ -23,6 +23,7 @@ class Variant:
 
     parts: tuple[Node, ...]
     rivals: tuple[Node, ...]
+    budget: Budget
 
     @property
     def path(self) -> str:
@@ -42,16 +43,20 @@ class Variant:
         return [(bound, keywords[keyword]) for keyword, bound in found if keyword in keywords]
 
     def required(self) -> list[str]:
+        self.budget.spend(sum(len(part.required) for part in self.parts))
         return list(dict.fromkeys(key for part in self.parts for key in part.required))
 
     def declared(self) -> list[str]:
         keys = [key for part in self.parts for key in part.properties or ()]
+        self.budget.spend(len(keys))
         return list(dict.fromkeys(keys + self.required()))
 
     def at_key(self, key: str) -> tuple[Node, ...]:
-        return tuple(node for part in self.parts for node in part.at_key(key))
+        self.budget.spend(len(self.parts))
+        return tuple(node for part in self.parts for node in part.at_key(key, self.budget))
 
     def at_index(self, index: int) -> tuple[Node, ...]:
+        self.budget.spend(len(self.parts))
         return tuple(node for part in self.parts for node in part.at_index(index))
 
 
@@ -84,7 +89,7 @@ class Variants:
         while work:
             parts, rivals, choices = work.pop()
             if not choices:
-                yield Variant(tuple(parts), tuple(rivals))
+                yield Variant(tuple(parts), tuple(rivals), self._budget)
                 continue
             for node, others in reversed(choices[0]):
                 self._budget.spend(5 + (len(parts) + len(choices) + len(rivals) + len(others)) // 4)
@@ -118,7 +123,7 @@ class Variants:
         kinds = {kind, "integer"} if kind == "number" else {kind}
         for rival in variant.rivals:
             for other in self.of((rival,)):
-                self._budget.spend(5)
+                self._budget.spend(10 + len(variant.parts) + len(other.parts))
                 if kinds.isdisjoint(other.types()) or self._tell_apart(variant, other, kind, found):
                     continue
                 if kind in other.types() and self._covers(other, variant, kind):
@@ -152,7 +157,6 @@ class Variants:
 
     def _by_property(self, ours: Variant, theirs: Variant, found: Distinction) -> bool:
         required, declared = set(ours.required()), ours.declared()
-        self._budget.spend(len(declared) + len(theirs.declared()))
         # A discriminator with a default is not required, but Pydantic cannot do without it.
         for key in sorted(declared, key=lambda key: not self._is_constant(ours.at_key(key))):
             usable = key in required or self._is_constant(ours.at_key(key))
@@ -163,8 +167,9 @@ class Variants:
             ):
                 found.present.append(key)
                 return True
-        spare = [key for key in theirs.required() if key not in (*required, *found.present)]
-        found.absent += sorted(spare, key=declared.__contains__)[:1]
+        needed = required.union(found.present)
+        spare = [key for key in theirs.required() if key not in needed]
+        found.absent += sorted(spare, key=set(declared).__contains__)[:1]
         return bool(spare)
 
     def _is_constant(self, nodes: tuple[Node, ...]) -> bool:
