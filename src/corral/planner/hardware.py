@@ -1,0 +1,39 @@
+"""How much RAM this process may use: the machine's, or less inside a container."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from corral.planner.cores import cgroups, read
+
+# The files of cgroup v2 and of v1: the limit, the use, and the prefix of memory.stat's keys.
+_VERSIONS = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def free_ram_bytes(root: Path = Path("/")) -> int:
+    """What can be had without swapping. File cache counts as free, mapped weights included."""
+    rooms = (limit - used for limit, used in _limits(root))
+    return max(0, min([int(psutil.virtual_memory().available), *rooms]))
+
+
+def total_ram_bytes(root: Path = Path("/")) -> int:
+    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _limits(root))])
+
+
+def _limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each limit that binds this process, and how much of it the kernel cannot reclaim."""
+    for group in cgroups(root, "memory"):
+        for limit_file, use_file, prefix in _VERSIONS:
+            if (limit := read(group / limit_file)).isdigit():
+                words = read(group / "memory.stat").split()
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                cache = sum(
+                    int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
+                )
+                yield int(limit), max(0, int(read(group / use_file) or 0) - cache)
