@@ -1,7 +1,7 @@
 """The process that loads llama.cpp. It runs as a script, so it imports nothing of Corral's.
 
 It reads one line of JSON from standard input and answers with one on standard output. Whatever
-the engine prints goes to standard error.
+the engine prints goes to standard error. Given a command, it becomes that program instead.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
+import mmap
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -26,6 +28,8 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != order["parent"]:
             return
+    if "command" in order:
+        _become(order["command"])
     if order.get("kernels"):
         ctypes.CDLL(order["kernels"], mode=ctypes.RTLD_GLOBAL)
 
@@ -37,6 +41,21 @@ def main() -> None:
             sys.stdin.buffer.read()
     # The server's destructor would wait for its clients.
     os._exit(0)
+
+
+def _become(command: list[str]) -> None:
+    try:
+        with Path(command[0]).open("rb") as program:
+            is_script = program.read(2) == b"#!"
+        # Only Linux signals the parent's death, and not to what a script starts.
+        if (is_script or sys.platform != "linux") and os.fork() == 0:
+            os.closerange(1, 256)
+            while os.read(0, 1024):
+                pass
+            os.killpg(0, signal.SIGKILL)
+        os.execv(command[0], command)
+    except OSError as error:
+        sys.exit(f"E start: {command[0]} cannot be run: {error.strerror}.")
 
 
 def _describe() -> dict[str, Any]:
@@ -52,7 +71,11 @@ def _describe() -> dict[str, Any]:
         }
         for device in xllamacpp.get_device_info()
     ]
-    return {"devices": devices, "system": xllamacpp.get_system_info()}
+    # Asking would take a model. The library's own messages are in the code only if it is linked.
+    with Path(xllamacpp.xllamacpp.__file__).open("rb") as file:
+        code = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    has_llguidance = code.find(b"llg error") >= 0
+    return {"devices": devices, "system": xllamacpp.get_system_info(), "llguidance": has_llguidance}
 
 
 def _serve(values: dict[str, Any]) -> Any:

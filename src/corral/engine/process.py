@@ -6,18 +6,22 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import re
 import secrets
+import signal
 import sys
 import tempfile
 from collections import deque
 from pathlib import Path
 
-from corral.core.errors import EngineError, StorageError
-from corral.engine.launch import Launch, wheel_params
+from corral.core.errors import EngineError, InvalidSetting, StorageError
+from corral.engine.engine import Engine
+from corral.engine.launch import Launch, Place, binary_command, wheel_params
 from corral.engine.probe import CHILD_COMMAND, child_environment, describe_exit, order
 from corral.engine.scratch import Scratch
-from corral.engine.wire import Wire
+from corral.engine.stall import stalled
+from corral.engine.wire import Refused, Wire
 
 log = logging.getLogger("corral.engine")
 
@@ -25,6 +29,16 @@ _TAIL_LINES = 12
 # A socket's path may have about 100 bytes.
 _LONGEST_SOCKET_PARENT = 60
 _STAMP = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} ")
+_STALL_SECONDS = 120.0
+_NO_MEMORY = re.compile(
+    r"out of memory|OutOf\w*Memory|bad_alloc|insufficient memory|cannot allocate memory"
+    r"|(failed|unable) to allocate|memory allocation .*failed",
+    re.I,
+)
+
+
+class OutOfMemory(EngineError):
+    """A load failed for lack of memory. A smaller plan may work."""
 
 
 class Process:
@@ -42,7 +56,7 @@ class Process:
         self.ended = asyncio.create_task(self._watch())
 
     @classmethod
-    async def start(cls, launch: Launch, kernels: Path | None, home: Path) -> Process:
+    async def start(cls, engine: Engine, launch: Launch, home: Path) -> Process:
         folders: list[Scratch] = []
         try:
             folders.append(Scratch(_socket_parent()))
@@ -52,7 +66,7 @@ class Process:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
-                env=child_environment(),
+                env=child_environment(gpus=engine.may_use_gpus),
                 # Ctrl-C in a terminal is for the parent to act on.
                 start_new_session=True,
             )
@@ -64,7 +78,7 @@ class Process:
             raise
         process = cls(child, folders)
         try:
-            await process._load(launch, kernels)
+            await process._load(engine, launch)
         except BaseException:
             await process.stop()
             raise
@@ -79,7 +93,11 @@ class Process:
         if self.alive:
             self._killed_for = reason
             with contextlib.suppress(ProcessLookupError):
-                self._child.kill()
+                if sys.platform == "win32":
+                    self._child.kill()
+                else:
+                    # A binary may be a script, with the real server below it.
+                    os.killpg(self.pid, signal.SIGKILL)
 
     async def stop(self) -> None:
         # It holds nothing worth saving, and a polite exit would wait for its clients.
@@ -99,21 +117,72 @@ class Process:
     def tail(self) -> str:
         return "\n".join(list(self._lines)[-_TAIL_LINES:])
 
-    async def _load(self, launch: Launch, kernels: Path | None) -> None:
+    async def _load(self, engine: Engine, launch: Launch) -> None:
+        host = (
+            "127.0.0.1" if sys.platform == "win32" else str(self._folders[0].path / "engine.sock")
+        )
+        place = Place(host, secrets.token_urlsafe(32), self._folders[0].path, self.slot_folder)
+        watchdog = asyncio.create_task(self._kill_if_stalled())
+        try:
+            load = self._load_binary if engine.program else self._load_wheel
+            if not await load(engine, launch, place):
+                raise await self._load_failure()
+            await self._check_stretch(launch)
+        except (OSError, Refused) as error:
+            raise EngineError(f"The model failed to load: {error}.", self.tail) from error
+        finally:
+            watchdog.cancel()
+
+    async def _load_wheel(self, engine: Engine, launch: Launch, place: Place) -> bool:
         assert self._child.stdin
         assert self._child.stdout
-        key = secrets.token_urlsafe(32)
-        on_tcp = sys.platform == "win32"
-        host = "127.0.0.1" if on_tcp else str(self._folders[0].path / "engine.sock")
-        params = wheel_params(launch, host, key, self.slot_folder)
-        self._child.stdin.write(order(kernels, params=params))
-        answer = await self._child.stdout.readline()
-        if not answer:
-            failure = await self.failure()
-            cause = self._first_error() or failure.cause
-            raise EngineError(f"The model failed to load: {cause}", failure.log)
+        self._child.stdin.write(order(engine.kernels, params=wheel_params(launch, place)))
+        if not (answer := await self._child.stdout.readline()):
+            return False
         port = json.loads(answer)["address"].rpartition(":")[2]
-        self.wire = Wire((host, int(port)) if on_tcp else host, key)
+        on_tcp = sys.platform == "win32"
+        self.wire = Wire((place.host, int(port)) if on_tcp else place.host, place.key)
+        return True
+
+    async def _load_binary(self, engine: Engine, launch: Launch, place: Place) -> bool:
+        assert self._child.stdin
+        gpus = await asyncio.to_thread(engine.gpus) if launch.plan.gpu_layers else ()
+        command = binary_command(engine, launch, place, [gpu.name for gpu in gpus])
+        self._child.stdin.write(order(None, command=command))
+        self.wire = Wire(place.host, place.key)
+        pause = 0.01
+        while self.alive:
+            # There is no socket at first, and then a 503 until the model is loaded.
+            with contextlib.suppress(OSError, Refused):
+                await self.wire.call("/health")
+                return True
+            await asyncio.sleep(pause := min(pause * 1.1, 0.25))
+        return False
+
+    async def _kill_if_stalled(self) -> None:
+        await stalled(self.pid, _STALL_SECONDS)
+        self.kill(f"The engine neither computed nor read anything for {_STALL_SECONDS:g} seconds.")
+
+    async def _load_failure(self) -> EngineError:
+        failure = await self.failure()
+        if self._killed_for:
+            return EngineError(f"The model failed to load: {failure.cause}", failure.log)
+        # A warning may tell of an allocation that the engine then managed without.
+        lines = (line for line in self._lines if not line.startswith("W "))
+        short = self._child.returncode == -9 or any(map(_NO_MEMORY.search, lines))
+        cause = self._first_error() or failure.cause
+        kind = OutOfMemory if short else EngineError
+        return kind(f"The model failed to load: {cause}", failure.log)
+
+    async def _check_stretch(self, launch: Launch) -> None:
+        """The engine caps a slot at what it takes for the trained length, and only logs that."""
+        if launch.settings.rope_scale:
+            granted = (await self.wire.call("/props"))["default_generation_settings"]["n_ctx"]
+            if granted < launch.plan.context:
+                raise InvalidSetting(
+                    f"rope_scale: the engine stretches this model to {granted:,} tokens, not "
+                    f"{launch.plan.context:,}. Lower `ctx`, or raise `rope_scale`."
+                )
 
     def _first_error(self) -> str | None:
         """The engine's later errors only say that an earlier step failed."""

@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from corral.core.errors import EngineError, InvalidRequest
+from corral.engine.engine import Engine
 from corral.engine.launch import Launch
 from corral.engine.process import Process
 from corral.engine.vocabulary import Vocabulary
@@ -16,23 +17,36 @@ from corral.engine.wire import Listener, Refused
 
 
 class Worker:
-    def __init__(self, launch: Launch, process: Process) -> None:
+    def __init__(self, engine: Engine, launch: Launch, process: Process) -> None:
+        self.engine = engine
+        self.has_llguidance = engine.has_llguidance
         self.launch = launch
         self.plan = launch.plan
         self.process = process
         self.vocabulary = Vocabulary(launch.files.header)
+        self.has_served = False
+        self.calls = self.progress = self._queued_calls = 0
         self._wrapping: tuple[list[int], list[int]] | None = None
 
     @classmethod
-    async def start(cls, launch: Launch, kernels: Path | None, home: Path) -> Worker:
-        return cls(launch, await Process.start(launch, kernels, home))
+    async def start(cls, engine: Engine, launch: Launch, home: Path) -> Worker:
+        return cls(engine, launch, await Process.start(engine, launch, home))
 
     async def call(
         self, path: str, body: Any = None, listener: Listener | None = None, *, blame: str = ""
     ) -> Any:
         """With `blame`, any error from the engine is the request's fault, and opens that way."""
+
+        def listen(event: Any) -> bool:
+            self.progress += 1
+            return bool(listener and listener(event))
+
+        # These routes answer from their own threads even while the engine's main loop hangs.
+        queued = not path.endswith(("tokenize", "/apply-template", "/input_tokens", "/props"))
+        self.calls += 1
+        self._queued_calls += queued
         try:
-            return await self.process.wire.call(path, body, listener)
+            return await self.process.wire.call(path, body, listen if listener else None)
         except orjson.JSONEncodeError as error:
             raise InvalidRequest(f"The request is not valid Unicode or JSON: {error}.") from None
         except Refused as refusal:
@@ -42,6 +56,10 @@ class Worker:
             raise EngineError(f"The engine failed: {refusal}", self.process.tail) from None
         except OSError:
             raise await self.process.failure() from None
+        finally:
+            self.calls -= 1
+            self._queued_calls -= queued
+            self.progress += queued or not self._queued_calls
 
     async def tokenize(
         self, text: str | list[str], *, add_special: bool = False, parse_special: bool = False
