@@ -28,7 +28,6 @@ def convert(unit: Unit, degrees: Annotated[int, pydantic.Field(ge=0, le=99, mult
 
 
 def begun(text):
-    """A model this small needs its turn begun for it before it chooses to call a tool."""
     return [{"role": "user", "content": ASK}, {"role": "assistant", "content": text}]
 
 
@@ -60,8 +59,8 @@ def test_none_hides_the_tools(model):
 
 
 def test_auto_may_just_answer(model):
-    reply = model.chat("Say hi.", tools=[weather], reasoning=False, temperature=0, max_tokens=8)
-    assert reply.text
+    reply = model.chat(begun("It is"), tools=[weather], temperature=0, max_tokens=4)
+    assert reply.text.startswith(" ")
     assert not reply.tool_calls
 
 
@@ -77,10 +76,17 @@ def test_auto_without_native_tools_binds_a_call_once_it_opens(smol):
 
 
 def test_auto_with_native_tools_goes_through_the_engines_parser(thinker):
-    options = {"tools": [weather], "parallel_tool_calls": False, "reasoning": False}
-    reply = thinker.chat(begun("<tool_call>\n"), **options, tool_choice="required", **GREEDY)
+    reply = thinker.chat("Say hi.", tools=[weather], reasoning=False, **GREEDY)
     assert [call.name for call in reply.tool_calls] == ["weather"]
-    assert reply.text == ""
+    assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+
+
+def test_garbled_markup_is_an_error_unless_the_call_is_forced(thinker):
+    options = {"tools": [weather], "parallel_tool_calls": False, "reasoning": False}
+    with pytest.raises(corral.InvalidReply, match="its own format"):
+        thinker.chat(begun("<tool_call>\n"), **options, **GREEDY)
+    forced = thinker.chat(begun("<tool_call>\n"), **options, tool_choice="required", **GREEDY)
+    assert [call.name for call in forced.tool_calls] == ["weather"]
 
 
 def test_two_calls_in_one_stream(model):
@@ -129,7 +135,8 @@ def test_a_tool_with_no_parameters(model):
 
 def test_a_constraint_binds_the_answer_when_no_tool_is_called(model):
     options = {"tools": [weather], "choices": ["yes", "no"], "reasoning": False}
-    assert model.chat("Say hi.", **options, **GREEDY).text in ("yes", "no")
+    no_call = {"logit_bias": {model.tokenize("<")[0]: -100}}
+    assert model.chat("Say hi.", **options, **no_call, **GREEDY).text in ("yes", "no")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import corral
-from corral.cli import engine, run, serve, store, vectors
+from corral.cli import engine, fit, run, running, serve, store, vectors
 from corral.cli.output import complain
 
 app = typer.Typer(
@@ -24,9 +24,13 @@ app.command()(run.run)
 app.command()(serve.serve)
 app.command()(store.pull)
 app.command("list")(store.list_models)
+app.command()(fit.fit)
 app.command()(vectors.embed)
 app.command()(vectors.rerank)
 app.command()(vectors.tokenize)
+app.command()(running.ps)
+app.command()(running.stop)
+app.command()(running.config)
 app.add_typer(engine.app, name="engine")
 
 

@@ -57,10 +57,14 @@ class Config:
         packaged: Mapping[str, Any] | None = None,
     ) -> ModelSettings:
         """`overrides` outrank everything; `packaged` came with the model and outranks nothing."""
-        self._refresh()
-        stored = self._shared | self._by_model.get(name.lower(), {}) | self._above
-        values = dict(packaged or {}) | _only(ModelSettings, stored) | _given(overrides or {})
+        values = dict(packaged or {}) | self.in_force(name) | _given(overrides or {})
         return checked(ModelSettings, values)
+
+    def in_force(self, model: str | None) -> dict[str, Any]:
+        """The values that are set, as they were written: for one model, or for all."""
+        self._refresh()
+        values = self._shared | self._by_model.get((model or "").lower(), {}) | self._above
+        return _only(ModelSettings, values) if model else values
 
     def _refresh(self) -> None:
         try:
@@ -87,7 +91,7 @@ def _only(shape: type[M], values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in shape.model_fields}
 
 
-def _fault(key: str, value: Any, *, per_model: bool = False) -> str | None:
+def fault_in(key: str, value: Any, *, per_model: bool = False) -> str | None:
     shape = Settings if key in Settings.model_fields else ModelSettings
     if per_model and shape is Settings:
         return f"{key} holds for all models, so it belongs above the first [models] table."
@@ -106,7 +110,7 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         # Kubernetes sets CORRAL_PORT to such an address beside any service named corral.
         if not value or value.startswith("tcp://"):
             continue
-        if fault := _fault(key, value):
+        if fault := fault_in(key, value):
             raise InvalidSetting(f"{variable}: {fault}")
         values[key] = value
     return values
@@ -114,10 +118,10 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
 
 def _parse(source: str, home: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     document = tomllib.loads(source)
-    version = document.pop(_spelling(document, "version"), FORMAT_VERSION)
+    version = document.pop(spelling(document, "version"), FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise ValueError(f"version is {version!r}; this Corral reads version {FORMAT_VERSION}.")
-    models = document.pop(_spelling(document, "models"), {})
+    models = document.pop(spelling(document, "models"), {})
     if not isinstance(models, dict) or not all(isinstance(t, dict) for t in models.values()):
         raise ValueError('each model needs a table of its own, headed [models."NAME"].')
 
@@ -125,7 +129,7 @@ def _parse(source: str, home: Path) -> tuple[dict[str, Any], dict[str, dict[str,
         values: dict[str, Any] = {}
         for written, value in entries.items():
             key = normal_key(written)
-            fault = _fault(key, value, per_model=model is not None)
+            fault = fault_in(key, value, per_model=model is not None)
             if fault or key in values:
                 line = _line_of(source, written, model)
                 raise ValueError(f"line {line}: {fault or f'{key} is set twice.'}")
@@ -135,7 +139,7 @@ def _parse(source: str, home: Path) -> tuple[dict[str, Any], dict[str, dict[str,
     return table(document, None), {name.lower(): table(t, name) for name, t in models.items()}
 
 
-def _spelling(document: Mapping[str, Any], key: str) -> str:
+def spelling(document: Mapping[str, Any], key: str) -> str:
     return next((written for written in document if normal_key(written) == key), key)
 
 
@@ -145,7 +149,7 @@ def _anchored(key: str, value: Any, home: Path) -> Any:
         return home / Path(value).expanduser()
     if key == "adapters":
         adapters = ModelSettings.model_validate({key: value}).adapters
-        return [(home / path.expanduser(), scale) for path, scale in adapters]
+        return [f"{home / path.expanduser()}={scale:f}" for path, scale in adapters]
     if key == "template" and "{" not in value:
         return str(home / Path(value).expanduser())
     return value

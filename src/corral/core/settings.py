@@ -139,5 +139,9 @@ class Settings(BaseModel):
     host: str = "127.0.0.1"
     port: Integer = Field(default=11434, ge=0, le=65535)
     drain_timeout: Duration = 30.0
+    stall_timeout: Duration = Field(default=300.0, gt=0)
+    memory_limit: Size | None = None
+    max_models: Integer | None = Field(default=None, ge=1)
+    max_queue: Integer = Field(default=512, ge=1)
     fetch_images: bool = False
     image_folder: Path | None = None

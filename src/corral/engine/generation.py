@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from corral.core.errors import EngineError, InvalidReply
 from corral.core.events import ToolCallDelta
 from corral.core.sampling import Sampling
 from corral.engine.prompts import Prompt
@@ -89,7 +90,14 @@ async def generate(
         body |= prompt.chat | {"timings_per_token": True}
         if "tools" in body:
             body["parallel_tool_calls"] = True
-        await place.worker.call("/v1/chat/completions", body, on_event)
+        try:
+            await place.worker.call("/v1/chat/completions", body, on_event)
+        except EngineError as error:
+            if "does not match the expected" not in error.cause:
+                raise
+            raise InvalidReply(
+                "The model broke its own format for reasoning or tool calls."
+            ) from None
     else:
         # Otherwise the last event repeats the prompt and every setting.
         wanted = ["stop", "stop_type", "tokens_predicted"]

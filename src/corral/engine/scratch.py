@@ -31,12 +31,27 @@ class Scratch:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
+def live_folders(parent: Path) -> list[Path]:
+    return [folder for folder in parent.glob(f"{_PREFIX}*") if _is_held(folder)]
+
+
 def sweep(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
-        # Held, already gone, or another user's.
+        # It may be gone already, or another user's.
         with contextlib.suppress(OSError):
-            if folder.is_symlink() or time.time() - folder.stat().st_mtime < _GRACE_SECONDS:
-                continue
+            is_new = time.time() - folder.stat().st_mtime < _GRACE_SECONDS
+            if not (is_new or folder.is_symlink() or _is_held(folder)):
+                shutil.rmtree(folder)
+
+
+def _is_held(folder: Path) -> bool:
+    try:
+        # Taking a lock would make its file, and the folder with it.
+        if (folder / _LOCK).exists():
             with filelock.FileLock(folder / _LOCK, blocking=False):
                 pass
-            shutil.rmtree(folder)
+    except filelock.Timeout:
+        return True
+    except OSError:
+        pass
+    return False

@@ -29,6 +29,8 @@ class Vocabulary:
         self._metadata = header.metadata
         self._texts: Sequence[str] = header.metadata.get("tokenizer.ggml.tokens", ())
         self.size = len(self._texts)
+        sentencepiece = self._metadata.get("tokenizer.ggml.model") in ("llama", "t5")
+        self.adds_space: bool = self._metadata.get("tokenizer.ggml.add_space_prefix", sentencepiece)
 
     @cached_property
     def special(self) -> frozenset[int]:
@@ -83,8 +85,7 @@ class Vocabulary:
     def pieces(self, rendered: str) -> list[str]:
         """A defused prompt without its joiners, cut so that no piece spells a control token."""
         # SentencePiece would put a space at each cut, which changes more than the joiner does.
-        spaced = self._metadata.get("tokenizer.ggml.model") in ("llama", "t5")
-        if _JOINER not in rendered or self._metadata.get("tokenizer.ggml.add_space_prefix", spaced):
+        if _JOINER not in rendered or self.adds_space:
             return [rendered]
         return self._joiners.split(rendered)
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
 from corral.core.home import find_home
+from corral.core.tasks import watched
 from corral.library.async_model import AsyncModel
 from corral.library.bars import Bars
 from corral.library.handle import Handle
 from corral.library.model import Model
 from corral.library.options import LoadOptions
 from corral.library.portal import portal
+from corral.runtime.sizing import Fit, Sizing
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
@@ -58,12 +61,24 @@ def aload(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOpt
     return Loading(model, progress, settings)
 
 
-def pull(model: Reference, *, progress: bool = True) -> StoredModel:
-    """Fetch a model into the store, or bring it up to date."""
+def fit(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptions]) -> Fit:
+    """How a model would load in the memory that is free now. No weights are downloaded."""
+
+    async def work() -> Fit:
+        runtime = portal().runtime()
+        sizing = Sizing(runtime.config, runtime.store, runtime.engines)
+        with Bars(enabled=progress) as bars:
+            return await watched(partial(sizing.fit, os.fspath(model), settings), bars)
+
+    return portal().block_on(work())
+
+
+def pull(model: Reference, *, force: bool = False, progress: bool = True) -> StoredModel:
+    """Fetch a model, or bring it up to date. One too large to run here takes `force`."""
 
     async def work() -> LocalModel:
         with Bars(enabled=progress) as bars:
-            return await portal().runtime().pull(os.fspath(model), bars)
+            return await portal().runtime().pull(os.fspath(model), bars, force=force)
 
     return _public(portal().block_on(work()))
 

@@ -37,7 +37,8 @@ class Handle:
         runtime = portal.runtime()
         settings = {"keep_alive": math.inf, **settings}
         # A mistyped setting should not cost a download.
-        runtime.config.for_model(reference, settings)
+        if draft := runtime.config.for_model(reference, settings).draft:
+            await runtime.obtain(draft, progress)
         handle = cls(
             portal, runtime, runtime.specify(await runtime.obtain(reference, progress), settings)
         )

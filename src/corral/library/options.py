@@ -53,7 +53,21 @@ class SamplingOptions(TypedDict, total=False):
 class LoadOptions(SamplingOptions, total=False):
     ctx: int | None
     slots: int | None
+    batch: int | None
     threads: int | None
+    gpu_layers: int | None
+    main_gpu: int | None
+    tensor_split: Sequence[float] | None
+    kv_type: str | None
+    flash_attention: bool | None
+    mmap: bool | None
+    mlock: bool | None
+    numa: str | None
+    rope_base: float | None
+    rope_scale: float | None
+    draft: str | Path | None
+    speculate: bool | None
+    keep_alive: float | str | None
     template: str | Path | None
     projector: str | Path | None
     adapters: Sequence[str | Path] | Mapping[str, float] | Mapping[Path, float] | None
@@ -184,9 +198,11 @@ def _constraint(given: dict[str, Any]) -> Constraint | None:
 
 
 def _schema(typed: Any, name: str) -> dict[str, Any]:
+    from corral.engine.grammar import schema_of
+
     try:
         if not isinstance(typed, str):
-            return pydantic.TypeAdapter(typed).json_schema()
+            return schema_of(typed)
     except (pydantic.PydanticUserError, NameError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         raise InvalidRequest(f"{name}: no JSON Schema can be made: {cause}", name) from None

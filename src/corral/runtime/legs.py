@@ -5,9 +5,10 @@ The slot keeps what the last leg read and wrote, so a new leg costs only its own
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from corral.core.errors import PromptTooLong
 from corral.engine import odds
@@ -17,6 +18,9 @@ from corral.runtime.draft import Draft
 from corral.runtime.job import Job
 from corral.runtime.ledger import Ledger
 from corral.runtime.seat import Seat
+
+if TYPE_CHECKING:
+    from corral.engine.grammar import Binding
 
 Render: TypeAlias = Callable[[Prompter], Awaitable[Prompt]]
 
@@ -43,31 +47,31 @@ class Legs:
         render: Render,
         listener: Listener,
         *,
-        grammar: str | None = None,
+        binding: Binding | None = None,
         resumable: Callable[[], bool] | None = None,
     ) -> None:
         """Generate until the model or the listener stops. While `resumable` says so, a full
         context is left for a larger one, where `render` must give the prompt to go on from."""
         while True:
-            state = await self._attempt(render, listener, grammar, resumable is not None)
+            state = await self._attempt(render, listener, binding, resumable is not None)
             if state.ended != "limit":
                 return
             if not (self._left() and resumable and resumable() and self.seat.can_grow):
                 raise OutOfTokens
 
-    async def answer(self, render: Render, grammar: str | None) -> None:
+    async def answer(self, render: Render, binding: Binding | None) -> None:
         """A leg whose text is the answer, with its tokens if the request wants logprobs."""
         draft, alternatives = self.draft, self.job.request.logprobs
         if alternatives is None:
-            resumable = None if grammar else lambda: True
+            resumable = None if binding else lambda: True
             await self.run(
                 render,
                 lambda state: draft.add_text(state.text),
-                grammar=grammar,
+                binding=binding,
                 resumable=resumable,
             )
             return
-        prompt, controls = await self._prepare(render, grammar, resumable=False)
+        prompt, controls = await self._prepare(render, binding, resumable=False)
         cap = controls.max_tokens
         ledger, state = Ledger(self.seat.place, prompt, alternatives, cap), Generation()
 
@@ -89,19 +93,20 @@ class Legs:
         return (self.job.request.sampling.max_tokens or 2**31) - self.draft.generated_tokens
 
     async def _attempt(
-        self, render: Render, listener: Listener, grammar: str | None, resumable: bool
+        self, render: Render, listener: Listener, binding: Binding | None, resumable: bool
     ) -> Generation:
-        prompt, controls = await self._prepare(render, grammar, resumable=resumable)
+        prompt, controls = await self._prepare(render, binding, resumable=resumable)
         state = Generation()
         await self._generate(prompt, controls, state, listener)
         return state
 
     async def _prepare(
-        self, render: Render, grammar: str | None, *, resumable: bool
+        self, render: Render, binding: Binding | None, *, resumable: bool
     ) -> tuple[Prompt, Controls]:
         request, left = self.job.request, self._left()
         if left <= 0:
             raise OutOfTokens
+        grammar = await self._grammar(binding) if binding else None
         if resumable and not self.job.offers:
             room = min(left, _ROOM_TO_START)
         else:
@@ -123,6 +128,13 @@ class Legs:
         space = self.seat.place.worker.plan.context - len(prompt.tokens)
         return prompt, Controls(sampling, min(left, space), grammar=grammar)
 
+    async def _grammar(self, binding: Binding) -> str:
+        worker = await self.seat.worker()
+        # Where the tokenizer adds a space, the engine hides each token's own from llguidance.
+        if worker.has_llguidance and not worker.vocabulary.adds_space:
+            return binding.grammar
+        return await asyncio.to_thread(binding.portable)
+
     def _accept(self, prompt: Prompt) -> None:
         if not self.begun:
             self.draft.prompt_tokens = len(prompt.tokens)
@@ -135,8 +147,10 @@ class Legs:
             self.draft.mark_first_token()
             return listener(state)
 
-        await self.seat.run(prompt, controls, state, listen)
-        if not self.begun:
-            self.draft.cached_tokens = state.cached_tokens
-        self.draft.generated_tokens += state.generated_tokens
-        self.begun = True
+        try:
+            await self.seat.run(prompt, controls, state, listen)
+        finally:
+            if not self.begun:
+                self.draft.cached_tokens = state.cached_tokens
+            self.draft.generated_tokens += state.generated_tokens
+            self.begun = True

@@ -14,16 +14,14 @@ from corral.core.progress import Progress, silent
 from corral.core.request import Request
 from corral.core.tasks import watched
 from corral.engine.engines import Engines
-from corral.engine.launch import Launch
 from corral.engine.prompts import Prompt
-from corral.planner.cores import usable_cores
-from corral.planner.fit import fit
 from corral.planner.plan import Needs
 from corral.runtime import vectors
 from corral.runtime.checks import check_size
 from corral.runtime.job import Job, prepare
+from corral.runtime.loader import Loader
 from corral.runtime.pool import Pool
-from corral.runtime.resident import Resident
+from corral.runtime.sizing import Sizing
 from corral.runtime.spec import Spec
 from corral.runtime.writer import first_prompt, write
 from corral.store.model import LocalModel
@@ -31,20 +29,29 @@ from corral.store.store import Store
 
 
 class Runtime:
-    def __init__(self, config: Config) -> None:
+    """With `bounded`, requests beyond `max_queue` are refused; a program's own just wait."""
+
+    def __init__(self, config: Config, *, bounded: bool = False) -> None:
         self.config = config
         self.store = Store(config.home)
         self.engines = Engines(config.home, native=config.settings.native)
-        self.pool = Pool(self._load)
-        self._tuning: asyncio.Task[None] | None = None
+        self._loader = Loader(config.settings, self.engines)
+        self.pool = Pool(self._loader)
+        self._bounded = bounded
         self._active = 0
         self._quiet = asyncio.Event()
         self.closing = False
 
+    @property
+    def queued(self) -> int:
+        """Requests that have been taken in, and hold no slot."""
+        running = sum(resident.slots.busy for resident in self.pool.residents.values())
+        return max(self._active - running, 0)
+
     def tune(self, progress: Progress = silent) -> None:
         """Start building native kernels, if they were never tried. Loads wait for the outcome."""
-        if self._tuning is None and self.engines.wants_tuning:
-            self._tuning = asyncio.create_task(watched(self.engines.tune, progress))
+        if self._loader.tuning is None and self.engines.wants_tuning:
+            self._loader.tuning = asyncio.create_task(watched(self.engines.tune, progress))
 
     async def obtain(self, reference: str, progress: Progress = silent) -> LocalModel:
         """The model, pulled if need be, with the kernels built meanwhile."""
@@ -52,13 +59,21 @@ class Runtime:
         self.tune(progress)
         return model or await self.pull(reference, progress)
 
-    async def pull(self, reference: str, progress: Progress = silent) -> LocalModel:
-        return await watched(lambda report: self.store.pull(reference, progress=report), progress)
+    async def pull(
+        self, reference: str, progress: Progress = silent, *, force: bool = False
+    ) -> LocalModel:
+        check = None if force else Sizing(self.config, self.store, self.engines).require_room
+        return await watched(
+            lambda report: self.store.pull(reference, progress=report, check=check), progress
+        )
 
     def find(self, reference: str) -> Spec:
         """A model that is here already, under its lasting settings."""
+        return self.specify(self._stored(reference))
+
+    def _stored(self, reference: str) -> LocalModel:
         if model := self.store.find(reference):
-            return self.specify(model)
+            return model
         raise ModelNotFound(f"{reference} has not been pulled. Run: corral pull {reference}")
 
     def specify(self, model: LocalModel, overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -67,7 +82,8 @@ class Runtime:
         own = {
             name: getattr(load, name) for name in type(load).model_fields.keys() & (overrides or ())
         }
-        return Spec(f"{model.name} {sorted(own.items())}", model, settings, load)
+        draft = self._stored(load.draft) if load.draft else None
+        return Spec(f"{model.name} {sorted(own.items())}", model, settings, load, draft)
 
     async def load(self, spec: Spec) -> None:
         with self._working():
@@ -131,14 +147,16 @@ class Runtime:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._quiet.wait(), drain_seconds)
         await self.pool.close()
-        if self._tuning:
-            self._tuning.cancel()
-            await asyncio.wait([self._tuning])
+        if self._loader.tuning:
+            self._loader.tuning.cancel()
+            await asyncio.wait([self._loader.tuning])
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         if self.closing:
             raise Unavailable("Corral is shutting down.")
+        if self._bounded and self.queued >= self.config.settings.max_queue:
+            raise Unavailable(f"The queue is full: {self.queued} requests wait. Try again shortly.")
         self._active += 1
         try:
             yield
@@ -149,10 +167,3 @@ class Runtime:
 
     async def _prepare(self, spec: Spec, request: Request) -> Job:
         return await prepare(spec, await self.pool.files(spec), request, self.config.settings)
-
-    async def _load(self, spec: Spec, needs: Needs) -> Resident:
-        files = await asyncio.to_thread(spec.files)
-        plan = fit(files.header, spec.load, needs, usable_cores())
-        if self._tuning:
-            await asyncio.shield(self._tuning)
-        return Resident(spec, await self.engines.start(Launch(files, spec.load, plan)))

@@ -8,9 +8,10 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Self, TypeVar
 
-from corral.core.errors import PromptTooLong
+from corral.core.errors import EngineError, PromptTooLong
 from corral.engine.generation import Controls, Generation, Listener, Place, generate
 from corral.engine.prompts import Prompt, Prompter
+from corral.engine.worker import Worker
 from corral.planner.plan import Needs
 from corral.runtime.job import Job
 from corral.runtime.pool import Pool
@@ -18,6 +19,9 @@ from corral.runtime.resident import Resident
 from corral.runtime.slots import Slot
 
 T = TypeVar("T")
+
+# The question itself may be what kills a worker.
+_TRIES = 3
 
 
 class Seat:
@@ -48,8 +52,7 @@ class Seat:
         plan = self.place.worker.plan
         return plan.context < plan.context_limit
 
-    async def ask(self, question: Callable[[Prompter], Awaitable[T]]) -> T:
-        """Put a question that takes no slot to the worker."""
+    async def worker(self) -> Worker:
         if not self._resident:
             started = time.perf_counter()
             lease = self._pool.lease(self._job.spec, self._needs)
@@ -57,7 +60,20 @@ class Seat:
             self.load_seconds += time.perf_counter() - started
             biased = self._job.request.sampling.logit_bias or {}
             self._resident.worker.vocabulary.check(list(biased), "logit_bias")
-        return await question(self._resident.prompter)
+        return self._resident.worker
+
+    async def ask(self, question: Callable[[Prompter], Awaitable[T]]) -> T:
+        """Put a question that takes no slot to the worker or, if it dies, to the next one."""
+        tries = _TRIES
+        while True:
+            worker, tries = await self.worker(), tries - 1
+            assert self._resident
+            try:
+                return await question(self._resident.prompter)
+            except EngineError:
+                if worker.process.alive or not tries:
+                    raise
+                await self._leave()
 
     async def settle(
         self,
@@ -92,6 +108,7 @@ class Seat:
         assert self._slot
         controls, self._reuse = replace(controls, reuse=self._reuse), True
         await generate(self.place, prompt, controls, state, listener)
+        self.place.worker.has_served = True
 
     async def _leave(self) -> None:
         self._resident = self._slot = None

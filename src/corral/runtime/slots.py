@@ -23,14 +23,28 @@ class Slots:
     def __init__(self, count: int) -> None:
         self._idle = [Slot(number) for number in range(count)]
         self._turn = asyncio.Semaphore(count)
+        self._count = count
+        self._takers = 0
+
+    @property
+    def busy(self) -> int:
+        return self._count - len(self._idle)
+
+    @property
+    def waiting(self) -> int:
+        return self._takers - self.busy
 
     @asynccontextmanager
     async def take(self, tokens: list[int]) -> AsyncIterator[Slot]:
-        async with self._turn:
-            slot = max(self._idle, key=lambda idle: shared_length(idle.tokens, tokens))
-            self._idle.remove(slot)
-            slot.tokens = tokens
-            try:
-                yield slot
-            finally:
-                self._idle.append(slot)
+        self._takers += 1
+        try:
+            async with self._turn:
+                slot = max(self._idle, key=lambda idle: shared_length(idle.tokens, tokens))
+                self._idle.remove(slot)
+                slot.tokens = tokens
+                try:
+                    yield slot
+                finally:
+                    self._idle.append(slot)
+        finally:
+            self._takers -= 1

@@ -10,7 +10,8 @@ from corral.core.errors import InvalidModel, InvalidSetting
 from corral.core.settings import LoadSettings, ModelSettings
 from corral.engine.launch import Files
 from corral.engine.vectors import check_head
-from corral.gguf.header import read_header
+from corral.gguf.header import Header, read_header
+from corral.planner.fit import Parts
 from corral.store.model import LocalModel
 
 
@@ -21,6 +22,7 @@ class Spec:
     model: LocalModel
     settings: ModelSettings
     load: LoadSettings
+    draft: LocalModel | None = None
 
     @property
     def name(self) -> str:
@@ -50,7 +52,29 @@ class Spec:
             )
         if len({path.stem for path, _ in adapters}) < len(adapters):
             raise InvalidSetting("Adapters go by their files' names, and two of those are alike.")
-        return Files(weights, header, template, projector, adapters)
+        draft = self.draft.weights[0] if self.draft else None
+        return Files(weights, header, template, projector, adapters, draft=draft)
+
+    def parts(self, files: Files) -> Parts:
+        """The headers of all that the worker will hold."""
+        draft = read_header(files.draft) if files.draft else None
+        if draft and not _spell_alike(draft, files.header):
+            raise InvalidSetting(
+                f"draft: {self.load.draft} has another vocabulary than {self.name}."
+            )
+        return Parts(
+            (files.header, *map(read_header, self.model.weights[1:])),
+            read_header(files.projector) if files.projector else None,
+            tuple(read_header(path) for path, _ in files.adapters),
+            draft,
+        )
+
+
+def _spell_alike(left: Header, right: Header) -> bool:
+    """Sizes of one family pad their vocabularies differently, and may rename the first few."""
+    ours, theirs = (header.metadata.get("tokenizer.ggml.tokens", ()) for header in (left, right))
+    shared = min(len(ours), len(theirs))
+    return abs(len(ours) - len(theirs)) <= 128 and ours[5:shared] == theirs[5:shared]
 
 
 def _check_part(path: Path, role: str, architecture: str, kind: str | None = None) -> None:

@@ -66,8 +66,7 @@ class Turn:
         if self._next == "calls":
             await self._force_calls()
         elif self._next == "answer":
-            binding = self._legs.job.binding
-            await self._legs.answer(self._continuing(), binding.grammar if binding else None)
+            await self._legs.answer(self._continuing(), self._legs.job.binding)
 
     def _so_far(self, more: str = "") -> Chat:
         """The conversation, ending with this turn as far as it has come."""
@@ -94,6 +93,10 @@ class Turn:
                 self._hear,
                 resumable=lambda: not draft.calls,
             )
+        except InvalidReply:
+            # The model garbled its own markup, which matters little if a grammar comes next.
+            if draft.calls or not (self._must_call or self._is_bound):
+                raise
         finally:
             if not (self._next or self._must_call or self._is_bound or draft.stop):
                 draft.add_text(self._opener.flush())
@@ -155,7 +158,7 @@ class Turn:
             pieces.append(state.text)
             return True
 
-        await self._legs.run(self._continuing(opening), listen, grammar=bind(names).grammar)
+        await self._legs.run(self._continuing(opening), listen, binding=bind(names))
         name = "".join(pieces).removesuffix(tools.AFTER_NAME)
         if name not in self._offers:
             raise InvalidReply(f"The model named {name!r}, which is no tool.", name)
@@ -176,9 +179,7 @@ class Turn:
             self._draft.add_arguments(text.removesuffix("}"))
             return True
 
-        await self._legs.run(
-            lambda prompter: prompter.answer(begun), listen, grammar=binding.grammar
-        )
+        await self._legs.run(lambda prompter: prompter.answer(begun), listen, binding=binding)
         await self._verify(name, self._draft.calls[-1].raw_arguments)
 
     async def _wants_another(self) -> bool:

@@ -51,8 +51,7 @@ async def _write_one(
             if isinstance(prompt, Chat):
                 await Turn(legs, prompt).write()
             else:
-                grammar = binding.grammar if binding else None
-                await legs.answer(lambda prompter: prompter.completion(prompt, draft.text), grammar)
+                await legs.answer(lambda prompter: prompter.completion(prompt, draft.text), binding)
             reason = "tool_calls" if draft.calls else "stop"
         except OutOfTokens:
             reason = "length"

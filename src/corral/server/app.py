@@ -20,6 +20,8 @@ def create_app(service: Service) -> FastAPI:
     async def health() -> Response:
         if service.runtime.closing:
             return json_response({"status": "shutting down"}, 503)
+        if troubles := service.runtime.pool.troubles():
+            return json_response({"status": "degraded", "troubles": troubles}, 503)
         return json_response({"status": "ok"})
 
     return app

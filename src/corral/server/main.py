@@ -64,7 +64,7 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(config: Config, model: str | None, listener: socket.socket) -> None:
-    runtime = Runtime(config)
+    runtime = Runtime(config, bounded=True)
     try:
         with Bars() as bars:
             runtime.tune(bars)

@@ -1,0 +1,115 @@
+"""`corral ps`, `corral stop` and `corral config`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from corral.cli.output import JsonFlag, print_json, print_table, tell
+from corral.core.errors import InvalidSetting, ModelNotFound
+from corral.core.units import format_bytes
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from corral.runtime.roster import Status
+
+
+def ps(json: JsonFlag = False) -> None:
+    """List the loaded models, whether a server or a program holds them."""
+    from dataclasses import asdict
+
+    from corral.core.home import find_home
+    from corral.runtime import roster
+
+    statuses = sorted(roster.loaded(find_home()).values(), key=lambda status: status.model)
+    if json:
+        print_json([asdict(status) for status in statuses])
+        return
+    heading = ("MODEL", "PID", "ENGINE", "CONTEXT", "SLOTS BUSY", "RAM", "GPU", "UNLOADS")
+    print_table([heading, *map(_row, statuses)])
+
+
+def stop(
+    models: Annotated[list[str] | None, Argument(help="[default: all that are loaded]")] = None,
+) -> None:
+    """Unload models, once their running requests have finished."""
+    from corral.core.home import find_home
+    from corral.runtime import roster
+
+    home = find_home()
+    loaded = roster.loaded(home)
+    names = {_stored_name(home, model) or model for model in models or ()}
+    for name in names - {status.model for status in loaded.values()}:
+        raise ModelNotFound(f"{name} is not loaded. `corral ps` lists what is.")
+    chosen = {folder: s for folder, s in loaded.items() if not names or s.model in names}
+    for folder, status in chosen.items():
+        roster.ask_to_stop(folder)
+        if status.busy_slots:
+            tell(f"Waiting for {status.model} to finish its requests.")
+    while chosen.keys() & roster.loaded(home):
+        time.sleep(0.05)
+
+
+def config(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL] [KEY=VALUE]...", help="An empty value removes the setting."),
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show or change the lasting settings of a model, or with no model named, of all."""
+    from corral.core.config import NAMES, Config, normal_key
+    from corral.core.config_writer import store_settings
+    from corral.core.home import find_home
+    from corral.core.validation import suggest
+
+    home, pairs, model = find_home(), list(arguments or ()), None
+    if pairs and "=" not in pairs[0]:
+        reference = pairs.pop(0)
+        if not (model := _stored_name(home, reference)):
+            raise ModelNotFound(f"{reference} has not been pulled. Run: corral pull {reference}")
+    changes = {}
+    for pair in pairs:
+        written, equals, value = pair.partition("=")
+        if not equals:
+            raise InvalidSetting(f"{pair} should be written as KEY=VALUE.")
+        if (key := normal_key(written)) not in NAMES:
+            raise InvalidSetting(f"{written} is not a setting.{suggest(key, NAMES)}")
+        changes[key] = value
+    if changes:
+        store_settings(home, model, changes)
+    values = Config(home).in_force(model)
+    if json:
+        print_json(values)
+    elif values:
+        print_table(list(values.items()))
+    else:
+        tell("Nothing is set, so Corral plans everything.")
+
+
+def _stored_name(home: Path, reference: str) -> str | None:
+    from corral.store.store import Store
+
+    model = Store(home).find(reference)
+    return model.name if model else None
+
+
+def _row(status: Status) -> tuple[object, ...]:
+    if status.expires_at is None:
+        unloads = "-"
+    else:
+        minutes, seconds = divmod(max(round(status.expires_at - time.time()), 0), 60)
+        unloads = f"in {minutes}m{seconds:02}s"
+    return (
+        status.model,
+        status.pid,
+        status.engine,
+        status.context,
+        f"{status.busy_slots} of {status.slots}",
+        format_bytes(status.ram_bytes),
+        format_bytes(status.vram_bytes) if status.vram_bytes else "-",
+        unloads,
+    )

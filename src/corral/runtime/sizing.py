@@ -1,0 +1,116 @@
+"""Sizes a model against this machine without loading it, or even downloading it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from corral.core.config import Config
+from corral.core.errors import DoesNotFit
+from corral.core.progress import Progress
+from corral.core.settings import LoadSettings
+from corral.engine.engines import Engines
+from corral.gguf.header import read_header
+from corral.planner.cores import usable_cores
+from corral.planner.fit import Parts, attempt
+from corral.planner.hardware import free_ram_bytes, total_ram_bytes
+from corral.planner.machine import Machine
+from corral.planner.plan import DeviceMemory, Needs
+from corral.store.model import Preview
+from corral.store.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """How a model would load. Where it does not fit, the figures are the least that it needs."""
+
+    model: str
+    fits: bool
+    reason: str | None
+    """Why it does not fit, and what would."""
+    context: int
+    context_limit: int
+    """The most that the context could grow to here."""
+    slots: int
+    gpu_layers: int
+    ram_bytes: int
+    vram_bytes: int
+    devices: tuple[DeviceMemory, ...]
+    quantisations: Mapping[str, Fit]
+    """Each tag that the source offers, smallest first. Empty for a model that is here already."""
+
+
+class Sizing:
+    """Its methods block, on the disk, the network or the engine."""
+
+    def __init__(self, config: Config, store: Store, engines: Engines) -> None:
+        self._config, self._store, self._engines = config, store, engines
+
+    def fit(self, reference: str, overrides: Mapping[str, Any], progress: Progress) -> Fit:
+        # A mistyped setting is reported before the network is asked.
+        self._config.for_model(reference, overrides)
+        preview = self._store.preview(reference, progress=progress)
+        settings = self._config.for_model(preview.name, overrides).load
+        draft = self._store.preview(settings.draft, progress=progress) if settings.draft else None
+        parts = Parts(
+            preview.weights,
+            read_header(settings.projector) if settings.projector else preview.projector,
+            (*preview.adapters, *(read_header(path) for path, _ in settings.adapters)),
+            draft.weights[0] if draft else None,
+        )
+        return _judge(preview, parts, settings, self._with_gpus(self._machine(free_ram_bytes())))
+
+    def require_room(self, preview: Preview) -> None:
+        """Refuses a model that could not run even with all of the RAM to itself."""
+        parts = Parts(preview.weights, preview.projector, preview.adapters)
+        settings, machine = LoadSettings(speculate=False), self._machine(total_ram_bytes())
+        # Asking for the GPUs starts a process, which most pulls can do without.
+        if attempt(parts, settings, Needs(), machine)[1] is None:
+            return
+        found = _judge(preview, parts, settings, self._with_gpus(machine))
+        if not found.fits:
+            tags = [tag for tag, other in found.quantisations.items() if other.fits]
+            others = f" These would fit: {', '.join(tags)}." if tags else ""
+            raise DoesNotFit(
+                f"{found.reason}{others} To fetch it anyway: corral pull --force {preview.name}"
+            )
+
+    def _machine(self, ram_bytes: int) -> Machine:
+        limit = self._config.settings.memory_limit
+        return Machine(min(ram_bytes, limit or ram_bytes), usable_cores())
+
+    def _with_gpus(self, machine: Machine) -> Machine:
+        return replace(machine, gpus=self._engines.chain()[0].gpus())
+
+
+def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Machine) -> Fit:
+    def judged(parts: Parts) -> Fit:
+        plan, problem = attempt(parts, settings, Needs(), machine)
+        return Fit(
+            model=preview.name,
+            fits=problem is None,
+            reason=problem and f"{preview.name} {problem}",
+            context=plan.context,
+            context_limit=plan.context_limit,
+            slots=plan.slots,
+            gpu_layers=plan.gpu_layers,
+            ram_bytes=plan.ram_bytes,
+            vram_bytes=sum(plan.vram_bytes),
+            devices=plan.devices,
+            quantisations={},
+        )
+
+    own_bytes = preview.variants.get(preview.variant or "", 1)
+    by_size = sorted(preview.variants.items(), key=lambda item: item[1])
+    others = {tag: judged(_scaled(parts, size / own_bytes)) for tag, size in by_size}
+    return replace(judged(parts), quantisations=others)
+
+
+def _scaled(parts: Parts, ratio: float) -> Parts:
+    """Stands in for another quantisation, whose own header would be megabytes more to fetch."""
+    shards = (
+        replace(h, tensors=[replace(t, size_bytes=int(t.size_bytes * ratio)) for t in h.tensors])
+        for h in parts.weights
+    )
+    return replace(parts, weights=tuple(shards))
