@@ -32,9 +32,11 @@ if TYPE_CHECKING:
     from corral.core.events import Chunk, Timings, Token, ToolCallDelta, Usage
     from corral.core.messages import ToolCall
     from corral.core.reply import Ranked, Reply
-    from corral.library.api import StoredModel, aload, load, models, pull
+    from corral.library.api import StoredModel, aload, fit, load, models, pull
     from corral.library.async_model import AsyncModel
     from corral.library.model import Model
+    from corral.planner.plan import DeviceMemory
+    from corral.runtime.sizing import Fit
 
 __version__ = "0.1.0"
 
@@ -43,9 +45,11 @@ __all__ = [
     "AsyncModel",
     "Chunk",
     "CorralError",
+    "DeviceMemory",
     "DoesNotFit",
     "DownloadFailed",
     "EngineError",
+    "Fit",
     "InvalidModel",
     "InvalidReply",
     "InvalidRequest",
@@ -65,13 +69,14 @@ __all__ = [
     "Unsupported",
     "Usage",
     "aload",
+    "fit",
     "load",
     "models",
     "pull",
 ]
 
 # The rest is imported on first use, so that the command line starts fast.
-_HOMES = ("core.events", "core.messages", "core.reply", "library.api")
+_HOMES = ("core.events", "core.messages", "core.reply", "planner.plan", "library.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -20,11 +20,13 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.downloads = []
+        self.ranged_bytes = 0
         self.requests = 0
         # Faults, for a test to switch on.
         self.gate_token = None
         self.fixed_answer = None
         self.corrupts = False
+        self.ignores_ranges = False
         self.flowing = threading.Event()
         self.flowing.set()
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,))
@@ -83,6 +85,11 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.gate_token and self.headers["Authorization"] != f"Bearer {hub.gate_token}":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         data = files[file]
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if span and not hub.ignores_ranges:
+            part = data[int(span[1]) : int(span[2]) + 1]
+            hub.ranged_bytes += len(part)
+            return 206, {}, part
         entry = _entry(file, data)
         if self.command == "GET":
             hub.downloads.append(file)

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import time
+from typing import Annotated
+
+import typer
 
 import corral
 from corral.cli.output import JsonFlag, ModelArgument, print_json, print_table, tell
 from corral.core.units import format_bytes
 
 
-def pull(model: ModelArgument) -> None:
+def pull(
+    model: ModelArgument,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it is too large to run here.")
+    ] = False,
+) -> None:
     """Fetch a model, or bring it up to date."""
-    stored = corral.pull(model)
+    stored = corral.pull(model, force=force)
     tell(f"{stored.name} is ready ({format_bytes(stored.size_bytes)}).")
 
 

@@ -17,7 +17,7 @@ class Needs:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class DeviceMemory:
     """What a worker takes of one device. `name` is `RAM`, or the engine's name for a GPU."""
 
     name: str
@@ -49,8 +49,6 @@ class Plan:
     main_gpu: int = 0
     cpu_expert_layers: int = 0
     """The experts of this many first layers stay on the CPU."""
-    companions_on_gpu: bool = False
-    """Whether the projector and the draft model go on the first GPU, or on the CPU."""
     mmap: bool = True
     kv_type: str = "f16"
     flash_attention: bool = True
@@ -58,7 +56,7 @@ class Plan:
     """For each slot of a model whose memory cannot be rewound."""
     cramped: bool = False
     """Whether more memory would give a larger plan, or put more of it on a GPU."""
-    devices: tuple[Usage, ...] = ()
+    devices: tuple[DeviceMemory, ...] = ()
     """RAM, then each GPU of the machine. What a GPU takes of unified memory is under RAM."""
 
     @property

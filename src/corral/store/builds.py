@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from corral.core.errors import InvalidModel, ModelNotFound
 from corral.core.progress import Progress
-from corral.gguf.header import read_header
+from corral.gguf.header import Header, parse_header, read_header
 from corral.store import gguf_files
 from corral.store.disk import link_or_copy, sha256_of
 from corral.store.manifest import Layer, Role, fingerprint
+from corral.store.model import Preview
 from corral.store.source import Folder, Source, conversion_recipe
 
 
@@ -23,6 +25,14 @@ class Build:
     recipe: str
     run: Callable[[Path], dict[Layer, Path]]
     """Puts each layer's file in the given folder."""
+    headers: Callable[[], dict[Role, Header]]
+    """Those of the files that `run` would give, fetching no weights."""
+    variants: Callable[[], dict[str, int]]
+
+    def preview(self, name: str) -> Preview:
+        headers = self.headers()
+        weights, projector = (headers["weights"],), headers.get("projector")
+        return Preview(name, weights, projector, variant=self.variant, variants=self.variants())
 
 
 def choose_build(source: Source, tag: str | None, progress: Progress) -> Build:
@@ -63,8 +73,21 @@ def _as_published(source: Source, weights: str, progress: Progress) -> Build:
             staged[_layer(role, work / role, progress, source.files[name].sha256)] = work / role
         return staged
 
+    def header(name: str) -> Header:
+        size = source.files[name].size_bytes
+        return parse_header(partial(source.read, name), size, f"{name} in {source.name}")
+
+    def variants() -> dict[str, int]:
+        # Of two files under one tag, the later entry stays: the one that a pull picks.
+        files = [*reversed(gguf_files.weights_among(source.files)), weights]
+        whole = (name for name in files if not gguf_files.is_shard(name))
+        return {gguf_files.tag_of(name): source.files[name].size_bytes for name in whole}
+
+    def headers() -> dict[Role, Header]:
+        return {role: header(name) for role, name in names.items()}
+
     recipe = fingerprint({role: source.files[name].version for role, name in names.items()})
-    return Build(gguf_files.tag_of(weights), recipe, run)
+    return Build(gguf_files.tag_of(weights), recipe, run, headers, variants)
 
 
 def _converted(source: Source, tag: str | None, progress: Progress) -> Build:
@@ -76,7 +99,8 @@ def _converted(source: Source, tag: str | None, progress: Progress) -> Build:
         written = conversion.write(work, progress)
         return {_layer(role, path, progress): path for role, path in written.items()}
 
-    return Build(conversion.variant, conversion_recipe(source, conversion.variant), run)
+    recipe = conversion_recipe(source, conversion.variant)
+    return Build(conversion.variant, recipe, run, conversion.headers, conversion.variants)
 
 
 def _layer(role: Role, path: Path, progress: Progress, sha256: str | None = None) -> Layer:

@@ -11,8 +11,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    hf_raise_for_status,
+    try_to_load_from_cache,
+)
 from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from corral.core.errors import AccessDenied, CorralError, DownloadFailed, ModelNotFound
@@ -20,7 +30,7 @@ from corral.core.progress import Progress, Step, silent
 from corral.core.units import MIB
 from corral.store.disk import require_space, sha256_of
 from corral.store.references import HubReference
-from corral.store.source import SourceFile, describe_file
+from corral.store.source import SourceFile, describe_file, read_part
 
 T = TypeVar("T")
 
@@ -58,6 +68,41 @@ class Repository:
             needed = sum(self.files[name].size_bytes for name in missing)
             require_space(Path(constants.HF_HUB_CACHE), needed)
         return [self._fetch(name) for name in names]
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        cached = self._cached(name)
+        if cached and (self._unreachable or cached.stat().st_size == self.files[name].size_bytes):
+            return read_part(cached, offset, length)
+        label = f"Reading the header of {name}"
+        data = _watch(
+            lambda: self._download_part(name, offset, length),
+            lambda: self._progress(Step(label, 0, 1, "items")),
+        )
+        self._progress(Step(label, 1, 1, "items"))
+        return data
+
+    def _download_part(self, name: str, offset: int, length: int) -> bytes:
+        url = hf_hub_url(self.name, name, revision=self._commit)
+        span = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        with (
+            _explained(self.name, self._commit),
+            get_session().stream(
+                "GET",
+                url,
+                headers=build_hf_headers() | span,
+                follow_redirects=True,
+                timeout=_ANSWER_SECONDS,
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            # A mirror that ignores the range sends the whole file, of which the start will do.
+            start = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else offset
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= start + length:
+                    return bytes(data[start : start + length])
+            raise ValueError(f"{name} ends early")
 
     def _fetch(self, name: str) -> Path:
         cached = self._cached(name)

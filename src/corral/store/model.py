@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from corral.gguf.header import Header, read_header
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,3 +24,25 @@ class LocalModel:
     size_bytes: int
     modified: float
     """In seconds since the epoch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """The headers that a model has, or will have once it is pulled."""
+
+    name: str
+    weights: tuple[Header, ...]
+    projector: Header | None = None
+    adapters: tuple[Header, ...] = ()
+    variant: str | None = None
+    variants: Mapping[str, int] = field(default_factory=dict)
+    """The bytes of weights under each tag that its source can give, `variant` among them."""
+
+    @classmethod
+    def of(cls, model: LocalModel) -> Preview:
+        return cls(
+            model.name,
+            tuple(map(read_header, model.weights)),
+            read_header(model.projector) if model.projector else None,
+            tuple(map(read_header, model.adapters)),
+        )

@@ -44,6 +44,9 @@ class Source(Protocol):
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """Where these files can be read on this machine, which may take a download."""
 
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        """A part of a file, without fetching the rest."""
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -62,6 +65,15 @@ class Folder:
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         return [self._path / name for name in names]
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        return read_part(self._path / name, offset, length)
+
+
+def read_part(path: Path, offset: int, length: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
 
 
 def describe_file(path: Path) -> SourceFile:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 from corral.core.errors import DownloadFailed, InvalidModel, ModelNotFound, StorageError
 from corral.core.progress import Progress, silent
@@ -16,7 +17,7 @@ from corral.store.builds import choose_build
 from corral.store.disk import Disk
 from corral.store.gguf_files import model_in_place
 from corral.store.manifest import Manifest
-from corral.store.model import LocalModel
+from corral.store.model import LocalModel, Preview
 from corral.store.references import (
     FolderReference,
     HubReference,
@@ -26,6 +27,8 @@ from corral.store.references import (
 from corral.store.source import Folder, Source, conversion_recipe
 
 logger = logging.getLogger(__name__)
+
+Check: TypeAlias = Callable[[Preview], None]
 
 
 class Store:
@@ -43,15 +46,43 @@ class Store:
             except ModelNotFound:
                 return None
 
-    def pull(self, reference: str, *, progress: Progress = silent) -> LocalModel:
-        """Brings a model up to date with its source. `progress` may raise to abandon the work."""
+    def pull(
+        self, reference: str, *, progress: Progress = silent, check: Check | None = None
+    ) -> LocalModel:
+        """Brings a model up to date with its source.
+
+        `check` sees the headers before any weights are fetched. It and `progress` may raise to
+        abandon the work.
+        """
         with self._storage_errors():
             target = parse_reference(reference)
             if isinstance(target, Path):
                 return _checked(model_in_place(target))
             if isinstance(target, FolderReference):
-                return self._find(target) or self._build(target, Folder(target.path), progress)
-            return self._pull_from_hub(target, progress)
+                return self._find(target) or self._build(
+                    target, Folder(target.path), progress, check
+                )
+            return self._pull_from_hub(target, progress, check)
+
+    def preview(self, reference: str, *, progress: Progress = silent) -> Preview:
+        """The headers of the model that is here, or else of the one that a pull would give."""
+        if model := self.find(reference):
+            return Preview.of(model)
+        with self._storage_errors():
+            target = parse_reference(reference)
+            if isinstance(target, Path):
+                return Preview.of(model_in_place(target))
+            source: Source
+            if isinstance(target, FolderReference):
+                source = Folder(target.path)
+            else:
+                from corral.store import hub
+
+                try:
+                    source = hub.open_repository(target, progress)
+                except hub.HubUnreachable as error:
+                    source = hub.open_cached(target, progress, error)
+            return choose_build(source, target.tag, progress).preview(target.name)
 
     def models(self) -> list[LocalModel]:
         """The stored models, by name."""
@@ -66,19 +97,21 @@ class Store:
                 return None if _is_outdated(manifest, target) else self._disk.read(candidate.key)
         return None
 
-    def _pull_from_hub(self, target: HubReference, progress: Progress) -> LocalModel:
+    def _pull_from_hub(
+        self, target: HubReference, progress: Progress, check: Check | None
+    ) -> LocalModel:
         from corral.store import hub
 
         try:
             source = hub.open_repository(target, progress)
         except hub.HubUnreachable as error:
-            return self._pull_without_hub(target, progress, error)
+            return self._pull_without_hub(target, progress, check, error)
         if source.name.lower() == target.repository.lower():
             target = replace(target, repository=source.name)
-        return self._build(target, source, progress)
+        return self._build(target, source, progress, check)
 
     def _pull_without_hub(
-        self, target: HubReference, progress: Progress, why: DownloadFailed
+        self, target: HubReference, progress: Progress, check: Check | None, why: DownloadFailed
     ) -> LocalModel:
         from corral.store import hub
 
@@ -86,14 +119,18 @@ class Store:
         if model is None:
             source = hub.open_cached(target, progress, why)
             try:
-                model = self._build(replace(target, repository=source.name), source, progress)
+                model = self._build(
+                    replace(target, repository=source.name), source, progress, check
+                )
             except (InvalidModel, ModelNotFound) as error:
                 raise DownloadFailed(f"{why} The cached files are not enough: {error}") from error
         if not hub.is_offline():
             logger.warning("Using the copy of %s that is on this machine. %s", target.name, why)
         return model
 
-    def _build(self, target: StoredReference, source: Source, progress: Progress) -> LocalModel:
+    def _build(
+        self, target: StoredReference, source: Source, progress: Progress, check: Check | None
+    ) -> LocalModel:
         build = choose_build(source, target.tag, progress)
         with self._disk.workspace(target.key, progress) as work:
             # Looked at under the lock, so that of two pulls at once the second finds it done.
@@ -101,6 +138,8 @@ class Store:
             if stored and stored.recipe == build.recipe and (model := self._disk.read(target.key)):
                 return model
             twin = next((m for m in self._disk.manifests() if m.recipe == build.recipe), None)
+            if check and not twin:
+                check(build.preview(target.name))
             staged = {} if twin else build.run(work)
             layers = twin.layers if twin else tuple(staged)
             manifest = Manifest(target.name, build.variant, source.location, build.recipe, layers)

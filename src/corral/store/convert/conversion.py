@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ from pydantic import BaseModel
 
 from corral.core.errors import InvalidModel, ModelNotFound
 from corral.core.progress import Progress, Step
+from corral.gguf.header import Header
 from corral.store.convert import bert, idefics3, llama
 from corral.store.convert.checkpoint import Checkpoint, Unconvertible
 from corral.store.convert.plan import FilePlan, Plan
-from corral.store.convert.weights import Weights
-from corral.store.convert.writer import VARIANTS, stored_bytes, write_gguf
+from corral.store.convert.weights import Shape, Weights, read_index
+from corral.store.convert.writer import VARIANTS, header_of, stored_bytes, write_gguf
 from corral.store.disk import require_space
 from corral.store.manifest import Role
 from corral.store.source import Source
@@ -44,7 +46,7 @@ class _Config(BaseModel):
 
 class Conversion:
     def __init__(self, source: Source, tag: str | None) -> None:
-        self._name = source.name
+        self._source, self._name = source, source.name
         self._checkpoint = Checkpoint(source)
         with self._refusals():
             self._architecture = _architecture_of(self._checkpoint.read("config.json", _Config))
@@ -55,14 +57,36 @@ class Conversion:
                 f"{', '.join(VARIANTS)}. Choose one of those, or use a GGUF repository."
             )
 
+    def headers(self) -> dict[Role, Header]:
+        return {file.role: header_of(file, self._variant_of(file)) for file in self._foreseen}
+
+    def variants(self) -> dict[str, int]:
+        (weights,) = (file for file in self._foreseen if file.role == "weights")
+        return {variant: stored_bytes(weights.tensors, variant) for variant in VARIANTS}
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return self._architecture.plan(self._checkpoint)
+
+    @cached_property
+    def _foreseen(self) -> list[FilePlan]:
+        """The files to be written, going by the index at the start of each shard."""
+        with self._refusals():
+            plan, shapes = self._plan, {}
+            for shard in self._checkpoint.weight_files():
+                read, size = partial(self._source.read, shard), self._source.files[shard].size_bytes
+                for name, stored in read_index(read, size, f"{shard} in {self._name}"):
+                    shapes[plan.rename(name)] = stored.shape
+            return _match(plan, shapes)
+
     def write(self, folder: Path, progress: Progress) -> dict[Role, Path]:
         with self._refusals():
-            plan = self._architecture.plan(self._checkpoint)
+            plan = self._plan
             shards = self._checkpoint.weight_files()
             # Weights that could not be converted for want of room are not worth downloading.
             require_space(folder, sum(map(self._size_bytes, plan.files)))
             weights = Weights(self._checkpoint.fetch(shards), plan.rename)
-            files = _match(plan, weights)
+            files = _match(plan, weights.shapes)
             done, total = 0, sum(map(self._size_bytes, files))
 
             def wrote(size_bytes: int) -> None:
@@ -102,19 +126,19 @@ def _architecture_of(config: _Config) -> Architecture:
     return ARCHITECTURES[name]
 
 
-def _match(plan: Plan, weights: Weights) -> list[FilePlan]:
+def _match(plan: Plan, shapes: Mapping[str, Shape]) -> list[FilePlan]:
     """Settles the optional tensors. A tensor too many or too few means a different model."""
-    files, left_over = [], set(weights.shapes)
+    files, left_over = [], set(shapes)
     for file in plan.files:
         tensors = [
             replace(tensor, optional=False)
             for tensor in file.tensors
-            if not tensor.optional or tensor.inputs.keys() <= weights.shapes.keys()
+            if not tensor.optional or tensor.inputs.keys() <= shapes.keys()
         ]
         for name, shape in (item for tensor in tensors for item in tensor.inputs.items()):
-            if name not in weights.shapes:
+            if name not in shapes:
                 raise Unconvertible(f"its weights lack {name}")
-            if (found := weights.shapes[name]) != shape:
+            if (found := shapes[name]) != shape:
                 raise Unconvertible(f"{name} has shape {found} where config.json implies {shape}")
             left_over.discard(name)
         files.append(replace(file, tensors=tensors))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +19,9 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from corral.core.errors import InvalidModel
 from corral.core.units import MIB
+from corral.gguf.cursor import ReadRange
 from corral.store.convert.checkpoint import Unconvertible
+from corral.store.source import read_part
 
 Floats: TypeAlias = NDArray[np.float32]
 Shape: TypeAlias = tuple[int, ...]
@@ -43,7 +46,6 @@ class _Index(BaseModel, extra="allow"):
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
-    path: Path
     offset: int
     dtype: str
     shape: Shape
@@ -51,25 +53,29 @@ class _Stored:
 
 class Weights:
     def __init__(self, paths: Sequence[Path], rename: Callable[[str], str]) -> None:
-        self._tensors = {rename(name): stored for path in paths for name, stored in _index(path)}
-        self.shapes = {name: stored.shape for name, stored in self._tensors.items()}
+        self._tensors = {
+            rename(name): (path, stored)
+            for path in paths
+            for name, stored in read_index(partial(read_part, path), path.stat().st_size, str(path))
+        }
+        self.shapes = {name: stored.shape for name, (_, stored) in self._tensors.items()}
 
     def blocks(self, name: str, row_multiple: int = 1) -> Iterator[Floats]:
         """A tensor in slices along its first axis, each a multiple of `row_multiple` long."""
-        stored = self._tensors[name]
+        path, stored = self._tensors[name]
         if stored.dtype not in _STORAGE:
             raise Unconvertible(f"{name} is stored as {stored.dtype}, not as plain floats")
         storage = np.dtype(_STORAGE[stored.dtype])
         rows, *rest = stored.shape
         width = math.prod(rest)
         step = max(_BLOCK_ELEMENTS // (width * row_multiple), 1) * row_multiple
-        with stored.path.open("rb") as file:
+        with path.open("rb") as file:
             file.seek(stored.offset)
             for start in range(0, rows, step):
                 length = min(step, rows - start) * width * storage.itemsize
                 data = file.read(length)
                 if len(data) < length:
-                    raise InvalidModel(f"{stored.path} was cut short while it was being read.")
+                    raise InvalidModel(f"{path} was cut short while it was being read.")
                 block = np.frombuffer(data, storage).reshape(-1, *rest)
                 if stored.dtype == "BF16":
                     block = (block.astype(np.uint32) << 16).view(np.float32)
@@ -79,19 +85,16 @@ class Weights:
         return np.concatenate(list(self.blocks(name)))
 
 
-def _index(path: Path) -> Iterator[tuple[str, _Stored]]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        opening = file.read(8)
-        if opening == b"version ":
-            raise InvalidModel(f"{path} is a Git LFS pointer. Run `git lfs pull` to get it.")
-        length = int.from_bytes(opening, "little")
-        try:
-            index = _Index.model_validate_json(
-                file.read(length) if length <= _LARGEST_INDEX_BYTES else b""
-            )
-        except ValidationError:
-            raise InvalidModel(f"{path} is not a whole safetensors file. Get it again.") from None
+def read_index(read: ReadRange, size: int, path: str) -> Iterator[tuple[str, _Stored]]:
+    opening = read(0, 8) if size >= 8 else b""
+    if opening == b"version ":
+        raise InvalidModel(f"{path} is a Git LFS pointer. Run `git lfs pull` to get it.")
+    length = int.from_bytes(opening, "little")
+    is_sound = 0 < length <= min(size - 8, _LARGEST_INDEX_BYTES)
+    try:
+        index = _Index.model_validate_json(read(8, length) if is_sound else b"")
+    except ValidationError:
+        raise InvalidModel(f"{path} is not a whole safetensors file. Get it again.") from None
     for name, entry in index.__pydantic_extra__.items():
         start, end = (8 + length + offset for offset in entry.data_offsets)
         if end > size:
@@ -99,4 +102,4 @@ def _index(path: Path) -> Iterator[tuple[str, _Stored]]:
         storage = _STORAGE.get(entry.dtype)
         if storage and end - start != math.prod(entry.shape) * np.dtype(storage).itemsize:
             raise InvalidModel(f"{path} is damaged: the size of {name} does not fit its shape.")
-        yield name, _Stored(path, start, entry.dtype, entry.shape)
+        yield name, _Stored(start, entry.dtype, entry.shape)

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from corral.gguf.header import Header, Tensor
 from corral.store.convert.checkpoint import Unconvertible
 from corral.store.convert.plan import FilePlan, TensorPlan
 from corral.store.convert.weights import Floats, Weights
@@ -25,6 +26,18 @@ _LARGEST_F16 = float(np.finfo(np.float16).max)
 
 def stored_bytes(tensors: Sequence[TensorPlan], variant: str) -> int:
     return sum(_size_bytes(tensor, _type_of(tensor, variant)) for tensor in tensors)
+
+
+def header_of(plan: FilePlan, variant: str) -> Header:
+    """What the written file will say, except that offsets leave out the header and padding."""
+    tensors, end = [], 0
+    for tensor in plan.tensors:
+        kind = _type_of(tensor, variant)
+        tensors.append(
+            Tensor(tensor.name, tensor.shape[::-1], kind.name, _size_bytes(tensor, kind), end)
+        )
+        end += tensors[-1].size_bytes
+    return Header({"general.architecture": plan.architecture, **plan.metadata}, tensors, end)
 
 
 def write_gguf(

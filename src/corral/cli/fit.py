@@ -1,0 +1,66 @@
+"""`corral fit`: the plan for a model, drawn against each device."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+import corral
+from corral.cli.output import JsonFlag, ModelArgument, harmless, print_json, print_table
+from corral.core.units import format_bytes
+
+_WIDTH = 40
+
+
+def fit(
+    model: ModelArgument,
+    ctx: Annotated[str | None, typer.Option(help="Tokens in each slot, such as 32k.")] = None,
+    slots: Annotated[int | None, typer.Option(help="Requests that run at once.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show whether a model fits and how it would load, without downloading it."""
+    settings: dict[str, Any] = {"ctx": ctx, "slots": slots}
+    found = corral.fit(model, **settings)
+    if json:
+        print_json(asdict(found))
+        return
+    print(harmless(found.reason or f"{found.model} fits: {_summary(found)}."), end="\n\n")
+    marks = "█▓▒·" if sys.stdout.encoding.lower().startswith("utf") else "#=+."
+    for device in found.devices:
+        print(harmless(_drawn(device, marks)))
+    if len(found.quantisations) > 1:
+        rows = [
+            (
+                tag,
+                format_bytes(other.ram_bytes + other.vram_bytes),
+                f"yes: {_summary(other)}" if other.fits else "no",
+            )
+            for tag, other in found.quantisations.items()
+        ]
+        print()
+        print_table([("QUANTISATION", "MEMORY", "FITS"), *rows])
+
+
+def _summary(found: corral.Fit) -> str:
+    words = f"{found.slots} slot{'s' * (found.slots > 1)} of {found.context:,} tokens"
+    if found.context_limit > found.context:
+        words += f", growing to {found.context_limit:,}"
+    return f"{words}, {found.gpu_layers} layers on GPU" if found.gpu_layers else words
+
+
+def _drawn(device: corral.DeviceMemory, marks: str) -> str:
+    sizes = {
+        "weights": device.weights_bytes,
+        "KV": device.kv_bytes,
+        "compute": device.compute_bytes,
+    }
+    whole, bar, so_far, legend = max(device.free_bytes, device.total_bytes, 1), "", 0, []
+    for mark, (name, size) in zip(marks, sizes.items(), strict=False):
+        so_far += size
+        bar = bar.ljust(round(_WIDTH * so_far / whole), mark)
+        legend.append(f"{mark} {name} {format_bytes(size)}")
+    amount = f"{format_bytes(device.total_bytes)} of {format_bytes(device.free_bytes)} free"
+    return f"{device.name:8} {bar.ljust(_WIDTH, marks[-1])}  {amount}\n{'':8} {'   '.join(legend)}"
