@@ -2,55 +2,55 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
 from corral.cli.output import JsonFlag, print_json, print_table, tell
-from corral.core.errors import EngineError
+from corral.core.errors import EngineError, InvalidRequest
 from corral.core.units import format_bytes
 
+if TYPE_CHECKING:
+    from corral.engine.binaries import Binaries
+
 app = typer.Typer(invoke_without_command=True)
+
+Name = Annotated[str, typer.Argument(help="An engine's name, as `corral engine` shows it.")]
+NameOption = Annotated[str, typer.Option(help="What to call it.")]
 
 
 @app.callback()
 def show(context: typer.Context, json: JsonFlag = False) -> None:
-    """Show the engine, devices and CPU features in use."""
+    """Show the engines, devices and CPU features in use."""
     if context.invoked_subcommand:
         return
-    from dataclasses import asdict
-
     from corral.core.config import Config
-    from corral.engine.engines import Engines
-    from corral.engine.probe import probe_wheel
-    from corral.planner.cores import usable_cores
+    from corral.engine.status import report
 
     config = Config()
-    engines = Engines(config.home, native=config.settings.native)
-    engine = engines.chain()[0]
-    probe = probe_wheel(engine.kernels)
-    if engine.kernels:
-        kernels = "native, built for this CPU"
-    elif not config.settings.native:
-        kernels = "stock (the setting `native` is off)"
-    elif failure := engines.kernels.failure:
-        kernels = f"stock (no native ones: {failure})"
-    else:
-        kernels = "stock (the first run builds native ones, as does `corral engine tune`)"
+    status = report(config.home, native=config.settings.native)
     if json:
-        report = {"engine": engine.name, "version": engine.version, "kernels": kernels}
-        print_json(report | {"threads": usable_cores(), **asdict(probe)})
+        print_json(status)
         return
-    print_table(
-        [
-            ("Engine", f"llama.cpp, from xllamacpp {engine.version}"),
-            ("Kernels", kernels),
-            ("Threads", usable_cores()),
-            *(
-                ("Device", f"{d.name}: {d.description}, {format_bytes(d.total_bytes)}")
-                for d in probe.devices
-            ),
-            ("Features", " ".join(probe.features)),
-        ]
-    )
+    origin = status["program"] or "xllamacpp"
+    rows: list[tuple[str, Any]] = [
+        ("Engine", f"{status['engine']}: llama.cpp, from {origin} {status['version']}"),
+        ("Problem", status["problem"]),
+        ("Fallback", ", ".join(status["chain"][1:])),
+        ("Kernels", status["kernels"]),
+        ("Llguidance", "yes" if status["has_llguidance"] else "no"),
+        ("Threads", status["threads"]),
+    ]
+    for device in status["devices"]:
+        size = format_bytes(device["total_bytes"])
+        rows.append(("Device", f"{device['name']}: {device['description']}, {size}"))
+    rows.append(("Features", " ".join(status["features"])))
+    for binary in status["binaries"]:
+        size = f", {format_bytes(binary['disk_bytes'])}" if binary["disk_bytes"] else ""
+        rows.append(("Binary", f"{binary['name']}: {binary['version']}{size}, {binary['program']}"))
+    rows += [("Disk", format_bytes(status["disk_bytes"])), ("Advice", status["advice"])]
+    print_table([row for row in rows if row[1]])
 
 
 @app.command()
@@ -67,3 +67,65 @@ def tune() -> None:
     except EngineError as error:
         raise EngineError(f"No native kernels: {error.cause}.", error.log) from None
     tell("Native kernels are ready.")
+
+
+@app.command()
+def add(
+    path: Annotated[str, typer.Argument(help="The binary, its folder, or its name on PATH.")],
+    name: NameOption = "custom",
+) -> None:
+    """Test a llama-server binary, and register it."""
+    import os
+    import shutil
+
+    program = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+    if program.is_dir():
+        program /= "llama-server"
+    elif not program.exists():
+        program = Path(shutil.which(path) or program)
+    if not program.is_file():
+        raise InvalidRequest(f"There is no program at {program}.", "path")
+    engine = _binaries().add(name, program.absolute())
+    tell(f"Added llama-server {engine.version}. To serve with it: corral engine use {name}")
+
+
+@app.command()
+def use(name: Name) -> None:
+    """Load models on this engine from now on. `builtin` is the one that comes with Corral."""
+    _binaries().use(name)
+    tell(f"Models will load on {name}.")
+
+
+@app.command()
+def update(
+    image: Annotated[
+        str | None, typer.Argument(help="An OCI image. Default: the last one, or Docker's.")
+    ] = None,
+    name: NameOption = "image",
+    plain_http: Annotated[
+        bool, typer.Option("--plain-http", help="Reach the registry without TLS.")
+    ] = False,
+) -> None:
+    """Install, test and use the llama-server in an OCI image."""
+    from corral.engine import update as images
+    from corral.library.bars import Bars
+
+    binaries = _binaries()
+    with Bars() as bars:
+        is_new = images.update(binaries, name, image, bars, plain_http=plain_http)
+    tell(f"Installed a new {name}." if is_new else f"{name} is up to date.")
+    use(name)
+
+
+@app.command("rm")
+def remove(name: Name) -> None:
+    """Forget an engine. Its files go only if `update` installed them."""
+    _binaries().remove(name)
+    tell(f"Removed {name}.")
+
+
+def _binaries() -> Binaries:
+    from corral.core.home import find_home
+    from corral.engine.binaries import Binaries
+
+    return Binaries(find_home())

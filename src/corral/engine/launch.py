@@ -18,6 +18,7 @@ from corral.planner.plan import Plan
 Flags: TypeAlias = dict[str, object]
 
 _MAX_DEVICES = 128
+_ALL_LAYERS = 9999
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _NGRAM_KEY, _NGRAM_DRAFT = 4, 16
 _DRAFT_TOKENS = 3
@@ -33,6 +34,8 @@ class Files:
     projector: Path | None = None
     adapters: tuple[tuple[Path, float], ...] = ()
     draft: Path | None = None
+    stamps: tuple[tuple[int, ...], ...] = ()
+    """They change whenever the projector or an adapter does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +47,13 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where one worker listens and keeps its files."""
+    """Where one worker listens and keeps its files, and the names of the plan's GPUs."""
 
     host: str
     key: str
     private_folder: Path
     slot_folder: Path
+    gpus: tuple[str, ...] = ()
 
 
 class Option:
@@ -67,13 +71,13 @@ class Option:
 
 def wheel_params(launch: Launch, place: Place) -> dict[str, Any]:
     """As `child.py` takes them."""
-    return {k: v for option in _options(launch, place, ()) for k, v in option.params.items()}
+    return {k: v for option in _options(launch, place) for k, v in option.params.items()}
 
 
-def binary_command(engine: Engine, launch: Launch, place: Place, gpus: Sequence[str]) -> list[str]:
+def binary_command(engine: Engine, launch: Launch, place: Place) -> list[str]:
     """The command line. Writes the files that it names into the private folder."""
     command = [str(engine.program)]
-    for option in _options(launch, place, gpus):
+    for option in _options(launch, place):
         flags = next((s for s in option.spellings if s.keys() <= engine.flags), None)
         if flags is None:
             lacking = ", ".join(sorted(option.spellings[0].keys() - engine.flags))
@@ -94,14 +98,14 @@ def binary_command(engine: Engine, launch: Launch, place: Place, gpus: Sequence[
     return command
 
 
-def _options(launch: Launch, place: Place, gpus: Sequence[str]) -> Iterator[Option]:
+def _options(launch: Launch, place: Place) -> Iterator[Option]:
     yield from _serving(launch.plan, place)
     yield from _files(launch.files, place.private_folder)
     yield from _memory(launch.plan, launch.settings)
-    yield from _placement(launch.plan, gpus)
+    yield from _placement(launch.plan, place.gpus)
     yield from _rope(launch.settings)
     if launch.plan.speculates:
-        yield _speculation(launch)
+        yield _speculation(launch, place.gpus)
 
 
 def _serving(plan: Plan, place: Place) -> Iterator[Option]:
@@ -192,24 +196,21 @@ def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
     layers, alone = plan.gpu_layers, _enum("llama_split_mode", "none")
     yield Option("gpu_layers", {"n_gpu_layers": layers}, {"--gpu-layers": layers})
     if not layers:
-        # Even with no layers, the engine would give a GPU large batches and the projector. The
-        # wheel cannot list devices, but a main GPU of -1 leaves it none.
-        yield Option(None, {"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
         yield Option(None, {"mmproj_use_gpu": False}, {"--no-mmproj-offload": None}, {})
+        # Even with no layers, the engine would give a GPU large batches. The wheel takes no list
+        # of devices, but a main GPU of -1 leaves it none.
+        yield Option(None, {"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
         return
     yield Option(None, {}, {"--device": ",".join(gpus) or "none"})
     shares = list(plan.tensor_split)
-    used = [at for at, share in enumerate(shares) if share]
-    if len(used) > 1:
+    if sum(map(bool, shares)) > 1:
         padded = shares + [0.0] * (_MAX_DEVICES - len(shares))
         flags: Flags = {"--tensor-split": ",".join(map(str, shares))}
         yield Option("tensor_split", {"tensor_split": padded}, flags)
-        main = plan.main_gpu or 0
     else:
         # Otherwise the engine opens every GPU, which costs memory on each.
         yield Option("main_gpu", {"split_mode": alone}, {"--split-mode": "none"})
-        main = used[0] if used else plan.main_gpu or 0
-    yield Option("main_gpu", {"main_gpu": main}, {"--main-gpu": main})
+    yield Option("main_gpu", {"main_gpu": plan.main_gpu}, {"--main-gpu": plan.main_gpu})
     if count := plan.cpu_expert_layers:
         overrides = ",".join(rf"blk\.{layer}{_EXPERTS}=CPU" for layer in range(count))
         yield Option(None, {"tensor_buft_overrides": overrides}, {"--n-cpu-moe": count})
@@ -228,12 +229,14 @@ def _rope(settings: LoadSettings) -> Iterator[Option]:
         )
 
 
-def _speculation(launch: Launch) -> Option:
+def _speculation(launch: Launch, gpus: Sequence[str]) -> Option:
     if draft := launch.files.draft:
-        layers = 999 if launch.plan.gpu_layers else 0
-        flags: Flags = {"--model-draft": draft, "--gpu-layers-draft": layers}
-        if not layers:
-            flags["--device-draft"] = "none"
+        layers = _ALL_LAYERS if launch.plan.gpu_layers else 0
+        flags: Flags = {
+            "--model-draft": draft,
+            "--gpu-layers-draft": layers,
+            "--device-draft": ",".join(gpus) or "none",
+        }
         params = {
             "speculative.types": [_enum("common_speculative_type", "draft_simple")],
             "speculative.draft.mparams.path": str(draft),

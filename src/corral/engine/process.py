@@ -121,7 +121,10 @@ class Process:
         host = (
             "127.0.0.1" if sys.platform == "win32" else str(self._folders[0].path / "engine.sock")
         )
-        place = Place(host, secrets.token_urlsafe(32), self._folders[0].path, self.slot_folder)
+        on_gpus = engine.program and launch.plan.gpu_layers
+        gpus = tuple(gpu.name for gpu in await asyncio.to_thread(engine.gpus)) if on_gpus else ()
+        key = secrets.token_urlsafe(32)
+        place = Place(host, key, self._folders[0].path, self.slot_folder, gpus)
         watchdog = asyncio.create_task(self._kill_if_stalled())
         try:
             load = self._load_binary if engine.program else self._load_wheel
@@ -146,9 +149,7 @@ class Process:
 
     async def _load_binary(self, engine: Engine, launch: Launch, place: Place) -> bool:
         assert self._child.stdin
-        gpus = await asyncio.to_thread(engine.gpus) if launch.plan.gpu_layers else ()
-        command = binary_command(engine, launch, place, [gpu.name for gpu in gpus])
-        self._child.stdin.write(order(None, command=command))
+        self._child.stdin.write(order(None, command=binary_command(engine, launch, place)))
         self.wire = Wire(place.host, place.key)
         pause = 0.01
         while self.alive:

@@ -1,0 +1,72 @@
+"""What `corral engine` reports."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from corral.core.errors import EngineError
+from corral.engine.binaries import program_of
+from corral.engine.engines import Engines
+from corral.engine.probe import Probe, list_devices, probe_wheel
+from corral.engine.vendors import advise, find_vendors
+from corral.planner.cores import usable_cores
+
+
+def report(home: Path, *, native: bool) -> dict[str, Any]:
+    engines = Engines(home, native=native)
+    # A driver may have been installed since the last look.
+    cpu_only, _ = engines.examine_wheel(again=True)
+    chain = engines.chain()
+    first, probe, problem = chain[0], Probe((), (), (), False), None
+    try:
+        if first.program:
+            first = engines.binaries.current(first)
+            probe = Probe(list_devices(program_of(first)), (), (), first.has_llguidance)
+        else:
+            probe = probe_wheel(first.kernels)
+    except EngineError as error:
+        problem = error.cause
+    if any(engine.kernels for engine in chain):
+        kernels = "native, built for this CPU"
+    elif not native:
+        kernels = "stock (the setting `native` is off)"
+    elif not cpu_only:
+        kernels = "stock (the installed wheel is a GPU build)"
+    elif failure := engines.kernels.failure:
+        kernels = f"stock (no native ones: {failure})"
+    else:
+        kernels = "stock (the first run builds native ones, as does `corral engine tune`)"
+    sees_gpu = any(device.kind in ("gpu", "igpu") for device in probe.devices)
+    return {
+        "engine": first.name,
+        "version": first.version,
+        "program": first.program,
+        "problem": problem,
+        "chain": [engine.name for engine in chain],
+        "kernels": kernels,
+        "threads": usable_cores(),
+        **asdict(probe),
+        "binaries": [
+            {
+                "name": binary.name,
+                "version": binary.version,
+                "program": binary.program,
+                "disk_bytes": _disk_bytes(engines.binaries.folder(binary.name)),
+            }
+            for binary in engines.binaries.all()
+        ],
+        "disk_bytes": _disk_bytes(home / "engines"),
+        "advice": None if sees_gpu else advise(find_vendors()),
+    }
+
+
+def _disk_bytes(folder: Path) -> int:
+    total = 0
+    # A build or an update may be removing files.
+    with contextlib.suppress(OSError):
+        for path in folder.rglob("*"):
+            total += 0 if path.is_dir() else path.lstat().st_size
+    return total

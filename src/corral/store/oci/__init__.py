@@ -1,0 +1,1 @@
+"""A client for OCI registries, which hold both engine images and models."""
