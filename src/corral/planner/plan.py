@@ -49,6 +49,8 @@ class Plan:
     main_gpu: int = 0
     cpu_expert_layers: int = 0
     """The experts of this many first layers stay on the CPU."""
+    companions_on_gpu: bool = False
+    """Whether the projector and the draft model go on the first GPU, or on the CPU."""
     mmap: bool = True
     kv_type: str = "f16"
     flash_attention: bool = True
