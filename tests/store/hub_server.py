@@ -1,11 +1,14 @@
 """A Hugging Face Hub on loopback, with the routes that `huggingface_hub` uses to read models."""
 
+import contextlib
 import hashlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 _ROUTES = {
     "tree": r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()",
@@ -43,6 +46,25 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         self._thread.join()
         self.server_close()
+
+
+@contextlib.contextmanager
+def serving_hub(tmp_path, monkeypatch):
+    """A Hub that this process and its children take for the real one, with an empty cache."""
+    server = Hub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_TOKEN", "hf_visitor")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    # The library has read those variables already, on import.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield server
+    server.stop()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -9,25 +9,13 @@ from huggingface_hub import constants
 from corral.core.errors import AccessDenied, DownloadFailed, InvalidModel, ModelNotFound
 from corral.store.store import Store
 from tests.store.checkpoints import write_checkpoint
-from tests.store.hub_server import Hub
+from tests.store.hub_server import serving_hub
 
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    server = Hub()
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_TOKEN", "hf_visitor")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    # The library has read those variables already, on import.
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    yield server
-    server.stop()
+    with serving_hub(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from corral.planner.estimate import (
     KV_TYPES,
     Bytes,
     Size,
-    added,
     estimate,
     projector_bytes,
 )
@@ -100,7 +99,6 @@ class _Search:
             tensor_split=tuple(map(float, split)),
             main_gpu=split.index(max(split)) if split else 0,
             cpu_expert_layers=placement.cpu_expert_layers,
-            companions_on_gpu=placement.companions_on_gpu,
             mmap=placement.mmap,
             kv_type=self.kv_type,
             flash_attention=self.flash_attention,
@@ -116,13 +114,12 @@ class _Search:
         return Size(context, slots, batch, self.kv_type, self.flash_attention, self.speculates)
 
     def placer(self, context: int, slots: int) -> Placer:
-        size, companions = self.size(context, slots), Bytes()
+        size, projector = self.size(context, slots), Bytes()
         if self.parts.projector:
-            companions = projector_bytes(self.parts.projector, self.flash_attention)
-        if self.draft:
-            companions = added(companions, estimate(self.draft, size).total)
+            projector = projector_bytes(self.parts.projector, self.flash_attention)
+        draft = estimate(self.draft, size).total if self.draft else Bytes()
         cost = estimate(self.shape, size)
-        return Placer(self.shape, cost, companions, self.settings, self.machine)
+        return Placer(self.shape, cost, projector, draft, self.settings, self.machine)
 
     def largest_context(self, least: int, most: int, slots: int) -> int:
         """The largest that fits within those bounds, or 0."""

@@ -24,33 +24,35 @@ class Placement:
     split: tuple[int, ...]
     """Layers on each GPU. The CPU has the first ones, and the output counts as the last."""
     cpu_expert_layers: int
-    companions_on_gpu: bool
     mmap: bool
     devices: tuple[DeviceMemory, ...]
     fits: bool
 
     @property
-    def merit(self) -> tuple[int, int, bool]:
-        return sum(self.split), -self.cpu_expert_layers, self.companions_on_gpu
+    def merit(self) -> tuple[int, int]:
+        return sum(self.split), -self.cpu_expert_layers
 
 
 class Placer:
-    """`companions` is what the projector and the draft model take."""
+    """Once any layer is on a GPU, the engine puts the projector on the first GPU and spreads the
+    draft model like the main one. Each GPU in use keeps room for all of the draft."""
 
     def __init__(
         self,
         shape: Shape,
         estimate: Estimate,
-        companions: Bytes,
+        projector: Bytes,
+        draft: Bytes,
         settings: LoadSettings,
         machine: Machine,
     ) -> None:
-        self._shape, self._estimate, self._companions = shape, estimate, companions
+        self._shape, self._estimate = shape, estimate
+        self._projector, self._draft = projector, draft
         self._settings, self._machine = settings, machine
         self._count = len(shape.layers) + 1
         asked = self._count if settings.gpu_layers is None else settings.gpu_layers
         self._wanted = min(asked, self._count) if machine.gpus else 0
-        self._overhead = Bytes(compute=estimate.scratch_bytes + DRIVER_BYTES)
+        self._overhead = added(draft, Bytes(compute=estimate.scratch_bytes + DRIVER_BYTES))
 
     def best(self) -> Placement:
         """The fastest placement that fits. Where none does, the one that says most about why."""
@@ -62,14 +64,12 @@ class Placer:
         return tried[0]
 
     def is_ideal(self, placement: Placement) -> bool:
-        return placement.merit == (self._wanted, 0, bool(self._wanted and any(self._companions)))
+        return placement.merit == (self._wanted, 0)
 
     def _candidates(self) -> Iterator[Placement]:
         """From the fastest to the slowest."""
         wanted, fixed = self._wanted, self._settings.gpu_layers is not None
         if wanted:
-            if any(self._companions) and sum(split := self._split(wanted, 0, True)) == wanted:
-                yield self._cost(split, 0, True)
             # Each token reads few experts, so they lose least by staying on the CPU.
             steps = range(self._count if any(x.experts_bytes for x in self._shape.layers) else 1)
             moved = bisect_left(steps, True, key=lambda n: sum(self._split(wanted, n)) == wanted)
@@ -81,10 +81,10 @@ class Placer:
             yield self._cost(self._split(wanted, 0), 0)
         yield self._cost((0,) * len(self._machine.gpus), 0)
 
-    def _split(self, wanted: int, moved: int, companions: bool = False) -> tuple[int, ...]:
+    def _split(self, wanted: int, moved: int) -> tuple[int, ...]:
         """As many of the last `wanted` layers as the GPUs hold."""
         rooms = [usable(gpu.free_bytes) - sum(self._overhead) for gpu in self._machine.gpus]
-        rooms[0] -= sum(self._companions) * companions
+        rooms[0] -= sum(self._projector)
         if self._settings.main_gpu is not None:
             rooms = [room if i == self._settings.main_gpu else -1 for i, room in enumerate(rooms)]
         # What the last n layers take, for each n.
@@ -128,7 +128,7 @@ class Placer:
             added(self._estimate.output, Bytes(self._shape.tied_bytes)),
         ]
 
-    def _cost(self, split: tuple[int, ...], moved: int, companions: bool = False) -> Placement:
+    def _cost(self, split: tuple[int, ...], moved: int) -> Placement:
         estimate, machine, on_gpu = self._estimate, self._machine, self._on_gpu(moved)
         first = self._count - sum(split)
         experts = sum(layer.experts_bytes for layer in self._shape.layers[first:moved])
@@ -139,12 +139,13 @@ class Placer:
             mmap = defaults.MMAP and not repacked
         scratch = estimate.scratch_bytes if first or moved else estimate.staging_bytes
         ram = added(estimate.host, on_cpu, Bytes(repacked * mmap, compute=scratch))
-        if not companions:
-            ram = added(ram, self._companions)
+        if not any(split):
+            ram = added(ram, self._projector, self._draft)
         gpus, fits = [], True
         for index, (gpu, count) in enumerate(zip(machine.gpus, split, strict=True)):
-            held = on_gpu[first : first + count] + [self._companions] * (companions and not index)
-            cost = added(self._overhead, *held) if held else Bytes()
+            cost = added(self._overhead, *on_gpu[first : first + count]) if count else Bytes()
+            if not index and any(split) and any(self._projector):
+                cost = added(cost, self._projector, Bytes(compute=0 if count else DRIVER_BYTES))
             first += count
             fits &= sum(cost) <= usable(gpu.free_bytes)
             if gpu.unified:
@@ -152,7 +153,7 @@ class Placer:
             gpus.append(DeviceMemory(gpu.name, gpu.free_bytes, *cost))
         fits &= sum(ram) <= usable(machine.ram_bytes)
         devices = (DeviceMemory("RAM", machine.ram_bytes, *ram), *gpus)
-        return Placement(split, moved, companions, mmap, devices, fits)
+        return Placement(split, moved, mmap, devices, fits)
 
 
 def _holds(counts: Sequence[int], rooms: Sequence[int], tail: Sequence[int]) -> bool:

@@ -43,14 +43,13 @@ class Plan:
     threads: int
     speculates: bool = False
     gpu_layers: int = 0
-    """As llama.cpp counts them: from the last one back, with the output as one more."""
+    """As llama.cpp counts them: from the last one back, with the output as one more. The projector
+    and the draft model go on a GPU whenever any layer does."""
     tensor_split: tuple[float, ...] = ()
     """How many of those each GPU holds. Empty where none holds any."""
     main_gpu: int = 0
     cpu_expert_layers: int = 0
     """The experts of this many first layers stay on the CPU."""
-    companions_on_gpu: bool = False
-    """Whether the projector and the draft model go on the first GPU, or on the CPU."""
     mmap: bool = True
     kv_type: str = "f16"
     flash_attention: bool = True
