@@ -103,7 +103,7 @@ def _options(launch: Launch, place: Place) -> Iterator[Option]:
     yield from _files(launch.files, place.private_folder)
     yield from _memory(launch.plan, launch.settings)
     yield from _placement(launch.plan, place.gpus)
-    yield from _rope(launch.settings)
+    yield from _rope(launch.settings, launch.files.header)
     if launch.plan.speculates:
         yield _speculation(launch, place.gpus)
 
@@ -216,17 +216,19 @@ def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
         yield Option(None, {"tensor_buft_overrides": overrides}, {"--n-cpu-moe": count})
 
 
-def _rope(settings: LoadSettings) -> Iterator[Option]:
+def _rope(settings: LoadSettings, header: Header) -> Iterator[Option]:
     if base := settings.rope_base:
         yield Option("rope_base", {"rope_freq_base": base}, {"--rope-freq-base": base})
     if scale := settings.rope_scale:
         # Only with YaRN does the engine let a slot grow past the trained length.
         yarn = _enum("llama_rope_scaling_type", "yarn")
-        yield Option(
-            "rope_scale",
-            {"rope_scaling_type": yarn, "rope_freq_scale": 1 / scale},
-            {"--rope-scaling": "yarn", "--rope-scale": scale},
-        )
+        trained = header.get("rope.scaling.original_context_length") or header.get("context_length")
+        flags: Flags = {"--rope-scaling": "yarn", "--rope-scale": scale}
+        if trained:
+            # Older releases must be told the new length.
+            length = f"{header.architecture}.context_length=int:{int(trained * scale)}"
+            flags |= {"--yarn-orig-ctx": trained, "--override-kv": length}
+        yield Option("rope_scale", {"rope_scaling_type": yarn, "rope_freq_scale": 1 / scale}, flags)
 
 
 def _speculation(launch: Launch, gpus: Sequence[str]) -> Option:

@@ -129,7 +129,7 @@ class Process:
         try:
             load = self._load_binary if engine.program else self._load_wheel
             if not await load(engine, launch, place):
-                raise await self._load_failure()
+                raise await self._load_failure(engine)
             await self._check_stretch(launch)
         except (OSError, Refused) as error:
             raise EngineError(f"The model failed to load: {error}.", self.tail) from error
@@ -164,13 +164,16 @@ class Process:
         await stalled(self.pid, _STALL_SECONDS)
         self.kill(f"The engine neither computed nor read anything for {_STALL_SECONDS:g} seconds.")
 
-    async def _load_failure(self) -> EngineError:
+    async def _load_failure(self, engine: Engine) -> EngineError:
         failure = await self.failure()
         if self._killed_for:
             return EngineError(f"The model failed to load: {failure.cause}", failure.log)
         # A warning may tell of an allocation that the engine then managed without.
         lines = (line for line in self._lines if not line.startswith("W "))
         short = self._child.returncode == -9 or any(map(_NO_MEMORY.search, lines))
+        # Some releases crash when they cannot make a context, before their log is written.
+        crashed = engine.program is not None and self._child.returncode == -signal.SIGSEGV
+        short |= crashed and self._first_error() is None
         cause = self._first_error() or failure.cause
         kind = OutOfMemory if short else EngineError
         return kind(f"The model failed to load: {cause}", failure.log)

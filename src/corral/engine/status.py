@@ -37,6 +37,8 @@ def report(home: Path, *, native: bool) -> dict[str, Any]:
         kernels = "stock (the installed wheel is a GPU build)"
     elif failure := engines.kernels.failure:
         kernels = f"stock (no native ones: {failure})"
+    elif first.program:
+        kernels = "stock for the fallback (`corral engine tune` builds native ones)"
     else:
         kernels = "stock (the first run builds native ones, as does `corral engine tune`)"
     sees_gpu = any(device.kind in ("gpu", "igpu") for device in probe.devices)
