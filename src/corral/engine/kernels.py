@@ -6,9 +6,11 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -27,8 +29,13 @@ from corral.engine import source
 from corral.engine.probe import describe_exit, probe_wheel
 from corral.planner.cores import read, usable_cores
 
+log = logging.getLogger("corral")
+
 _LABEL = "Building kernels for this CPU"
 _LIBRARY = "libggml-cpu.so"
+_Q8_LIBRARY = "libcorral-q8.so"
+_Q8_SOURCE = Path(__file__).with_name("q8.c")
+_C_COMPILERS = ("cc", "gcc", "clang")
 _RETRY_DOWNLOAD_SECONDS = 24 * 3600
 _UNWANTED = ("TESTS", "EXAMPLES", "TOOLS", "COMMON", "SERVER", "APP")
 _CMAKE_FLAGS = [
@@ -45,12 +52,13 @@ class Kernels:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{_cpu_key()}"
+        q8_key = hashlib.sha256(_Q8_SOURCE.read_bytes()).hexdigest()[:8]
+        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{_cpu_key()}-{q8_key}"
         self._verdict = self.folder / "failed.json"
 
     @property
     def library(self) -> Path | None:
-        library = self.folder / "lib" / _LIBRARY
+        library = _entry(self.folder / "lib")
         usable = library.exists() and not self._verdict.exists() and _wheel_is_pinned()
         return library if usable else None
 
@@ -92,20 +100,32 @@ class Kernels:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
         try:
-            built = compile_target(source.fetch_source(work, progress), work / "build", progress)
+            tree = source.fetch_source(work, progress)
+            built = compile_target(tree, work / "build", progress)
             self._test(built / _LIBRARY)
+            self._add_q8(tree, built)
             shutil.rmtree(self.folder / "lib", ignore_errors=True)
             built.rename(self.folder / "lib")
             self._verdict.unlink(missing_ok=True)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
+    def _add_q8(self, tree: Path, built: Path) -> None:
+        """Our Q8_0 products only add speed, so the other kernels are kept if these fail."""
+        try:
+            _compile_q8(tree, built)
+            self._test(built / _Q8_LIBRARY)
+        except EngineError as error:
+            (built / _Q8_LIBRARY).unlink(missing_ok=True)
+            log.warning("The native kernels lack the faster Q8_0 products: %s.", error.cause)
+            log.debug("%s", error.log)
+
     def _check_platform(self) -> None:
         if sys.platform != "linux":
             raise EngineError("they can be loaded only on Linux")
         if not _wheel_is_pinned():
             raise EngineError(f"they are made for xllamacpp {source.VERSION}")
-        for variable, names in (("CC", ("cc", "gcc", "clang")), ("CXX", ("c++", "g++", "clang++"))):
+        for variable, names in (("CC", _C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
             chosen = os.environ.get(variable, "").split()[:1]
             if not any(map(shutil.which, chosen or names)):
                 raise EngineError("there is no C and C++ compiler")
@@ -143,6 +163,21 @@ def compile_target(
     jobs = str(min(usable_cores(), 16))
     _run([program, "--build", str(build), "-t", target, "-j", jobs], "the build failed", report)
     return build / "bin"
+
+
+def _compile_q8(tree: Path, built: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, _C_COMPILERS))]
+    headers = [f"-I{tree / 'ggml' / folder}" for folder in ("include", "src", "src/ggml-cpu")]
+    flags = ["-O2", "-march=native", "-shared", "-fPIC", *headers]
+    # A library's symbols come before those of what it links to, so one load puts ours first.
+    links = [f"-L{built}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lggml-cpu", "-ldl"]
+    output = ["-o", str(built / _Q8_LIBRARY)]
+    _run([*compiler, *flags, str(_Q8_SOURCE), *links, *output], "they did not compile")
+
+
+def _entry(folder: Path) -> Path:
+    """The library to load, which brings in the others."""
+    return folder / (_Q8_LIBRARY if (folder / _Q8_LIBRARY).exists() else _LIBRARY)
 
 
 def _run(command: list[str], failure: str, on_line: Callable[[str], None] | None = None) -> None:

@@ -48,8 +48,8 @@ class _Ggml:
 def main(path: str) -> None:
     ggml, rng = _Ggml(path), random.Random(0)
     weights = [rng.uniform(-1, 1) for _ in range(_WIDTH * _ROWS)]
-    # One input takes the kernels of decoding, and several those of prefill.
-    for count in (1, 8):
+    # One input takes the kernels of decoding. Eleven take those of prefill, with a partial tile.
+    for count in (1, 11):
         inputs = [rng.uniform(-1, 1) for _ in range(_WIDTH * count)]
         expected = [
             sum(weights[row * _WIDTH + i] * inputs[column * _WIDTH + i] for i in range(_WIDTH))

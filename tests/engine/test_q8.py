@@ -1,0 +1,125 @@
+import ctypes
+import os
+import subprocess
+import sys
+from ctypes import c_bool, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from corral.core.progress import silent
+from corral.engine import kernels, source
+from corral.engine.kernels import Kernels
+from corral.engine.probe import CHILD_COMMAND, order
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="native kernels need Linux")
+F32, Q8_0 = 0, 8
+BLOCK = np.dtype([("scale", "<f2"), ("values", "i1", 32)])
+UNTOUCHED = 12345
+
+
+@pytest.fixture(scope="module")
+def library(home):
+    if "avx512_vnni" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("needs AVX-512 VNNI")
+    return Kernels(home).library
+
+
+@pytest.fixture(scope="module")
+def sgemm(library):
+    function = ctypes.CDLL(library).llamafile_sgemm
+    function.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p, c_int64] * 3, *[c_int] * 3]
+    function.restype = c_bool
+    return function
+
+
+def random_blocks(rng, count, depth, padding=0):
+    blocks = np.empty((count, depth + padding), BLOCK)
+    blocks["scale"] = rng.uniform(-1, 1, blocks.shape) * 10.0 ** rng.integers(-7, 3, blocks.shape)
+    blocks["values"] = rng.integers(-128, 128, (*blocks.shape, 32))
+    blocks["values"][rng.random(blocks.shape) < 0.1] = -128
+    blocks["values"][rng.random(blocks.shape) < 0.1] = 127
+    return blocks[:, :depth]
+
+
+def decoded(blocks):
+    return (blocks["scale"].astype(float)[..., None] * blocks["values"]).reshape(len(blocks), -1)
+
+
+def multiply(sgemm, weights, inputs, threads=1):
+    """Plays each thread in turn, and checks that every output is written by exactly one."""
+    (rows, depth), columns = weights.shape, len(inputs)
+    shares = np.full((threads, columns + 1, rows + 3), UNTOUCHED, np.float32)
+    for thread, share in enumerate(shares):
+        params = (c_int * 16)(thread, threads)
+        matrices = [
+            x for m in (weights, inputs, share) for x in (m.ctypes.data, m.strides[0] // m.itemsize)
+        ]
+        assert sgemm(params, rows, columns, depth, *matrices, Q8_0, Q8_0, F32)
+    written = shares != UNTOUCHED
+    assert (written.sum(axis=0)[:columns, :rows] == 1).all()
+    assert written.sum() == columns * rows
+    return shares.sum(axis=0, where=written)[:columns, :rows]
+
+
+@given(
+    rows=st.integers(1, 100),
+    columns=st.integers(2, 19) | st.integers(126, 133),
+    depth=st.integers(1, 5) | st.integers(63, 66),
+    padding=st.integers(0, 2),
+    threads=st.integers(2, 9),
+)
+@example(rows=97, columns=259, depth=131, padding=1, threads=5)
+def test_products_match_the_reference(sgemm, rows, columns, depth, padding, threads):
+    rng = np.random.default_rng([rows, columns, depth])
+    weights = random_blocks(rng, rows, depth, padding)
+    inputs = random_blocks(rng, columns, depth, 2 * padding)
+    product = multiply(sgemm, weights, inputs)
+
+    left, right = decoded(inputs), decoded(weights).T
+    rounding = depth * np.finfo(np.float32).eps * (abs(left) @ abs(right))
+    assert (abs(product - left @ right) <= rounding).all()
+    assert np.array_equal(multiply(sgemm, weights, inputs, threads), product)
+    assert np.array_equal(multiply(sgemm, weights, inputs[-2:]), product[-2:])
+
+
+def test_a_single_column_is_left_to_ggml(sgemm):
+    block, output = np.zeros(1, BLOCK), np.zeros(1, np.float32)
+    matrices = [x for m in (block, block, output) for x in (m.ctypes.data, 1)]
+    assert not sgemm((c_int * 16)(0, 1), 1, 1, 1, *matrices, Q8_0, Q8_0, F32)
+
+
+def test_the_engine_calls_our_products(library):
+    tracing = os.environ | {"LD_DEBUG": "bindings"}
+    child = subprocess.run(
+        CHILD_COMMAND, input=order(library), env=tracing, capture_output=True, check=True
+    )
+    bindings = [line for line in child.stderr.splitlines() if b"llamafile_sgemm" in line]
+    assert any(b"libcorral-q8" in line.partition(b"libggml-cpu")[2] for line in bindings)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("#error", "did not compile"), ("_Bool llamafile_sgemm(void) { return 1; }", "self-test")],
+)
+def test_the_other_kernels_outlive_a_failure(home, tmp_path, monkeypatch, caplog, code, cause):
+    working = Kernels(home)
+
+    def finished_build(tree, build, progress):
+        build.mkdir()
+        for file in working.library.parent.glob("libggml*"):
+            (build / file.name).symlink_to(file)
+        return build
+
+    (tmp_path / "q8.c").write_text(code)
+    monkeypatch.setattr(kernels, "_Q8_SOURCE", tmp_path / "q8.c")
+    monkeypatch.setattr(source, "fetch_source", lambda into, progress: into)
+    monkeypatch.setattr(kernels, "compile_target", finished_build)
+    built = Kernels(tmp_path)
+    built.build(silent)
+    assert built.library.name == "libggml-cpu.so"
+    assert cause in caplog.text
+    assert built.folder.name != working.folder.name
