@@ -64,21 +64,17 @@ def test_auto_may_just_answer(model):
     assert not reply.tool_calls
 
 
-def test_auto_without_native_tools_binds_a_call_once_it_opens(smol):
+def test_auto_calls_when_the_model_chooses_to(model):
     example = [
         {"role": "user", "content": "What is the weather in Rome?"},
         {"role": "assistant", "tool_calls": [corral.ToolCall("a", "weather", '{"city": "Rome"}')]},
         {"role": "user", "content": ASK},
     ]
-    reply = smol.chat(example, tools=[weather], parallel_tool_calls=False, **GREEDY)
+    reply = model.chat(
+        example, tools=[weather], parallel_tool_calls=False, reasoning=False, **GREEDY
+    )
     assert (reply.text, reply.finish_reason) == ("", "tool_calls")
     assert reply.tool_calls[0].arguments == {"city": "Paris"}
-
-
-def test_auto_with_native_tools_goes_through_the_engines_parser(thinker):
-    reply = thinker.chat("Say hi.", tools=[weather], reasoning=False, **GREEDY)
-    assert [call.name for call in reply.tool_calls] == ["weather"]
-    assert (reply.text, reply.finish_reason) == ("", "tool_calls")
 
 
 def test_garbled_markup_is_an_error_unless_the_call_is_forced(thinker):

@@ -13,7 +13,8 @@ import pytest
 import corral
 from corral.engine.engines import Engines
 from corral.engine.process import OutOfMemory
-from tests.helpers import ENDLESS, corral_cli, is_gone, wait_until, worker_of, workers
+from corral.planner import defaults
+from tests.helpers import ENDLESS, SMOL, corral_cli, is_gone, wait_until, worker_of, workers
 from tests.tiny import tiny_model
 
 SHORT = {"max_tokens": 4, "ignore_eos": True}
@@ -99,7 +100,7 @@ def test_a_model_loads_once_however_many_ask(own_home, paths):
 
 def test_the_least_recently_used_goes_when_memory_is_short(load, paths, monkeypatch):
     size = corral.fit(paths[0], slots=1, ctx=512).ram_bytes
-    monkeypatch.setenv("CORRAL_MEMORY_LIMIT", str(int(size * 2.9)))
+    monkeypatch.setenv("CORRAL_MEMORY_LIMIT", str(int(size * 2.5) + defaults.MARGIN_BYTES))
     first, _ = load(0, slots=1, ctx=512), load(1, slots=1, ctx=512)
     first.complete("a", **SHORT)
     third = load(2, slots=1, ctx=512)
@@ -165,7 +166,7 @@ def test_repeated_crashes_back_off_until_a_reply_gets_through(load):
     assert crash() == 1
 
 
-def test_a_load_that_runs_out_of_memory_is_planned_again_smaller(load, monkeypatch, caplog):
+def test_a_load_that_runs_out_of_memory_is_planned_again_smaller(own_home, monkeypatch, caplog):
     start, tried = Engines.start, []
 
     async def short_of_memory(self, engine, launch):
@@ -175,8 +176,8 @@ def test_a_load_that_runs_out_of_memory_is_planned_again_smaller(load, monkeypat
         return await start(self, engine, launch)
 
     monkeypatch.setattr(Engines, "start", short_of_memory)
-    with caplog.at_level(logging.WARNING):
-        assert load(kv_type="f32").complete("a", **SHORT).usage.completion_tokens == 4
+    with caplog.at_level(logging.WARNING), corral.load(SMOL) as model:
+        assert model.complete("a", **SHORT).usage.completion_tokens == 4
     assert tried[1] < tried[0]
     assert "smaller plan" in caplog.text
 

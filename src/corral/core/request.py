@@ -110,3 +110,4 @@ class Request:
     prompt_logprobs: int | None = None
     adapters: Mapping[str, float] | None = None
     cache: bool = True
+    repeatable: bool = False

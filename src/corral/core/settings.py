@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from corral.core.sampling import Integer, Number, Sampling
+from corral.core.units import GIB
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h|d)"
@@ -143,5 +144,6 @@ class Settings(BaseModel):
     memory_limit: Size | None = None
     max_models: Integer | None = Field(default=None, ge=1)
     max_queue: Integer = Field(default=512, ge=1)
+    cache_size: Size = 10 * GIB
     fetch_images: bool = False
     image_folder: Path | None = None

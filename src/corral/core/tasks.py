@@ -51,6 +51,15 @@ async def watched(work: Callable[[Progress], T], progress: Progress) -> T:
         raise
 
 
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but it also works as the interpreter exits and threads cannot."""
+    try:
+        outcome = asyncio.get_running_loop().run_in_executor(None, work)
+    except RuntimeError:
+        return work()
+    return await outcome
+
+
 async def run_all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Their results, in order. The first failure cancels the rest, and is raised as itself."""
     if len(works) == 1:

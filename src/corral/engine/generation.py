@@ -66,6 +66,7 @@ class Generation:
     # The totals. `ids` lacks all but the last token of a split character.
     cached_tokens: int = 0
     read_tokens: int = 0
+    read_seconds: float = 0.0
     generated_tokens: int = 0
     ids: list[int] = field(default_factory=list)
     ended: Literal["eos", "limit"] | None = None
@@ -77,13 +78,15 @@ Listener = Callable[[Generation], bool]
 async def generate(
     place: Place, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
 ) -> None:
-    read = _read_chat if prompt.chat else _read_completion
+    parse = _read_chat if prompt.chat else _read_completion
 
     def on_event(event: dict[str, Any]) -> bool:
         if progress := event.get("prompt_progress"):
             state.cached_tokens, state.read_tokens = progress["cache"], progress["processed"]
+            state.read_seconds = progress["time_ms"] / 1000
             return True
-        return listener(state) if read(event, state) else True
+        state.read_tokens = len(prompt.tokens)
+        return listener(state) if parse(event, state) else True
 
     body = place.fields | _fields(controls)
     if prompt.chat:
@@ -103,6 +106,12 @@ async def generate(
         wanted = ["stop", "stop_type", "tokens_predicted"]
         body |= {"prompt": prompt.field, "response_fields": wanted}
         await place.worker.call("/completion", body, on_event)
+
+
+async def read(place: Place, tokens: list[int], state: Generation, *, reuse: bool) -> None:
+    """Leave exactly `tokens` in the slot, and write nothing."""
+    controls = Controls(Sampling(temperature=0), 0, reuse)
+    await generate(place, Prompt(tokens), controls, state, lambda _: True)
 
 
 def _read_completion(event: dict[str, Any], state: Generation) -> bool:

@@ -22,6 +22,10 @@ async def save(worker: Worker, slot: int) -> Path:
     return path
 
 
+async def restore(worker: Worker, slot: int, path: Path) -> None:
+    await worker.call(f"/slots/{slot}?action=restore", {"filename": path.name})
+
+
 def read_tokens(path: Path) -> list[int]:
     """The tokens whose state a file holds. An image's are all -1."""
     with path.open("rb") as file:

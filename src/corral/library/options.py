@@ -84,6 +84,7 @@ class _ReplyOptions(SamplingOptions, total=False):
     prompt_logprobs: bool | int | None
     adapters: Mapping[str, float] | None
     cache: bool | None
+    repeatable: bool | None
 
 
 class CompleteOptions(_ReplyOptions, total=False):
@@ -170,6 +171,7 @@ def _request(prompt: Chat | Completion, given: dict[str, Any]) -> Request:
         _alternatives(given.get("prompt_logprobs")),
         given.get("adapters"),
         given.get("cache", True),
+        given.get("repeatable", False),
     )
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from corral.core.errors import PromptTooLong
-from corral.engine import odds
 from corral.engine.generation import Controls, Generation, Listener
 from corral.engine.prompts import Prompt, Prompter
 from corral.runtime.draft import Draft
@@ -118,9 +117,7 @@ class Legs:
                 raise OutOfTokens from None
             raise
         if not self.begun and request.prompt_logprobs is not None:
-            async for token in odds.score(
-                self.seat.place, [], prompt.tokens, request.prompt_logprobs
-            ):
+            async for token in self.seat.score(prompt, request.prompt_logprobs):
                 self.draft.add_prompt_tokens((token,))
         sampling = request.sampling
         if sampling.seed is not None and self.index:
@@ -151,6 +148,6 @@ class Legs:
             await self.seat.run(prompt, controls, state, listen)
         finally:
             if not self.begun:
-                self.draft.cached_tokens = state.cached_tokens
+                self.draft.cached_tokens = max(len(prompt.tokens) - self.seat.read_tokens, 0)
             self.draft.generated_tokens += state.generated_tokens
             self.begun = True

@@ -20,6 +20,7 @@ from corral.planner.machine import Machine
 from corral.planner.plan import Needs, Plan
 from corral.runtime.eviction import held_on, make_room
 from corral.runtime.pool import Pool
+from corral.runtime.prefix_cache import PrefixCache
 from corral.runtime.resident import Resident
 from corral.runtime.spec import Spec
 
@@ -30,9 +31,10 @@ _SMALLER = 0.75
 
 
 class Loader:
-    def __init__(self, settings: Settings, engines: Engines) -> None:
+    def __init__(self, settings: Settings, engines: Engines, cache: PrefixCache) -> None:
         self._settings = settings
         self._engines = engines
+        self._cache = cache
         self.tuning: asyncio.Task[None] | None = None
 
     async def __call__(self, pool: Pool, spec: Spec, needs: Needs) -> Resident:
@@ -55,7 +57,7 @@ class Loader:
             for failed, failure in failures:
                 if not isinstance(failure, OutOfMemory):
                     self._engines.blame(failed, failure)
-            return Resident(spec, needs, worker, self._settings.stall_timeout)
+            return Resident(spec, needs, worker, self._cache, self._settings.stall_timeout)
         raise failures[0][1]
 
     async def _start(

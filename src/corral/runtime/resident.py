@@ -14,26 +14,37 @@ from corral.engine.worker import Worker
 from corral.planner.plan import Needs
 from corral.runtime import roster
 from corral.runtime.eviction import Tenant
+from corral.runtime.prefix_cache import PrefixCache
+from corral.runtime.reuse import Reuse
 from corral.runtime.slots import Slots
+from corral.runtime.snapshots import Snapshots
 from corral.runtime.spec import Spec
 from corral.runtime.watchdog import Watchdog
 
 _TICK_SECONDS = 0.25
+# A save stalls the engine, so slots are saved once nobody has asked for this long.
+_QUIET_SECONDS = 1
 
 
 class Resident:
-    def __init__(self, spec: Spec, needs: Needs, worker: Worker, stall_seconds: float) -> None:
+    def __init__(
+        self, spec: Spec, needs: Needs, worker: Worker, cache: PrefixCache, stall_seconds: float
+    ) -> None:
         self.spec = spec
         self.needs = needs
         self.worker = worker
         self.prompter = Prompter(worker)
         self.slots = Slots(worker.plan.slots)
+        self.snapshots = Snapshots(spec, worker, cache)
+        self.reuse = Reuse(worker, self.slots, self.snapshots, self._arriving)
+        self._upkeep: asyncio.Task[None] | None = None
         self.batch_turn = asyncio.Semaphore(2)
         self.watchdog = Watchdog(stall_seconds)
         self.leases = 0
         self.last_used = time.monotonic()
         self.expires_at: float | None = None
         self.retiring = False
+        self._saved_until = self.last_used
         self._published: roster.Status | None = None
 
     def serves(self, spec: Spec, needs: Needs) -> bool:
@@ -92,8 +103,12 @@ class Resident:
             expired = self.expires_at is not None and time.time() >= self.expires_at
             if expired or roster.is_asked_to_stop(process.slot_folder):
                 self.retiring = True
-            if self.retiring and not self.leases:
-                await self.stop()
+            if not self.leases and (self._upkeep is None or self._upkeep.done()):
+                if self.retiring:
+                    self._upkeep = asyncio.create_task(self.stop())
+                elif self._saved_until != self.last_used < time.monotonic() - _QUIET_SECONDS:
+                    self._saved_until = self.last_used
+                    self._upkeep = asyncio.create_task(self.reuse.save_idle())
             hung = self.watchdog.tick(
                 _TICK_SECONDS,
                 working=worker.calls > 0,
@@ -105,8 +120,15 @@ class Resident:
             await asyncio.wait([process.ended], timeout=_TICK_SECONDS)
 
     async def stop(self) -> None:
+        """Save what the slots hold, then end the process. The watchdog still bounds the wait."""
         self.retiring = True
-        await self.worker.process.stop()
+        try:
+            await self.reuse.save_idle()
+        finally:
+            await self.worker.process.stop()
+
+    def _arriving(self) -> int:
+        return max(self.leases - self.slots.busy - self.slots.waiting, 0)
 
     def _cpu_seconds(self) -> float:
         with contextlib.suppress(psutil.Error):

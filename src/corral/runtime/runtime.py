@@ -21,6 +21,7 @@ from corral.runtime.checks import check_size
 from corral.runtime.job import Job, prepare
 from corral.runtime.loader import Loader
 from corral.runtime.pool import Pool
+from corral.runtime.prefix_cache import PrefixCache
 from corral.runtime.sizing import Sizing
 from corral.runtime.spec import Spec
 from corral.runtime.writer import first_prompt, write
@@ -35,7 +36,8 @@ class Runtime:
         self.config = config
         self.store = Store(config.home)
         self.engines = Engines(config.home, native=config.settings.native)
-        self._loader = Loader(config.settings, self.engines)
+        self.cache = PrefixCache(config.home, config.settings.cache_size)
+        self._loader = Loader(config.settings, self.engines, self.cache)
         self.pool = Pool(self._loader)
         self._bounded = bounded
         self._active = 0

@@ -2,37 +2,48 @@
 
 from __future__ import annotations
 
+import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Self, TypeVar
 
 from corral.core.errors import EngineError, PromptTooLong
+from corral.core.events import Token
+from corral.engine import odds
 from corral.engine.generation import Controls, Generation, Listener, Place, generate
 from corral.engine.prompts import Prompt, Prompter
 from corral.engine.worker import Worker
 from corral.planner.plan import Needs
 from corral.runtime.job import Job
 from corral.runtime.pool import Pool
+from corral.runtime.prefixes import State, pack
 from corral.runtime.resident import Resident
-from corral.runtime.slots import Slot
+from corral.runtime.slots import Slot, Ticket
 
 T = TypeVar("T")
 
 # The question itself may be what kills a worker.
 _TRIES = 3
+# For the order of the queue: a written token counts as this many read ones, in a reply this long.
+_WRITING_COST = 4
+_USUAL_REPLY = 512
 
 
 class Seat:
-    def __init__(self, pool: Pool, job: Job) -> None:
+    def __init__(self, pool: Pool, job: Job, index: int = 0) -> None:
         self._pool = pool
         self._job = job
-        self._needs = Needs(logprobs=job.request.logprobs is not None)
+        request = job.request
+        # Drafts change the shape of a batch, and with it the rounding.
+        self._needs = Needs(logprobs=request.logprobs is not None or request.repeatable)
+        self._index = index
         self._held = AsyncExitStack()
         self._resident: Resident | None = None
         self._slot: Slot | None = None
-        self._reuse = job.request.cache
+        self._ticket: Ticket | None = None
+        self.read_tokens = 0
         self.load_seconds = self.queue_seconds = 0.0
 
     async def __aenter__(self) -> Self:
@@ -94,8 +105,7 @@ class Seat:
                 on_fit(prompt)
                 if not self._slot:
                     started = time.perf_counter()
-                    take = self._resident.slots.take(prompt.tokens)
-                    self._slot = await self._held.enter_async_context(take)
+                    await self._take_slot(self._resident, prompt)
                     self.queue_seconds += time.perf_counter() - started
                 # A worker that died during the wait takes only its running requests with it.
                 if worker.process.alive:
@@ -105,10 +115,54 @@ class Seat:
     async def run(
         self, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
     ) -> None:
+        assert self._resident
         assert self._slot
-        controls, self._reuse = replace(controls, reuse=self._reuse), True
-        await generate(self.place, prompt, controls, state, listener)
+        assert self._ticket
+        reuse, slot, ticket = self._resident.reuse, self._slot, self._ticket
+        ticket.prompt = replace(ticket.prompt, tokens=pack(prompt.tokens))
+        if not self._is_private:
+            self.read_tokens += await reuse.approach(self.place, slot, ticket, prompt)
+        controls = replace(controls, reuse=slot.state.scope == ticket.prompt.scope)
+        reuse.begin(slot, ticket.prompt)
+        try:
+            await generate(self.place, prompt, controls, state, listener)
+        finally:
+            self.read_tokens += reuse.end(slot, state)
         self.place.worker.has_served = True
+
+    async def score(self, prompt: Prompt, alternatives: int) -> AsyncIterator[Token]:
+        """The prompt's own tokens. This reads all but the last of them, from the start."""
+        assert self._slot
+        assert self._ticket
+        self._slot.forget()
+        async for token in odds.score(self.place, [], prompt.tokens, alternatives):
+            yield token
+        self.read_tokens += len(prompt.tokens) - 1
+        self._slot.state = State(self._ticket.prompt.scope, pack(prompt.tokens[:-1]), ())
+
+    @property
+    def _is_private(self) -> bool:
+        return self._job.request.repeatable or not self._job.request.cache
+
+    async def _take_slot(self, resident: Resident, prompt: Prompt) -> None:
+        request = self._job.request
+        # A scope of its own keeps a request from taking any state, and from leaving any to others.
+        scope = (
+            secrets.token_hex(8) if self._is_private else resident.snapshots.scope(self._job.scales)
+        )
+        writing = _WRITING_COST * min(request.sampling.max_tokens or _USUAL_REPLY, _USUAL_REPLY)
+        work = len(prompt.tokens) + writing * (self._index + 1)
+        self._ticket = Ticket.issue(
+            State(scope, pack(prompt.tokens)), work, alone=request.repeatable
+        )
+        self._slot = slot = await resident.slots.take(self._ticket)
+        self._held.callback(resident.slots.release, slot)
+        if self._is_private:
+            self._held.callback(slot.forget)
+        if (
+            self._is_private or request.prompt_logprobs is not None
+        ) and resident.snapshots.is_worth_saving(slot):
+            await resident.snapshots.save(slot)
 
     async def _leave(self) -> None:
         self._resident = self._slot = None

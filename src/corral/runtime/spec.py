@@ -52,8 +52,10 @@ class Spec:
             )
         if len({path.stem for path, _ in adapters}) < len(adapters):
             raise InvalidSetting("Adapters go by their files' names, and two of those are alike.")
+        extras = [path for path in (projector, *(path for path, _ in adapters)) if path]
+        stamps = tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, extras))
         draft = self.draft.weights[0] if self.draft else None
-        return Files(weights, header, template, projector, adapters, draft=draft)
+        return Files(weights, header, template, projector, adapters, draft=draft, stamps=stamps)
 
     def parts(self, files: Files) -> Parts:
         """The headers of all that the worker will hold."""

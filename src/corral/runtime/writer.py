@@ -45,7 +45,7 @@ async def _write_one(
     prompt, binding = job.request.prompt, job.binding
     draft = Draft(index, job.request.sampling.stop or (), emit)
     reason: FinishReason
-    async with Seat(pool, job) as seat:
+    async with Seat(pool, job, index) as seat:
         legs = Legs(job, seat, draft, index, accept)
         try:
             if isinstance(prompt, Chat):
