@@ -2,56 +2,205 @@
 
 import asyncio
 import contextlib
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import time
+from dataclasses import dataclass
 
-from benchmarks.tools import native
+import psutil
+
+from benchmarks import tools
+from corral.core.home import find_home
 from corral.engine.wire import Refused, Wire
+from corral.planner.cores import usable_cores
+from tests.helpers import MINILM
+
+
+@dataclass
+class Answer:
+    text: str = ""
+    tokens: int = 0
+    first_token_seconds: float | None = None
 
 
 class Product:
-    """`model` is the path of a GGUF file."""
+    """Holds one model at a time. `files` has the GGUF files of the models `chat` and `embed`."""
 
     name = ""
 
-    def __init__(self, model):
-        self.model = model
+    def __init__(self, files, folder):
+        self.files, self.folder = files, folder
+        self.process = None
+        folder.mkdir()
 
-    def command(self, port):
+    def command(self):
         raise NotImplementedError
 
-    @contextlib.asynccontextmanager
-    async def running(self):
+    def environment(self):
+        return {}
+
+    def model_name(self, role):
+        return role
+
+    async def start(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        command = [str(part) for part in self.command(port)]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(command, env=os.environ, **quiet) as process:
-            try:
-                self.wire = Wire(("127.0.0.1", port), "none")
-                while not await self._is_up():
-                    assert process.poll() is None, f"{self.name} did not start: {command}"
-                    await asyncio.sleep(0.05)
-                yield self
-            finally:
-                process.terminate()
+            self.port = probe.getsockname()[1]
+        command = [str(part) for part in self.command()]
+        env = os.environ | {name: str(value) for name, value in self.environment().items()}
+        with (self.folder / "log").open("wb") as log:
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        self.wire = Wire(("127.0.0.1", self.port), "none")
+        while not await self._is_up():
+            assert self.process.poll() is None, (self.folder / "log").read_text()
+            await asyncio.sleep(0.02)
+
+    def stop(self):
+        if self.process:
+            children = psutil.Process(self.process.pid).children()
+            self.process.terminate()
+            self.process.wait()
+            for child in psutil.wait_procs(children, timeout=5)[1]:
+                child.kill()
+            self.process = None
+
+    async def prepare(self, role):
+        """Be ready for a request to that model, which loads it if need be."""
+        if not self.process:
+            await self.start()
+
+    async def chat(self, messages, max_tokens, *, temperature=0.8):
+        await self.prepare("chat")
+        body = {
+            "model": self.model_name("chat"),
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "top_p": 0.95,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        answer, start = Answer(), time.perf_counter()
+
+        def listen(event):
+            for choice in event["choices"]:
+                text, ending = choice["delta"].get("content") or "", choice.get("finish_reason")
+                if (text or ending) and answer.first_token_seconds is None:
+                    answer.first_token_seconds = time.perf_counter() - start
+                answer.text += text
+                # llama-cpp-python reports no usage in a stream.
+                answer.tokens = max_tokens if ending == "length" else answer.tokens + bool(text)
+            if usage := event.get("usage"):
+                answer.tokens = usage["completion_tokens"]
+            return True
+
+        await self.wire.call("/v1/chat/completions", body, listen)
+        assert answer.first_token_seconds, f"{self.name} gave no reply"
+        return answer
+
+    async def embed(self, texts):
+        await self.prepare("embed")
+        body = {"model": self.model_name("embed"), "input": texts}
+        assert len((await self.wire.call("/v1/embeddings", body))["data"]) == len(texts)
 
     async def _is_up(self):
         with contextlib.suppress(OSError, Refused):
-            return await self.wire.call("/health")
-
-
-class LlamaServer(Product):
-    name = "llama-server"
-
-    def command(self, port):
-        return [native("llama-server"), "--model", self.model, "--port", port]
+            return await self.wire.call("/v1/models")
 
 
 class Corral(Product):
     name = "Corral"
 
-    def command(self, port):
-        return [sys.executable, "-m", "corral", "serve", "--model", self.model, "--port", port]
+    def __init__(self, files, folder):
+        super().__init__(files, folder)
+        for part in ("engines", "models"):
+            shutil.copytree(find_home() / part, folder / part, symlinks=True)
+
+    def command(self):
+        arguments = ["serve", "--port", self.port, "--model", self.files["chat"]]
+        return [sys.executable, "-m", "corral", *arguments]
+
+    def environment(self):
+        return {"CORRAL_HOME": self.folder, "CORRAL_MAX_MODELS": 1}
+
+    def model_name(self, role):
+        return MINILM if role == "embed" else None
+
+
+class LlamaServer(Product):
+    """A swap replaces its process, as its own router mode would, without that mode's proxy."""
+
+    name = "llama-server"
+    role = "chat"
+
+    def command(self):
+        program = tools.native("llama-server")
+        mode = ["--embedding"] * (self.role == "embed")
+        return [program, "--model", self.files[self.role], "--port", self.port, *mode]
+
+    async def prepare(self, role):
+        if role != self.role:
+            self.stop()
+            self.role = role
+        await super().prepare(role)
+
+
+class TunedLlamaServer(LlamaServer):
+    name = "llama-server, tuned"
+
+    def command(self):
+        flags = "--parallel 8 --no-kv-unified --flash-attn on"
+        if self.role == "chat":
+            flags += " --ctx-size 32768 --spec-type ngram-simple"
+            flags += " --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 16"
+        return [*super().command(), *flags.split()]
+
+
+class Ollama(Product):
+    name = "Ollama"
+
+    def command(self):
+        return [tools.ollama(), "serve"]
+
+    def environment(self):
+        return {
+            "HOME": str(self.folder),
+            "OLLAMA_HOST": f"127.0.0.1:{self.port}",
+            "OLLAMA_MODELS": str(self.folder / "models"),
+            "OLLAMA_MAX_LOADED_MODELS": "1",
+            "OLLAMA_NO_CLOUD": "1",
+        }
+
+    async def start(self):
+        await super().start()
+        for role, path in self.files.items():
+            if not (modelfile := self.folder / f"{role}.Modelfile").exists():
+                modelfile.write_text(f"FROM {path}\n")
+                create = [tools.ollama(), "create", role, "--file", modelfile]
+                env = os.environ | self.environment()
+                subprocess.run(create, env=env, check=True, capture_output=True)
+
+
+class Bindings(Product):
+    """Its defaults would use half of the cores, keep all logits, and cut a stream whenever another
+    request arrives."""
+
+    name = "llama-cpp-python"
+
+    def command(self):
+        shared = {"n_threads": usable_cores(), "logits_all": False}
+        models = [
+            {"model": str(path), "model_alias": role, "embedding": role == "embed", **shared}
+            for role, path in self.files.items()
+        ]
+        server = {"host": "127.0.0.1", "port": self.port, "interrupt_requests": False}
+        config = self.folder / "config.json"
+        config.write_text(json.dumps(server | {"models": models}))
+        return [tools.python_with_bindings(), "-m", "llama_cpp.server", "--config_file", config]
+
+
+BASELINE = LlamaServer
+PRODUCTS = (Corral, LlamaServer, TunedLlamaServer, Ollama, Bindings)

@@ -1,6 +1,9 @@
 """The peers' programs, built once and cached."""
 
+import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from corral.library.bars import Bars
 
 CACHE = platformdirs.user_cache_path("corral-benchmarks")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OLLAMA_VERSION = "0.24.0"
+BINDINGS_VERSION = "0.3.38"
 
 
 def native(program):
@@ -27,3 +32,26 @@ def native(program):
                 built = compile_target(tree, Path(work) / "build", bars, target, *flags)
             shutil.move(built, folder)
     return folder / program
+
+
+def ollama():
+    """conda-forge's build, which picks its kernels for the CPU as it starts."""
+    program = CACHE / f"ollama-{OLLAMA_VERSION}" / "bin" / "ollama"
+    if not program.exists():
+        create = ["micromamba", "create", "--yes", "--quiet", "--channel", "conda-forge"]
+        package = f"ollama={OLLAMA_VERSION}=cpu*"
+        subprocess.run([*create, "--prefix", program.parent.parent, package], check=True)
+    return program
+
+
+def python_with_bindings():
+    """An interpreter that has llama-cpp-python, compiled for this CPU."""
+    folder = CACHE / f"llama-cpp-python-{BINDINGS_VERSION}"
+    python = folder / "bin" / "python"
+    if not any(folder.glob("lib/*/site-packages/llama_cpp")):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        install = [python, "-m", "pip", "install", "--quiet"]
+        flags = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"}
+        package = f"llama-cpp-python[server]=={BINDINGS_VERSION}"
+        subprocess.run([*install, package], check=True, env=os.environ | flags)
+    return python

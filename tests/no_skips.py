@@ -14,6 +14,7 @@ def pytest_make_collect_report():
 
 
 def _failed_if_skipped(report):
-    if report.skipped and not hasattr(report, "wasxfail"):
+    # Hardware is the one thing that cannot be installed.
+    if report.skipped and "needs a CPU with" not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"No skip is allowed. {report.longrepr[2]}"
     return report

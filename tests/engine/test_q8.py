@@ -24,7 +24,7 @@ UNTOUCHED = 12345
 @pytest.fixture(scope="module")
 def library(home):
     if "avx512_vnni" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("needs AVX-512 VNNI")
+        pytest.skip("needs a CPU with AVX-512 VNNI")
     return Kernels(home).library
 
 

@@ -15,17 +15,20 @@ def files(home, tmp_path_factory):
 
 def fingerprint(model, **options):
     reply = model.complete(PROMPT, temperature=0, logprobs=0, max_tokens=3, **options)
-    return [(token.id, pytest.approx(token.logprob, abs=0.15)) for token in reply.tokens]
+    return [(token.id, pytest.approx(token.logprob, abs=0.05)) for token in reply.tokens]
 
 
-def test_scales_apply_and_no_state_passes_between_them(smol, files):
+def test_scales_apply_and_no_state_passes_between_them(files):
+    # Q8_0 rounds activations, which moves a logprob by up to 0.4 with the shape of the batch.
+    exact = f"{SMOL}:F16"
     settings = [None, {}, {"a": 1}, {"b": 1}, {"a": -1, "b": 0.5}]
-    with corral.load(SMOL, slots=1, adapters={files[0]: 1, files[1]: 0}) as model:
+    with corral.load(exact, slots=1, adapters={files[0]: 1, files[1]: 0}) as model:
         cold = [fingerprint(model, adapters=scales, cache=False) for scales in settings]
         for at in (0, 1, 2, 2, 3, 0, 4, 1, 1, 3):
             assert fingerprint(model, adapters=settings[at]) == cold[at]
     default, off, first, second, mixed = cold
-    assert off == fingerprint(smol, cache=False)
+    with corral.load(exact, slots=1) as plain:
+        assert off == fingerprint(plain, cache=False)
     assert default == first != off != second != first != mixed
 
 

@@ -34,10 +34,11 @@ def test_a_reply_ends_by_itself(smol):
 
 
 def test_a_stream_spells_the_whole_reply(smol):
-    chunks = list(smol.stream(FRANCE, temperature=0, max_tokens=8))
+    options = {"temperature": 0, "max_tokens": 7}
+    chunks = list(smol.stream(FRANCE, **options))
     assert len(chunks) > 4
-    assert "".join(c.text for c in chunks) == smol.chat(FRANCE, temperature=0, max_tokens=8).text
-    assert [c.finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert "".join(c.text for c in chunks) == smol.chat(FRANCE, **options).text
+    assert [c.finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["length"]
 
 
 def test_system_and_prefilled_turns(smol):

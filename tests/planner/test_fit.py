@@ -66,12 +66,12 @@ def test_each_kind_of_cache(kind, kv_type, expected):
 
 def test_the_context_grows_on_demand_and_slots_give_way():
     first, grown = planned(), planned(needs=Needs(defaults.CONTEXT * 4 + 1))
-    assert (first.context, first.context_limit, first.cramped) == (defaults.CONTEXT, 131072, False)
+    assert (first.context, first.context_limit) == (defaults.CONTEXT, 131072)
     assert grown.context == defaults.CONTEXT * 8
     assert grown.slots < first.slots
     assert planned(needs=Needs(10**9), rope_scale=2).context == 262144
     tight = planned(on=machine(8), needs=Needs(10**9))
-    assert (tight.context, tight.slots, tight.cramped) == (tight.context_limit, 1, True)
+    assert (tight.context, tight.slots) == (tight.context_limit, 1)
     with pytest.raises(DoesNotFit):
         planned(on=machine(8), ctx=tight.context + 256)
 
@@ -96,7 +96,6 @@ def test_placement():
     assert all(device.compute_bytes > 400 * MIB for device in spread.devices[1:])
     part = planned(on=machine(64, 3))
     assert 0 < part.gpu_layers < 32
-    assert part.cramped
     experts = planned(MOE, machine(64, 8))
     assert experts.gpu_layers == 33
     assert 0 < experts.cpu_expert_layers < 32

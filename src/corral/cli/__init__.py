@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import corral
-from corral.cli import engine, fit, run, running, serve, store, vectors
+from corral.cli import bench, engine, fit, run, running, serve, store, vectors
 from corral.cli.output import complain
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ app.command()(fit.fit)
 app.command()(vectors.embed)
 app.command()(vectors.rerank)
 app.command()(vectors.tokenize)
+app.command()(bench.bench)
 app.command()(running.ps)
 app.command()(running.stop)
 app.command()(running.config)

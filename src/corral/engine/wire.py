@@ -31,7 +31,7 @@ class Wire:
     def __init__(self, address: str | tuple[str, int], key: str) -> None:
         self._address = address
         # The engine drops some connections that are reused right after a stream.
-        self._headers = f"Host: engine\r\nAuthorization: Bearer {key}\r\nConnection: close\r\n"
+        self._headers = f"Host: localhost\r\nAuthorization: Bearer {key}\r\nConnection: close\r\n"
 
     async def call(self, path: str, body: Any = None, listener: Listener | None = None) -> Any:
         """The answer's JSON or, given a listener, nothing. Leaving ends the engine's work."""

@@ -77,7 +77,7 @@ class _Search:
         wanted = settings.ctx or min(wanted, self.longest)
         context = min(wanted, limit) or least
 
-        ideal_slots, slots = self.slots_for(context)
+        slots = self.slots_for(context)
         placer = self.placer(context, few)
         placement = placer.best()
         # A further slot is not worth a layer on the CPU.
@@ -103,7 +103,6 @@ class _Search:
             kv_type=self.kv_type,
             flash_attention=self.flash_attention,
             checkpoints=0 if self.shape.rewinds else defaults.CHECKPOINTS,
-            cramped=context < wanted or slots < ideal_slots or not placer.is_ideal(placement),
             devices=placement.devices,
         )
         return plan, None if limit else self.explain(placement, context, slots)
@@ -133,16 +132,16 @@ class _Search:
         fitting = bisect_left(steps, True, key=overflows)
         return steps[fitting - 1] if fitting else 0
 
-    def slots_for(self, context: int) -> tuple[int, int]:
-        """How many the KV budget allows: with memory to spare, and on this machine."""
+    def slots_for(self, context: int) -> int:
+        """How many the KV budget allows on this machine."""
         if self.settings.slots:
-            return self.settings.slots, self.settings.slots
+            return self.settings.slots
         each = max(1, estimate(self.shape, self.size(context, 1)).total.kv)
         machine, weights = self.machine, self.shape.weights_bytes
         free = machine.ram_bytes + sum(gpu.free_bytes for gpu in machine.gpus if not gpu.unified)
         budget = max(defaults.KV_BUDGET_BYTES, weights * defaults.KV_SHARE_OF_WEIGHTS)
-        ideal = max(1, min(defaults.SLOTS, int(budget // each)))
-        return ideal, max(1, min(ideal, int(free * defaults.KV_SHARE_OF_FREE // each)))
+        budget = min(budget, free * defaults.KV_SHARE_OF_FREE)
+        return max(1, min(defaults.SLOTS, int(budget // each)))
 
     def explain(self, placement: Placement, context: int, slots: int) -> str:
         short = [x for x in placement.devices if x.total_bytes > usable(x.free_bytes)]

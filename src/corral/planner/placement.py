@@ -63,9 +63,6 @@ class Placer:
             tried.append(placement)
         return tried[0]
 
-    def is_ideal(self, placement: Placement) -> bool:
-        return placement.merit == (self._wanted, 0)
-
     def _candidates(self) -> Iterator[Placement]:
         """From the fastest to the slowest."""
         wanted, fixed = self._wanted, self._settings.gpu_layers is not None

@@ -55,8 +55,6 @@ class Plan:
     flash_attention: bool = True
     checkpoints: int = 0
     """For each slot of a model whose memory cannot be rewound."""
-    cramped: bool = False
-    """Whether more memory would give a larger plan, or put more of it on a GPU."""
     devices: tuple[DeviceMemory, ...] = ()
     """RAM, then each GPU of the machine. What a GPU takes of unified memory is under RAM."""
 

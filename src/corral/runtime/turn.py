@@ -47,6 +47,7 @@ class Turn:
         )
         self._is_bound = bool(legs.job.binding) or legs.job.request.logprobs is not None
         self._opener = StopMatcher(())
+        self._blank = ""
         self._next: Literal["answer", "calls"] | None = None
         self._next_tool = self._named
 
@@ -117,8 +118,11 @@ class Turn:
         if self._must_call or self._is_bound:
             # Prose is not what was asked for, and the next leg writes what was.
             goes_on = not text.strip()
+        elif self._offers and not self._draft.text and not text.strip():
+            # Blank space before a call is part of its markup.
+            goes_on, self._blank = True, self._blank + text
         else:
-            goes_on = self._draft.add_text(text)
+            goes_on, self._blank = self._draft.add_text(self._blank + text), ""
         if goes_on and self._opener.matched:
             self._next = "calls"
         return goes_on and not self._next

@@ -1,0 +1,36 @@
+"""`corral bench`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+import corral
+from corral.cli.output import JsonFlag, ModelArgument, print_json, print_table
+
+
+def bench(
+    model: ModelArgument,
+    rounds: Annotated[int, Option(min=1, help="How often each trial runs.")] = 3,
+    json: JsonFlag = False,
+) -> None:
+    """Measure a model's speed on this machine."""
+    import asyncio
+
+    from corral.library.bars import Bars
+    from corral.library.bench import Bench
+
+    with corral.load(model) as loaded, Bars() as bars:
+        trials = Bench(loaded._async)
+        speeds = asyncio.run(trials.run(rounds, bars))
+    if json:
+        found = {speed.name: asdict(speed) for speed in speeds}
+        print_json({"model": loaded.name, "engine": trials.engine, "speeds": found})
+        return
+    rows = [
+        (s.name, f"{s.median:.1f} {s.unit}", f"{s.least:.1f} to {s.most:.1f}", s.what)
+        for s in speeds
+    ]
+    print_table([("TRIAL", "MEDIAN", "RANGE", "WHAT"), *rows])
