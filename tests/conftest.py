@@ -9,7 +9,9 @@ import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
 from corral.engine.engines import Engines
-from tests.helpers import DATA, SMOL
+from tests.helpers import DATA, SMOL, free_port
+
+pytest_plugins = ["tests.registry"]
 
 settings.register_profile(
     "seeded",
@@ -28,6 +30,8 @@ def _isolated(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("CORRAL_")]:
             patch.delenv(name)
         patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
+        # Nothing listens on this port, so a mistaken name never reaches Ollama's registry.
+        patch.setenv("CORRAL_OLLAMA_REGISTRY", f"127.0.0.1:{free_port()}")
         yield
 
 

@@ -19,15 +19,29 @@ def edited(source, target, *, numbers=None, without=()):
     """A copy with some integer keys set, and some keys or tensors left out."""
     header, numbers = read_header(source), numbers or {}
     writer = gguf.GGUFWriter(target, header.architecture)
-    for key, value in (dict(header.metadata) | numbers).items():
-        if key != "general.architecture" and key not in without:
-            add_value(writer, key, value)
-    for tensor in header.tensors:
-        if tensor.name not in without:
-            data = np.fromfile(source, np.uint8, tensor.size_bytes, offset=tensor.offset)
-            kind = gguf.GGMLQuantizationType[tensor.type]
-            writer.add_tensor(tensor.name, data.reshape(*tensor.shape[:0:-1], -1), raw_dtype=kind)
+    metadata = {k: v for k, v in (dict(header.metadata) | numbers).items() if k not in without}
+    _copy(source, metadata, [t for t in header.tensors if t.name not in without], writer)
     return finish(writer)
+
+
+def split(source, stem, count):
+    """The model as `count` shards, named and marked as llama.cpp's own tool does it."""
+    header = read_header(source)
+    each = -(-len(header.tensors) // count)
+    writer = gguf.GGUFWriter(stem, header.architecture, split_max_tensors=each)
+    _copy(source, header.metadata, header.tensors, writer)
+    finish(writer)
+    return sorted(stem.parent.glob(f"{stem.name}-*-of-*.gguf"))
+
+
+def _copy(source, metadata, tensors, writer):
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            add_value(writer, key, value)
+    for tensor in tensors:
+        data = np.fromfile(source, np.uint8, tensor.size_bytes, offset=tensor.offset)
+        kind = gguf.GGMLQuantizationType[tensor.type]
+        writer.add_tensor(tensor.name, data.reshape(*tensor.shape[:0:-1], -1), raw_dtype=kind)
 
 
 def add_value(writer, key, value):

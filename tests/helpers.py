@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -10,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
+import corral
 from corral.library.options import chat_request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,6 +38,33 @@ def corral_cli(*arguments, stdin=b"", env=None, cwd=None):
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def succeeding(*arguments, **options):
+    done = corral_cli(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def failing(*arguments, **options):
+    """The message of a command that must fail."""
+    done = corral_cli(*arguments, **options)
+    assert done.returncode == 1, done.stderr
+    return done.stderr
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs the program {name}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def greedy(reference, prompt="Hello"):
+    with corral.load(reference, slots=1, progress=False) as model:
+        return model.chat(prompt, temperature=0, max_tokens=12).text
 
 
 def wait_until(condition, seconds=60):

@@ -1,11 +1,10 @@
-"""A real OCI registry on loopback. Import the fixtures that a test module needs."""
+"""A real OCI registry on loopback."""
 
 import base64
 import contextlib
 import io
 import json
 import re
-import shutil
 import subprocess
 import tarfile
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import pytest
 from corral.store.oci.manifests import INDEX, MANIFEST, Descriptor, Manifest
 from corral.store.oci.names import Digest, Reference
 from corral.store.oci.repository import Repository
-from tests.helpers import wait_until
+from tests.helpers import program, wait_until
 
 USER, PASSWORD = "corral", "open:sesame"
 LAYER = "application/vnd.oci.image.layer.v1.tar+gzip"
@@ -35,21 +34,21 @@ class Registry:
 
 
 @contextlib.contextmanager
-def running_registry(folder, *, locked=False):
-    if not (program := shutil.which("docker-registry")):
-        pytest.skip("needs the program docker-registry")
+def running_registry(folder, *, locked=False, tls=None):
     config = {
         "version": 0.1,
         "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
         "http": {"addr": "127.0.0.1:0"},
     }
+    if tls:
+        config["http"]["tls"] = {"certificate": str(tls), "key": str(tls)}
     if locked:
         (folder / "htpasswd").write_text(_HTPASSWD)
         config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
     (folder / "config.yml").write_text(json.dumps(config))
     log = folder / "log"
     with log.open("wb") as output:
-        command = [program, "serve", folder / "config.yml"]
+        command = [program("docker-registry"), "serve", folder / "config.yml"]
         process = subprocess.Popen(command, stdout=output, stderr=output)
 
     def address():

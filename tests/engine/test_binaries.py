@@ -1,4 +1,3 @@
-# ruff: noqa: F401, F811 (fixtures are imported)
 import json
 import socket
 import stat
@@ -25,7 +24,7 @@ from tests.helpers import (
     wait_until,
     worker_of,
 )
-from tests.registry import docker_config, layer, locked_registry, log_in, push
+from tests.registry import layer, log_in, push
 
 ASK = ("run", SMOL, FRANCE, "--temperature", 0, "--max-tokens", 8)
 INSIDE = "com.docker.llama-server.native.linux.cpu.amd64/bin/com.docker.llama-server"

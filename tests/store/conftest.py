@@ -2,11 +2,25 @@ import pytest
 
 from corral.store.store import Store
 from tests.store.checkpoints import write_checkpoint
+from tests.tiny import tiny_model
 
 
 @pytest.fixture
 def store(tmp_path):
     return Store(tmp_path / "home")
+
+
+@pytest.fixture
+def empty_home(tmp_path, monkeypatch):
+    """The home of `store`, for the library and the commands."""
+    monkeypatch.setenv("CORRAL_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CORRAL_NATIVE", "off")
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return tiny_model(tmp_path, "llama")
 
 
 @pytest.fixture

@@ -111,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
         if span and not hub.ignores_ranges:
             part = data[int(span[1]) : int(span[2]) + 1]
             hub.ranged_bytes += len(part)
-            return 206, {}, part
+            return 206, {"Content-Range": f"bytes {span[1]}-{span[2]}/{len(data)}"}, part
         entry = _entry(file, data)
         if self.command == "GET":
             hub.downloads.append(file)

@@ -6,10 +6,14 @@ import sys
 import pytest
 from huggingface_hub import constants
 
+import corral
 from corral.core.errors import AccessDenied, DownloadFailed, InvalidModel, ModelNotFound
 from corral.store.store import Store
+from tests.gguf_files import split
+from tests.helpers import corral_cli, greedy
 from tests.store.checkpoints import write_checkpoint
 from tests.store.hub_server import serving_hub
+from tests.tiny import tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +77,46 @@ def test_a_projector_comes_along(hub, store, gguf_bytes):
     assert store.pull("a/b").projector.read_bytes() == gguf_bytes["F16"]
 
 
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "hf://acme/tiny-gguf/more/tiny.q8_0.gguf",
+        "hf://Acme/Tiny-GGUF@main/more/tiny.q8_0.gguf",
+        "https://huggingface.co/Acme/Tiny-GGUF/resolve/main/more/tiny.q8_0.gguf?download=true",
+    ],
+)
+def test_a_file_by_its_address(store, published, reference):
+    model = store.pull(reference)
+    assert model.weights[0].read_bytes() == published["more/tiny.q8_0.gguf"]
+    assert model.name == "hf://Acme/Tiny-GGUF/more/tiny.q8_0.gguf"
+    assert store.find(model.name) == model
+
+
+def test_shards_in_a_subfolder_are_pulled_and_run_as_one(hub, own_home, tmp_path):
+    whole = tiny_model(tmp_path, "llama")
+    files = {f"Q8_0/{path.name}": path.read_bytes() for path in split(whole, tmp_path / "m", 3)}
+    hub.publish("a/b", files)
+    assert corral.fit("a/b").quantisations.keys() == {"M"}
+    assert greedy("a/b") == greedy(whole)
+    assert corral_cli("rm", "a/b").returncode == 0
+    assert not list(own_home.glob("models/shards/*"))
+
+
+def test_with_no_tag_the_best_that_fits_is_taken_and_kept(hub, store, gguf_bytes):
+    sizes = {"Q4_K_M": "F16", "Q3_K_M": "Q8_0", "Q2_K": "Q4_0"}
+    hub.publish("a/b", {f"m-{tag}.gguf": gguf_bytes[real] for tag, real in sizes.items()})
+
+    def check(preview):
+        if preview.weights[0].file_bytes > len(gguf_bytes["Q8_0"]):
+            raise corral.DoesNotFit("too large")
+
+    assert store.preview("a/b", check=check).variant == "Q3_K_M"
+    assert store.pull("a/b", check=check) == store.pull("a/b") == store.find("a/b:Q3_K_M")
+    assert store.find("a/b").weights[0].read_bytes() == gguf_bytes["Q8_0"]
+    with pytest.raises(corral.DoesNotFit):
+        store.pull("a/b:Q4_K_M", check=check)
+
+
 def test_only_a_changed_source_is_converted_again(hub, store, folder, tmp_path):
     hub.publish("a/b", contents(folder))
     first = store.pull("a/b")
@@ -122,7 +166,7 @@ def test_what_does_not_exist(store, published, reference, message):
     [
         ({"m.gguf": b"<html>"}, "m.gguf in a/b is a web page"),
         ({"pytorch_model.bin": b"PK"}, "neither GGUF nor safetensors"),
-        ({"m-00001-of-00002.gguf": b"", "m-00002-of-00002.gguf": b""}, "split into parts"),
+        ({"m-00001-of-00002.gguf": b""}, "m-00002-of-00002.gguf is missing"),
     ],
 )
 def test_a_repository_with_no_usable_model(hub, store, stored_files, files, message):
@@ -163,7 +207,7 @@ def test_a_hub_that_misbehaves(hub, store, answer, error, message):
 
 def test_a_corrupt_download_is_refused_and_then_replaced(hub, store, published, stored_files):
     hub.corrupts = True
-    with pytest.raises(DownloadFailed, match="checksum"):
+    with pytest.raises(DownloadFailed, match="digest"):
         store.pull("Acme/Tiny-GGUF")
     assert stored_files() == []
     hub.corrupts = False

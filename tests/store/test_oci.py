@@ -1,10 +1,7 @@
-# ruff: noqa: F401, F811 (fixtures are imported)
 import contextlib
 import json
 import os
 import tarfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
@@ -20,13 +17,11 @@ from tests.registry import (
     PASSWORD,
     USER,
     describe,
-    docker_config,
     layer,
-    locked_registry,
     log_in,
     push,
-    registry,
 )
+from tests.store.mocks import mock
 
 CONTENT = bytes(range(256)) * 1000
 BLOB = describe(CONTENT)
@@ -36,33 +31,6 @@ SYM, HARD = tarfile.SYMTYPE, tarfile.LNKTYPE
 
 def opened(text):
     return Repository(Reference.parse(text))
-
-
-@contextlib.contextmanager
-def mock(answer):
-    """For what the real registry never does. Yields its host and the requests that it saw."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            seen.append((self.path, self.headers.get("Authorization")))
-            status, headers, body = answer(self)
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            with contextlib.suppress(OSError):
-                self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -97,18 +65,15 @@ def test_a_reference_is_refused_or_reads_back(text):
         assert str(Reference.parse(str(reference))) == str(reference)
 
 
-def test_push_then_pull_with_ranges_and_resuming(registry, tmp_path):
+def test_push_then_pull_with_ranges(registry, tmp_path):
     pushed = push(f"{registry.host}/a/b:1", [CONTENT], [ARM])
     with opened(f"{registry.host}/a/b:1") as repository:
         digest, manifest = repository.resolve(ARM)
         assert (digest, manifest) == (Digest.of(pushed.encode()), pushed)
         assert repository.read(manifest.config) == b"{}"
-        assert b"".join(repository.stream(BLOB, 1000, 70_000)) == CONTENT[1000:70_000]
-        (tmp_path / "blob.partial").write_bytes(CONTENT[:200_000])
-        steps = []
-        repository.download(BLOB, tmp_path / "blob", steps.append)
+        assert repository.remote(BLOB).read(1000, 69_000) == CONTENT[1000:70_000]
+        repository.download(BLOB, tmp_path / "blob")
         assert (tmp_path / "blob").read_bytes() == CONTENT
-        assert steps[0].done > 200_000
         with pytest.raises(DownloadFailed, match="linux/arm64, not for linux/amd64"):
             repository.resolve(AMD)
     with opened(f"{registry.host}/a/b:2") as repository, pytest.raises(ModelNotFound):
@@ -154,8 +119,6 @@ def test_a_bearer_token_stays_with_its_registry(docker_config, tmp_path):
 
     with mock(lambda _: (200, {}, CONTENT)) as (storage, fetched), mock(answer) as (host, seen):
         log_in(docker_config, host)
-        # The storage ignores Range, too.
-        (tmp_path / "blob.partial").write_bytes(CONTENT[:100_001])
         with opened(f"{host}/a") as repository:
             repository.download(BLOB, tmp_path / "blob")
     assert (tmp_path / "blob").read_bytes() == CONTENT
@@ -196,7 +159,7 @@ def test_wrong_content_is_not_kept(tmp_path):
         pinned = opened(f"{host}/a@{BLOB.digest}")
         with pinned, pytest.raises(DownloadFailed, match="wrong digest"):
             pinned.resolve()
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.iterdir() if path.suffix != ".lock"]
 
 
 def unpacked(folder, *layers):

@@ -14,7 +14,14 @@ from hypothesis import strategies as st
 
 from corral.core.errors import InvalidModel, ModelNotFound, StorageError
 from corral.store.gguf_files import tag_of
-from corral.store.references import HubReference, parse_reference
+from corral.store.oci.names import Reference
+from corral.store.references import (
+    OLLAMA_HOST,
+    HubReference,
+    RegistryReference,
+    parse_name,
+    parse_reference,
+)
 from tests.store.checkpoints import write_checkpoint
 
 
@@ -33,6 +40,12 @@ def in_a_process(home, code):
         ("hf://a/b@refs/pr/1:f16", HubReference("a/b", "refs/pr/1", "F16")),
         ("https://huggingface.co/a/b/", HubReference("a/b")),
         ("hf.co/a/b.gguf", HubReference("a/b.gguf")),
+        ("hf.co/ai/b", HubReference("ai/b")),
+        ("hf://a/b@v1/x/Y.gguf", HubReference("a/b", "v1", file="x/Y.gguf")),
+        ("AI/Smol:Q4", RegistryReference(Reference("docker.io", "ai/smol", "Q4"))),
+        ("localhost:5000/a", RegistryReference(Reference("localhost:5000", "a"))),
+        ("llama3.2:1b", RegistryReference(Reference(OLLAMA_HOST, "library/llama3.2", "1b"))),
+        ("ollama://me/mine", RegistryReference(Reference(OLLAMA_HOST, "me/mine"))),
     ],
 )
 def test_forms_of_reference(text, expected):
@@ -41,7 +54,7 @@ def test_forms_of_reference(text, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "llama3", "a/b/c", "a/b:", "a/b@../x", "a\0b", "x" * 5000, "./absent", "dir/absent.GGUF"],
+    ["", "a b", "a/b/c", "a/b:", "a/b@../x", "a\0b", "x" * 5000, "./absent", "dir/absent.GGUF"],
     ids=lambda text: repr(text[:20]),
 )
 def test_what_names_no_model(store, text):
@@ -53,16 +66,16 @@ def test_what_names_no_model(store, text):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(
     st.from_regex(
-        r"(hf\.co/)?[aB_.-]{1,4}/[aB_.-]{1,4}(@[aB/.]{1,4})?(:[aB.]{1,3})?", fullmatch=True
+        r"(hf\.co/|ollama://|ai/)?([aB_.-]{1,4}/)?[aB_.-]{1,4}(@[aB/.]{1,4})?(:[aB.]{1,3})?",
+        fullmatch=True,
     )
 )
 def test_a_name_parses_back_to_its_reference(text):
     try:
-        reference = parse_reference(text)
+        reference = parse_name(text)
     except ModelNotFound:
         return
-    if isinstance(reference, HubReference):
-        assert parse_reference(reference.name) == reference
+    assert parse_name(reference.name) == reference
 
 
 @pytest.mark.parametrize(
@@ -241,7 +254,8 @@ def test_a_damaged_model_hides_no_other_and_a_pull_mends_it(
     DAMAGE[damage](blob, manifest)
     assert store.find(str(folder)) is None
     assert store.models() == [other]
-    assert "damaged" in caplog.text
+    problems = [entry.problem or "" for entry in store.models(damaged=True)]
+    assert "damaged" in caplog.text + "".join(problems)
     assert store.pull(str(folder)).identity == model.identity
     assert len(store.models()) == 2
 

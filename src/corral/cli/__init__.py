@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import corral
-from corral.cli import bench, engine, fit, run, running, serve, store, vectors
+from corral.cli import bench, engine, fit, run, running, serve, store, upkeep, vectors
 from corral.cli.output import complain
 
 app = typer.Typer(
@@ -23,7 +23,16 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(store.pull)
-app.command("list")(store.list_models)
+app.command()(store.push)
+app.command()(store.create)
+app.command("cp")(store.copy)
+app.command("import")(store.import_models)
+app.command("list")(upkeep.list_models)
+app.command()(upkeep.show)
+app.command("rm")(upkeep.remove)
+app.command()(upkeep.df)
+app.command()(upkeep.prune)
+app.command()(upkeep.verify)
 app.command()(fit.fit)
 app.command()(vectors.embed)
 app.command()(vectors.rerank)

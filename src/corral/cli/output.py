@@ -12,7 +12,7 @@ import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[
-    str, typer.Argument(help="A stored name, a path, or owner/repo on Hugging Face.")
+    str, typer.Argument(help="A stored name, a path, or a model on Hugging Face or in a registry.")
 ]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -65,12 +65,12 @@ def config(
     from corral.core.config_writer import store_settings
     from corral.core.home import find_home
     from corral.core.validation import suggest
+    from corral.store.store import Store
 
     home, pairs, model = find_home(), list(arguments or ()), None
     if pairs and "=" not in pairs[0]:
         reference = pairs.pop(0)
-        if not (model := _stored_name(home, reference)):
-            raise ModelNotFound(f"{reference} has not been pulled. Run: corral pull {reference}")
+        model = Store(home).get(reference).name
     changes = {}
     for pair in pairs:
         written, equals, value = pair.partition("=")

@@ -1,41 +1,130 @@
-"""The commands that look after the store."""
+"""The commands that bring models into the store, and send them on."""
 
 from __future__ import annotations
 
-import time
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 import corral
-from corral.cli.output import JsonFlag, ModelArgument, print_json, print_table, tell
+from corral.cli.output import JsonFlag, ModelArgument, print_json, tell
 from corral.core.units import format_bytes
+
+if TYPE_CHECKING:
+    from corral.store.model import LocalModel
+    from corral.store.store import Store
+
+PlainHttp = Annotated[bool, Option("--plain-http", help="Reach the registry without TLS.")]
+NewName = Annotated[str, Argument(help="Such as my-model or my-model:v2.")]
+
+
+def open_store() -> Store:
+    from corral.core.config import Config
+    from corral.store.store import Store
+
+    config = Config()
+    return Store(config.home, config.settings)
 
 
 def pull(
     model: ModelArgument,
-    force: Annotated[
-        bool, typer.Option("--force", help="Even if it is too large to run here.")
-    ] = False,
+    force: Annotated[bool, Option("--force", help="Even if it cannot run here.")] = False,
+    plain_http: PlainHttp = False,
 ) -> None:
     """Fetch a model, or bring it up to date."""
-    stored = corral.pull(model, force=force)
-    tell(f"{stored.name} is ready ({format_bytes(stored.size_bytes)}).")
+    from corral.library.api import fetch
+
+    stored = fetch(model, force=force, plain_http=plain_http)
+    if stored.manifest and not stored.manifest.source:
+        tell(f"{stored.name} was made here, so it was not pulled. Remove it first to replace it.")
+    _report(stored)
 
 
-def list_models(json: JsonFlag = False) -> None:
-    """List the stored models."""
-    from corral.core.home import find_home
-    from corral.store.store import Store
+def push(
+    model: ModelArgument,
+    target: Annotated[
+        str | None, Argument(help="host/path[:tag]. [default: the model's name]")
+    ] = None,
+    plain_http: PlainHttp = False,
+) -> None:
+    """Send a model to an OCI registry."""
+    from corral.library.bars import Bars
 
-    models = Store(find_home()).models()
+    store = open_store()
+    store.require_intact(found := store.get(model))
+    with Bars() as bars:
+        digest = store.push(found, target or found.name, progress=bars, plain_http=plain_http)
+    tell(f"Pushed {target or found.name}.")
+    print(digest)
+
+
+def copy(model: ModelArgument, name: NewName) -> None:
+    """Give a model, or a GGUF file where it lies, another name. No weights are copied."""
+    from corral.store import making
+
+    store = open_store()
+    store.require_intact(base := store.get(model))
+    _report(making.create(store, name, base))
+
+
+def create(
+    name: NewName,
+    file: Annotated[Path, Option("--file", "-f", help="The Modelfile.")] = Path("Modelfile"),
+) -> None:
+    """Make a model from a Modelfile."""
+    from corral.library.api import fetch
+    from corral.library.bars import Bars
+    from corral.store import making
+    from corral.store.ollama.modelfile import read_modelfile
+
+    making.check_name(name)
+    store, modelfile = open_store(), read_modelfile(file)
+    reference, *projectors = modelfile.bases
+    store.require_intact(base := store.find(reference) or fetch(reference))
+    extras = [*map(Path, projectors), *modelfile.adapters]
+    with Bars() as bars:
+        made = making.create(store, name, base, modelfile.package, extras, bars)
+    _report(made)
+
+
+def import_models(
+    places: Annotated[
+        list[Path] | None,
+        Argument(
+            help="Stores, folders or GGUF files. "
+            "[default: those of Ollama, LM Studio and Hugging Face]"
+        ),
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Adopt the models that other programs hold, without copying or changing them."""
+    from corral.store import imports, making
+
+    store, adopted, kept, skipped = open_store(), [], [], {}
+    for place in places or imports.usual_places():
+        for found in imports.find_models(place.expanduser().absolute()):
+            try:
+                model = making.adopt(store, found)
+            except corral.CorralError as error:
+                skipped[found.name] = str(error)
+                tell(f"Skipped {found.name}: {error}")
+                continue
+            if model:
+                adopted.append(model.name)
+                _report(model)
+            else:
+                kept.append(name := store.get(found.name, paths=False).name)
+                tell(f"{name} is here already.")
     if json:
-        print_json(
-            [{"name": m.name, "size_bytes": m.size_bytes, "modified": m.modified} for m in models]
-        )
-        return
-    rows = [
-        (m.name, format_bytes(m.size_bytes), time.strftime("%F %R", time.localtime(m.modified)))
-        for m in models
-    ]
-    print_table([("NAME", "SIZE", "MODIFIED"), *rows])
+        print_json({"imported": adopted, "already_here": kept, "skipped": skipped})
+    if not adopted and not kept:
+        if places or skipped:
+            raise corral.ModelNotFound("No usable GGUF model was found.")
+        tell("No GGUF model was found in the usual places. Name a folder to look in.")
+
+
+def _report(model: LocalModel) -> None:
+    for note in model.package.notes:
+        tell(f"Note: {note}")
+    tell(f"{model.name} is ready ({format_bytes(model.size_bytes)}).")

@@ -145,5 +145,8 @@ class Settings(BaseModel):
     max_models: Integer | None = Field(default=None, ge=1)
     max_queue: Integer = Field(default=512, ge=1)
     cache_size: Size = 10 * GIB
+    download_limit: Size | None = None
+    download_timeout: Duration = Field(default=30.0, gt=0, lt=1e6)
+    ollama_registry: str = "registry.ollama.ai"
     fetch_images: bool = False
     image_folder: Path | None = None

@@ -17,7 +17,7 @@ from corral.library.handle import Handle
 from corral.library.model import Model
 from corral.library.options import LoadOptions
 from corral.library.portal import portal
-from corral.runtime.sizing import Fit, Sizing
+from corral.runtime.sizing import Fit
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
@@ -65,8 +65,7 @@ def fit(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptio
     """How a model would load in the memory that is free now. No weights are downloaded."""
 
     async def work() -> Fit:
-        runtime = portal().runtime()
-        sizing = Sizing(runtime.config, runtime.store, runtime.engines)
+        sizing = portal().runtime().sizing
         with Bars(enabled=progress) as bars:
             return await watched(partial(sizing.fit, os.fspath(model), settings), bars)
 
@@ -75,12 +74,15 @@ def fit(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptio
 
 def pull(model: Reference, *, force: bool = False, progress: bool = True) -> StoredModel:
     """Fetch a model, or bring it up to date. One too large to run here takes `force`."""
+    return _public(fetch(os.fspath(model), force=force, progress=progress))
 
+
+def fetch(reference: str, *, progress: bool = True, **options: bool) -> LocalModel:
     async def work() -> LocalModel:
         with Bars(enabled=progress) as bars:
-            return await portal().runtime().pull(os.fspath(model), bars, force=force)
+            return await portal().runtime().pull(reference, bars, **options)
 
-    return _public(portal().block_on(work()))
+    return portal().block_on(work())
 
 
 def models() -> list[StoredModel]:

@@ -27,6 +27,7 @@ class Handle:
         self.runtime = runtime
         self.spec = spec
         self._closed = False
+        self._hold = spec.hold()
         self._running: dict[asyncio.Task[Any], object] = {}
         _holders[runtime, spec.key] += 1
 
@@ -83,6 +84,7 @@ class Handle:
         finally:
             for task in self._running:
                 task.cancel()
+            self._hold.close()
             _holders[self.runtime, self.spec.key] -= 1
             if not _holders[self.runtime, self.spec.key]:
                 await self.runtime.pool.unload(self.spec.key)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.messages import Message, Role
 from corral.core.request import Chat, JsonSchema, Request, Tool
 from corral.core.settings import Settings
 from corral.engine.launch import Files
 from corral.runtime.checks import check_mode, check_request
 from corral.runtime.spec import Spec
+from corral.store.package import Package
 
 if TYPE_CHECKING:
     from corral.engine.grammar import Binding
@@ -48,6 +50,8 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     check_request(request)
     check_mode(spec.name, files.header, "generate")
     chat = request.prompt if isinstance(request.prompt, Chat) else None
+    if chat:
+        chat = replace(chat, messages=_with_opening(spec.model.package, chat.messages))
     if chat and chat.tool_choice == "none":
         # A model that sees tools may write a call whatever it is told.
         chat = replace(chat, tools=())
@@ -65,6 +69,15 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     if request.constraint or (chat and chat.tools):
         return await asyncio.to_thread(_with_grammars, job, chat.tools if chat else ())
     return job
+
+
+def _with_opening(package: Package, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The model's own system message gives way to the conversation's."""
+    opening = [Message(cast(Role, role), (text,)) for role, text in package.messages]
+    if messages[0].role == "system":
+        return (messages[0], *opening, *messages[1:])
+    system = [Message("system", (package.system,))] if package.system else []
+    return (*system, *opening, *messages)
 
 
 def _with_grammars(job: Job, tools: tuple[Tool, ...]) -> Job:

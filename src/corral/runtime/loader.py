@@ -23,6 +23,7 @@ from corral.runtime.pool import Pool
 from corral.runtime.prefix_cache import PrefixCache
 from corral.runtime.resident import Resident
 from corral.runtime.spec import Spec
+from corral.store.store import Store
 
 log = logging.getLogger("corral")
 
@@ -31,13 +32,27 @@ _SMALLER = 0.75
 
 
 class Loader:
-    def __init__(self, settings: Settings, engines: Engines, cache: PrefixCache) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, engines: Engines, cache: PrefixCache
+    ) -> None:
         self._settings = settings
+        self._store = store
         self._engines = engines
         self._cache = cache
         self.tuning: asyncio.Task[None] | None = None
 
     async def __call__(self, pool: Pool, spec: Spec, needs: Needs) -> Resident:
+        hold = spec.hold()
+        try:
+            resident = await self._load(pool, spec, needs)
+        except BaseException:
+            hold.close()
+            raise
+        resident.worker.process.ended.add_done_callback(lambda _: hold.close())
+        return resident
+
+    async def _load(self, pool: Pool, spec: Spec, needs: Needs) -> Resident:
+        await asyncio.to_thread(self._store.require_intact, spec.model)
         files = await asyncio.to_thread(spec.files)
         parts = await asyncio.to_thread(spec.parts, files)
         if self.tuning:

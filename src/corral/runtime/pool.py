@@ -56,7 +56,7 @@ class Pool:
 
     @asynccontextmanager
     async def lease(self, spec: Spec, needs: Needs) -> AsyncIterator[Resident]:
-        resident = await self._acquire(spec, needs)
+        resident = await self._acquire(spec, needs | Needs(spec.context))
         try:
             yield resident
         finally:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from corral.core.config import Config
-from corral.core.errors import ModelNotFound, Unavailable
+from corral.core.errors import Unavailable
 from corral.core.events import Emit
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
@@ -34,10 +35,11 @@ class Runtime:
 
     def __init__(self, config: Config, *, bounded: bool = False) -> None:
         self.config = config
-        self.store = Store(config.home)
+        self.store = Store(config.home, config.settings)
         self.engines = Engines(config.home, native=config.settings.native)
         self.cache = PrefixCache(config.home, config.settings.cache_size)
-        self._loader = Loader(config.settings, self.engines, self.cache)
+        self.sizing = Sizing(config, self.store, self.engines)
+        self._loader = Loader(config.settings, self.store, self.engines, self.cache)
         self.pool = Pool(self._loader)
         self._bounded = bounded
         self._active = 0
@@ -59,33 +61,35 @@ class Runtime:
         """The model, pulled if need be, with the kernels built meanwhile."""
         model = self.store.find(reference)
         self.tune(progress)
+        if model and model.problem:
+            found = model
+            if not await watched(lambda report: self.store.verify(found, report), progress):
+                model = None
         return model or await self.pull(reference, progress)
 
     async def pull(
-        self, reference: str, progress: Progress = silent, *, force: bool = False
+        self, reference: str, progress: Progress = silent, *, force: bool = False, **options: Any
     ) -> LocalModel:
-        check = None if force else Sizing(self.config, self.store, self.engines).require_room
-        return await watched(
-            lambda report: self.store.pull(reference, progress=report, check=check), progress
-        )
-
-    def find(self, reference: str) -> Spec:
-        """A model that is here already, under its lasting settings."""
-        return self.specify(self._stored(reference))
-
-    def _stored(self, reference: str) -> LocalModel:
-        if model := self.store.find(reference):
-            return model
-        raise ModelNotFound(f"{reference} has not been pulled. Run: corral pull {reference}")
+        """`options` are those of `Store.pull`."""
+        check = None if force else self.sizing.require_room
+        pull = partial(self.store.pull, reference, check=check, **options)
+        return await watched(lambda report: pull(progress=report), progress)
 
     def specify(self, model: LocalModel, overrides: Mapping[str, Any] | None = None) -> Spec:
-        settings = self.config.for_model(model.name, overrides)
+        settings = self.config.for_model(model.name, overrides, model.package.settings)
         load = settings.load
         own = {
             name: getattr(load, name) for name in type(load).model_fields.keys() & (overrides or ())
         }
-        draft = self._stored(load.draft) if load.draft else None
-        return Spec(f"{model.name} {sorted(own.items())}", model, settings, load, draft)
+        draft = self.store.get(load.draft) if load.draft else None
+        return Spec(
+            f"{model.name} {sorted(own.items())}",
+            model,
+            settings,
+            load,
+            draft,
+            model.package.context,
+        )
 
     async def load(self, spec: Spec) -> None:
         with self._working():

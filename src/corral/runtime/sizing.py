@@ -47,11 +47,20 @@ class Sizing:
     def __init__(self, config: Config, store: Store, engines: Engines) -> None:
         self._config, self._store, self._engines = config, store, engines
 
-    def fit(self, reference: str, overrides: Mapping[str, Any], progress: Progress) -> Fit:
+    def fit(
+        self,
+        reference: str,
+        overrides: Mapping[str, Any],
+        progress: Progress,
+        *,
+        paths: bool = True,
+    ) -> Fit:
         # A mistyped setting is reported before the network is asked.
         self._config.for_model(reference, overrides)
-        preview = self._store.preview(reference, progress=progress)
-        settings = self._config.for_model(preview.name, overrides).load
+        preview = self._store.preview(
+            reference, progress=progress, check=self.require_room, paths=paths
+        )
+        settings = self._config.for_model(preview.name, overrides, preview.package.settings).load
         draft = self._store.preview(settings.draft, progress=progress) if settings.draft else None
         parts = Parts(
             preview.weights,
@@ -86,7 +95,7 @@ class Sizing:
 
 def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Machine) -> Fit:
     def judged(parts: Parts) -> Fit:
-        plan, problem = attempt(parts, settings, Needs(), machine)
+        plan, problem = attempt(parts, settings, Needs(preview.package.context), machine)
         return Fit(
             model=preview.name,
             fits=problem is None,

@@ -12,6 +12,7 @@ from corral.engine.launch import Files
 from corral.engine.vectors import check_head
 from corral.gguf.header import Header, read_header
 from corral.planner.fit import Parts
+from corral.store.files import Hold
 from corral.store.model import LocalModel
 
 
@@ -23,24 +24,25 @@ class Spec:
     settings: ModelSettings
     load: LoadSettings
     draft: LocalModel | None = None
+    context: int = 0
+    """A wish for the context, beyond what any request needs."""
 
     @property
     def name(self) -> str:
         return self.model.name
 
     def loads_like(self, other: Spec) -> bool:
-        ours = (self.model.identity, self.model.template, self.model.adapters, self.load)
-        return ours == (
-            other.model.identity,
-            other.model.template,
-            other.model.adapters,
-            other.load,
-        )
+        ours = (self.model.identity, self.model.package.template, self.load)
+        return ours == (other.model.identity, other.model.package.template, other.load)
+
+    def hold(self) -> Hold:
+        """Until it is closed, no removal takes these files."""
+        return Hold((*self.model.files, *(self.draft.files if self.draft else ())))
 
     def files(self) -> Files:
         """Reads and checks them, since the engine's only answer to a bad one is to fail."""
-        weights = self.model.weights[0]
-        template = _template(self.load.template) if self.load.template else self.model.template
+        weights, packaged = self.model.weights[0], self.model.package.template
+        template = _template(self.load.template) if self.load.template else packaged
         header = read_header(weights, name=self.name)
         check_head(self.name, header)
         if projector := self.load.projector or self.model.projector:

@@ -92,6 +92,18 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     return {**head, "object": "chat.completion", "choices": [choice], "usage": _usage(reply.usage)}
 
 
+class EmbeddingsBody(Body):
+    model: str | None = None
+    input: list[str]
+
+
+@dialect.route("POST", "/v1/embeddings")
+async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
+    """A vector for each text."""
+    found = await call.service.runtime.embed(call.service.find(body.model), body.input)
+    return {"data": [{"index": at, "embedding": row} for at, row in enumerate(found.rows)]}
+
+
 @dialect.route("GET", "/v1/models")
 async def models(call: Call) -> dict[str, Any]:
     """List the stored models."""

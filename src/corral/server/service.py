@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from corral.core.errors import InvalidRequest, ModelNotFound
+from corral.core.errors import InvalidRequest
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
 
@@ -15,11 +15,8 @@ class Service:
     default_model: str | None = None
 
     def find(self, name: str | None) -> Spec:
-        if not name or name == self.default_model:
-            if not self.default_model:
-                raise InvalidRequest("model is required.", "model")
-            return self.runtime.find(self.default_model)
+        if not (reference := name or self.default_model):
+            raise InvalidRequest("model is required.", "model")
         # A remote caller can name only what is in the store, never a path.
-        if name.lower() not in {model.name.lower() for model in self.runtime.store.models()}:
-            raise ModelNotFound(f"Model {name!r} is not here. Run: corral pull {name}")
-        return self.runtime.find(name)
+        paths = reference == self.default_model
+        return self.runtime.specify(self.runtime.store.get(reference, paths=paths))

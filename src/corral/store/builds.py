@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 from corral.core.errors import InvalidModel, ModelNotFound
-from corral.core.progress import Progress
 from corral.gguf.header import Header, parse_header, read_header
 from corral.store import gguf_files
-from corral.store.disk import link_or_copy, sha256_of
+from corral.store.disk import Workspace
+from corral.store.files import link_or_copy
 from corral.store.manifest import Layer, Role, fingerprint
 from corral.store.model import Preview
+from corral.store.package import Package
 from corral.store.source import Folder, Source, conversion_recipe
 
 
@@ -21,28 +21,50 @@ from corral.store.source import Folder, Source, conversion_recipe
 class Build:
     """Work that is decided but not begun, so that it can be skipped if its result is stored."""
 
+    source: str
     variant: str
     recipe: str
-    run: Callable[[Path], dict[Layer, Path]]
-    """Puts each layer's file in the given folder."""
-    headers: Callable[[], dict[Role, Header]]
+    run: Callable[[Workspace], list[Layer]]
+    headers: Callable[[], list[tuple[Role, Header]]]
     """Those of the files that `run` would give, fetching no weights."""
-    variants: Callable[[], dict[str, int]]
+    variants: Callable[[], dict[str, int]] = dict
+    package: Package = field(default_factory=Package)
+    smaller: Callable[[], Iterator[Build]] = lambda: iter(())
+    """What would do in its place, best first, since no quantisation was asked for."""
+    fault: Callable[[Preview], str | None] = lambda _: None
+    """Why the model would be of little use, and what to pull instead."""
 
     def preview(self, name: str) -> Preview:
         headers = self.headers()
-        weights, projector = (headers["weights"],), headers.get("projector")
-        return Preview(name, weights, projector, variant=self.variant, variants=self.variants())
+
+        def of(wanted: Role) -> tuple[Header, ...]:
+            return tuple(header for role, header in headers if role == wanted)
+
+        projector = next(iter(of("projector")), None)
+        return Preview(
+            name,
+            of("weights"),
+            projector,
+            of("adapter"),
+            self.package,
+            self.variant,
+            self.variants(),
+        )
 
 
-def choose_build(source: Source, tag: str | None, progress: Progress) -> Build:
+def choose_build(source: Source, tag: str | None, file: str | None = None) -> Build:
     """A publisher's own GGUF file where one matches, and otherwise a conversion."""
     ggufs = gguf_files.weights_among(source.files)
+    if file:
+        if file not in source.files:
+            some = f" It has, for example, {ggufs[0]}." if ggufs else ""
+            raise ModelNotFound(f"{source.name} has no file {file}.{some}")
+        return _as_published(source, file)
     # A user's own file can change at any time, so it is never linked into the store.
     if not isinstance(source, Folder) and (weights := gguf_files.pick_weights(ggufs, tag)):
-        return _as_published(source, weights, progress)
+        return _as_published(source, weights, is_default=tag is None)
     if any(name.endswith(".safetensors") for name in source.files):
-        return _converted(source, tag, progress)
+        return _converted(source, tag)
     if not ggufs:
         raise InvalidModel(
             f"{source.name} holds neither GGUF nor safetensors weights. "
@@ -54,55 +76,64 @@ def choose_build(source: Source, tag: str | None, progress: Progress) -> Build:
     raise ModelNotFound(f"{source.name} has no {tag} file. It has: {tags}.")
 
 
-def _as_published(source: Source, weights: str, progress: Progress) -> Build:
-    if gguf_files.is_shard(weights):
-        raise InvalidModel(
-            f"{weights} in {source.name} is split into parts, which Corral does not pull. "
-            "Download them all and give the first one's path, or choose a smaller quantisation."
-        )
-    names: dict[Role, str] = {"weights": weights}
-    if projector := gguf_files.pick_projector(gguf_files.projectors_among(source.files), weights):
-        names["projector"] = projector
+def _as_published(source: Source, weights: str, *, is_default: bool = False) -> Build:
+    names = gguf_files.parts_of(weights, source.files, source.name)
+    variant = gguf_files.tag_of(weights)
 
-    def run(work: Path) -> dict[Layer, Path]:
-        staged = {}
-        paths = source.fetch(list(names.values()))
-        for (role, name), path in zip(names.items(), paths, strict=True):
+    def run(work: Workspace) -> list[Layer]:
+        stated = [source.files[name] for _, name in names]
+        known = [
+            Layer(role, f"sha256:{file.sha256}", file.size_bytes) if file.sha256 else None
+            for (role, _), file in zip(names, stated, strict=True)
+        ]
+        layers = {at: layer for at, layer in enumerate(known) if layer and work.keep(layer)}
+        missing = [at for at in range(len(names)) if at not in layers]
+        for at, path in zip(missing, source.fetch([names[at][1] for at in missing]), strict=True):
+            role, name = names[at]
             read_header(path, name=f"{name} in {source.name}")
-            link_or_copy(path, work / role)
-            staged[_layer(role, work / role, progress, source.files[name].sha256)] = work / role
-        return staged
+            link_or_copy(path, work.folder / str(at))
+            layers[at] = work.stage(role, work.folder / str(at), stated[at].sha256)
+        return [layers[at] for at in range(len(names))]
 
     def header(name: str) -> Header:
         size = source.files[name].size_bytes
         return parse_header(partial(source.read, name), size, f"{name} in {source.name}")
 
-    def variants() -> dict[str, int]:
+    def by_tag() -> dict[str, str]:
         # Of two files under one tag, the later entry stays: the one that a pull picks.
         files = [*reversed(gguf_files.weights_among(source.files)), weights]
-        whole = (name for name in files if not gguf_files.is_shard(name))
-        return {gguf_files.tag_of(name): source.files[name].size_bytes for name in whole}
+        return {gguf_files.tag_of(name): name for name in files}
 
-    def headers() -> dict[Role, Header]:
-        return {role: header(name) for role, name in names.items()}
+    def variants() -> dict[str, int]:
+        shards = {tag: gguf_files.shard_names(name) for tag, name in by_tag().items()}
+        return {
+            tag: sum(source.files[name].size_bytes for name in parts)
+            for tag, parts in shards.items()
+            if source.files.keys() >= set(parts)
+        }
 
-    recipe = fingerprint({role: source.files[name].version for role, name in names.items()})
-    return Build(gguf_files.tag_of(weights), recipe, run, headers, variants)
+    def smaller() -> Iterator[Build]:
+        sizes = variants()
+        for tag in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if is_default and sizes[tag] < sizes[variant]:
+                yield _as_published(source, by_tag()[tag])
+
+    recipe = fingerprint([(role, source.files[name].version) for role, name in names])
+    headers = cache(lambda: [(role, header(name)) for role, name in names])
+    return Build(source.location, variant, recipe, run, headers, variants, smaller=smaller)
 
 
-def _converted(source: Source, tag: str | None, progress: Progress) -> Build:
+def _converted(source: Source, tag: str | None) -> Build:
     from corral.store.convert.conversion import Conversion
 
     conversion = Conversion(source, tag)
 
-    def run(work: Path) -> dict[Layer, Path]:
-        written = conversion.write(work, progress)
-        return {_layer(role, path, progress): path for role, path in written.items()}
+    def run(work: Workspace) -> list[Layer]:
+        written = conversion.write(work.folder, work.progress)
+        return [work.stage(role, path) for role, path in written.items()]
+
+    def headers() -> list[tuple[Role, Header]]:
+        return list(conversion.headers().items())
 
     recipe = conversion_recipe(source, conversion.variant)
-    return Build(conversion.variant, recipe, run, conversion.headers, conversion.variants)
-
-
-def _layer(role: Role, path: Path, progress: Progress, sha256: str | None = None) -> Layer:
-    sha256 = sha256 or sha256_of(path, f"Storing the {role}", progress)
-    return Layer(role, f"sha256:{sha256}", path.stat().st_size)
+    return Build(source.location, conversion.variant, recipe, run, headers, conversion.variants)

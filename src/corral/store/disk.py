@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import logging
-import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from corral.core.errors import StorageError
 from corral.core.progress import Progress, Step
-from corral.core.units import MIB, format_bytes
-from corral.store.manifest import Layer, Manifest, decode_manifest, fingerprint
+from corral.gguf.header import Header, read_header
+from corral.store.files import Hold, if_unlocked, locked, remove_unless_held, sha256_of, sync
+from corral.store.manifest import DIGEST, Layer, Manifest, Role, decode_manifest, fingerprint
 from corral.store.model import LocalModel
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
+from corral.store.source import describe_file
+from corral.store.summary import summarise
 
 logger = logging.getLogger(__name__)
 
-_READ_BYTES = 4 * MIB
-_LOCK_POLL_SECONDS = 0.2
+CHANGED = "A file has changed since it was stored. Run: corral verify"
+
+
+@dataclass(frozen=True, slots=True)
+class Workspace:
+    """The sole right to write one name, and an empty folder on the store's file system."""
+
+    disk: Disk
+    key: str
+    folder: Path
+    progress: Progress
+    staged: dict[Layer, Path] = field(default_factory=dict)
+    hold: Hold = field(default_factory=Hold)
+
+    def stage(self, role: Role, file: Path, sha256: str | None = None) -> Layer:
+        """Have a file of this folder become a blob at the commit."""
+        sha256 = sha256 or sha256_of(file, f"Storing the {role}", self.progress)
+        self.staged[layer := Layer(role, f"sha256:{sha256}", file.stat().st_size)] = file
+        return layer
+
+    def keep(self, layer: Layer) -> bool:
+        """Whether the layer's file is there. If so, it stays until the commit."""
+        path = self.disk.path_of(layer)
+        return self.hold.add(path) and (bool(layer.path) or path.stat().st_size == layer.size_bytes)
 
 
 class Disk:
@@ -32,111 +53,183 @@ class Disk:
 
     def read(self, key: str) -> LocalModel | None:
         """The model under a key, if it is whole."""
+        model = self.entry(key)
+        return model if model and model.weights else None
+
+    def entry(self, key: str) -> LocalModel | None:
+        """The model under a key. If it lacks a file, it has a `problem` and no weights."""
         return self._load(self._manifest_path(key))
 
-    def manifest(self, key: str) -> Manifest | None:
-        return self._whole_manifest(self._manifest_path(key))
-
-    def manifests(self) -> Iterator[Manifest]:
-        for path in self._manifest_paths():
-            with suppress(StorageError):
-                if manifest := self._whole_manifest(path):
-                    yield manifest
-
-    def models(self) -> Iterator[LocalModel]:
-        """Every model that can run. One that cannot is reported and does not hide the rest."""
+    def entries(self) -> Iterator[LocalModel]:
+        """One that cannot be read is reported, and does not hide the rest."""
         for path in self._manifest_paths():
             try:
                 if model := self._load(path):
                     yield model
-                else:
-                    logger.warning("The model that %s describes is damaged. Pull it again.", path)
+                elif path.exists():
+                    logger.warning("%s is damaged. `corral prune` removes it.", path)
             except StorageError as error:
                 logger.warning("%s", error)
 
-    @contextmanager
-    def workspace(self, key: str, progress: Progress) -> Iterator[Path]:
-        """Gives the sole right to write a key, and an empty folder on the store's file system."""
-        from filelock import Timeout
+    def path_of(self, layer: Layer) -> Path:
+        return Path(layer.path) if layer.path else self.blob_path(str(layer.digest))
 
+    def blob_path(self, digest: str) -> Path:
+        assert DIGEST.fullmatch(digest)
+        return self.root / "blobs" / digest.replace(":", "-")
+
+    @contextlib.contextmanager
+    def workspace(self, key: str, progress: Progress) -> Iterator[Workspace]:
         for folder in ("blobs", "manifests", "locks", "work"):
             (self.root / folder).mkdir(parents=True, exist_ok=True)
-        work = self.root / "work" / _slug(key)
-        lock = self._lock(work)
-        while not lock.is_locked:
+        work = Workspace(self, key, self.root / "work" / _slug(key), progress)
+        waiting = Step("Waiting for another pull of this model", 0, None, "items")
+        with locked(self._lock_path(work.folder.name), lambda: progress(waiting)):
             try:
-                lock.acquire(timeout=_LOCK_POLL_SECONDS)
-            except Timeout:
-                progress(Step("Waiting for another pull of this model", 0, None, "items"))
-        try:
-            shutil.rmtree(work, ignore_errors=True)
-            self._sweep()
-            work.mkdir()
-            yield work
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-            lock.release()
+                shutil.rmtree(work.folder, ignore_errors=True)
+                self._sweep()
+                work.folder.mkdir()
+                yield work
+            finally:
+                work.hold.close()
+                shutil.rmtree(work.folder, ignore_errors=True)
 
-    def commit(
-        self, key: str, manifest: Manifest, staged: Mapping[Layer, Path], work: Path
-    ) -> LocalModel:
-        """Publishes a manifest. Its layers are in the store already, or `staged` in `work`."""
+    def commit(self, work: Workspace, manifest: Manifest) -> LocalModel:
+        """Publishes a manifest whose layers `work` has staged or kept."""
+        manifest = self._summarised(work, manifest)
         # All writing precedes all renaming, so that a full disk leaves no blob without a name.
-        draft = work / "manifest.json"
+        draft = work.folder / "manifest.json"
         draft.write_bytes(manifest.encode())
-        for path in (*staged.values(), draft):
-            _sync(path)
-        for layer, path in staged.items():
-            path.replace(self._blob_path(layer))
-        _sync(self.root / "blobs")
-        published = draft.replace(self._manifest_path(key))
-        _sync(published.parent)
-        return self._model(manifest, published)
+        for path in (*work.staged.values(), draft):
+            sync(path)
+        with locked(self._lock_path("store")):
+            old = self.entry(work.key)
+            for layer, path in work.staged.items():
+                path.replace(self.path_of(layer))
+            sync(self.root / "blobs")
+            self._link_shards(manifest)
+            published = draft.replace(self._manifest_path(work.key))
+            sync(published.parent)
+            work.hold.close()
+            if old and old.manifest:
+                self._collect(old.manifest.blobs - manifest.blobs)
+            return self._model(manifest, published)
+
+    def remove(self, key: str, manifest: Manifest) -> int:
+        """Returns how many of its blobs a running model still holds."""
+        with locked(self._lock_path("store")):
+            self._manifest_path(key).unlink(missing_ok=True)
+            sync(self.root / "manifests")
+            return self._collect(manifest.blobs)
+
+    def vouch_for(self, key: str) -> None:
+        """Note that the model's files were found to be intact."""
+        with locked(self._lock_path("store")), contextlib.suppress(FileNotFoundError):
+            if (path := self._manifest_path(key)).exists():
+                path.touch()
+
+    def prune(self) -> None:
+        """Removes all that no model uses, and that no process is working on."""
+        if not (self.root / "locks").exists():
+            return
+        self._sweep()
+        for path in (*self.root.glob("blobs/*.partial"), *self.root.glob("blobs/*.ledger")):
+            if_unlocked(path.with_suffix(".lock"), partial(path.unlink, missing_ok=True))
+        with locked(self._lock_path("store")):
+            for path in self._manifest_paths():
+                with contextlib.suppress(StorageError):
+                    if not decode_manifest(path.read_bytes(), str(path)):
+                        path.unlink()
+            names = (path.name.replace("-", ":") for path in self.root.glob("blobs/*"))
+            self._collect(set(filter(DIGEST.fullmatch, names)))
+
+    def _collect(self, digests: set[str]) -> int:
+        # Read as text, so that a manifest of a newer format keeps its blobs too.
+        texts = [path.read_text(errors="replace") for path in self._manifest_paths() if digests]
+        unused = digests.difference(*map(DIGEST.findall, texts))
+        held = sum(not remove_unless_held(self.blob_path(digest)) for digest in unused)
+        for folder in self.root.glob("shards/*"):
+            links = list(folder.iterdir())
+            if not any(p.exists() if p.is_symlink() else p.stat().st_nlink > 1 for p in links):
+                shutil.rmtree(folder)
+        return held
 
     def _sweep(self) -> None:
         """Deletes what killed pulls left behind: any workspace whose lock is free."""
-        from filelock import Timeout
+        for work in self.root.glob("work/*"):
+            if_unlocked(self._lock_path(work.name), partial(shutil.rmtree, work, True))
 
-        for work in (self.root / "work").iterdir():
-            with suppress(Timeout), self._lock(work).acquire(blocking=False):
-                shutil.rmtree(work, ignore_errors=True)
+    def _summarised(self, work: Workspace, manifest: Manifest) -> Manifest:
+        def header(layer: Layer) -> Header:
+            path = work.staged.get(layer) or self.path_of(layer)
+            return read_header(path, name=layer.path or f"The {layer.role} file of {manifest.name}")
 
-    def _lock(self, work: Path) -> BaseFileLock:
-        from filelock import FileLock
-
-        return FileLock(self.root / "locks" / f"{work.name}.lock")
-
-    def _load(self, path: Path) -> LocalModel | None:
-        manifest = self._whole_manifest(path)
-        return self._model(manifest, path) if manifest else None
-
-    def _whole_manifest(self, path: Path) -> Manifest | None:
-        try:
-            manifest = decode_manifest(path.read_bytes(), str(path))
-            if manifest and all(map(self._holds, manifest.layers)):
-                return manifest
-        except FileNotFoundError:
-            pass
-        return None
-
-    def _holds(self, layer: Layer) -> bool:
-        return self._blob_path(layer).stat().st_size == layer.size_bytes
-
-    def _model(self, manifest: Manifest, path: Path) -> LocalModel:
-        def blobs(role: str) -> tuple[Path, ...]:
-            return tuple(self._blob_path(layer) for layer in manifest.layers if layer.role == role)
-
-        return LocalModel(
-            name=manifest.name,
-            weights=blobs("weights"),
-            projector=next(iter(blobs("projector")), None),
-            identity=manifest.identity,
-            size_bytes=sum(layer.size_bytes for layer in manifest.layers),
-            modified=path.stat().st_mtime,
+        headers = [(layer.role, header(layer)) for layer in manifest.layers]
+        weights = [found for role, found in headers if role == "weights"]
+        has_projector = any(role == "projector" for role, _ in headers)
+        return replace(
+            manifest, summary=summarise(weights, manifest.package.template, has_projector)
         )
 
-    def _blob_path(self, layer: Layer) -> Path:
-        return self.root / "blobs" / layer.digest.replace(":", "-")
+    def _shard_links(self, manifest: Manifest) -> dict[Path, Path]:
+        """The engine finds shards by their names, so blobs get links that bear such names."""
+        shards = [layer for layer in manifest.layers if layer.role == "weights"]
+        if len(shards) == 1 or not any(layer.digest for layer in shards):
+            return {}
+        folder = self.root / "shards" / fingerprint([(x.digest, x.path) for x in shards])[:32]
+        return {
+            folder / f"model-{number:05}-of-{len(shards):05}.gguf": self.path_of(layer)
+            for number, layer in enumerate(shards, 1)
+        }
+
+    def _link_shards(self, manifest: Manifest) -> None:
+        for link, target in self._shard_links(manifest).items():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if not (link.exists() and link.samefile(target)):
+                link.unlink(missing_ok=True)
+                is_ours = target.parent == self.root / "blobs"
+                try:
+                    link.symlink_to(Path("../../blobs", target.name) if is_ours else target)
+                except OSError:
+                    link.hardlink_to(target)
+
+    def _load(self, path: Path) -> LocalModel | None:
+        try:
+            manifest = decode_manifest(path.read_bytes(), str(path))
+            return self._model(manifest, path) if manifest else None
+        except FileNotFoundError:
+            return None
+
+    def _model(self, manifest: Manifest, path: Path) -> LocalModel:
+        stored, versions, size_bytes = path.stat().st_mtime, [], 0
+        files: dict[str, list[Path]] = {"weights": [], "projector": [], "adapter": []}
+        problem = None
+        for layer in manifest.layers:
+            file = self.path_of(layer)
+            status = file.stat() if file.exists() else None
+            if not status or (layer.digest and status.st_size != layer.size_bytes):
+                files, problem = {}, _loss(layer, manifest)
+                break
+            if layer.digest and status.st_mtime > stored:
+                problem = CHANGED
+            files.setdefault(layer.role, []).append(file)
+            versions.append((layer.role, layer.digest or describe_file(file).version))
+            size_bytes += status.st_size
+        weights = files.get("weights", [])
+        return LocalModel(
+            name=manifest.name,
+            weights=tuple(weights and (self._shard_links(manifest) or weights)),
+            projector=next(iter(files.get("projector", ())), None),
+            adapters=tuple(files.get("adapter", ())),
+            identity=fingerprint(versions),
+            size_bytes=size_bytes,
+            modified=stored,
+            manifest=manifest,
+            problem=problem,
+        )
+
+    def _lock_path(self, name: str) -> Path:
+        return self.root / "locks" / f"{name}.lock"
 
     def _manifest_path(self, key: str) -> Path:
         return self.root / "manifests" / f"{_slug(key)}.json"
@@ -145,44 +238,11 @@ class Disk:
         return (self.root / "manifests").glob("*.json")
 
 
-def sha256_of(path: Path, label: str, progress: Progress) -> str:
-    digest, total = hashlib.sha256(), path.stat().st_size
-    with path.open("rb") as file:
-        while chunk := file.read(_READ_BYTES):
-            digest.update(chunk)
-            progress(Step(label, file.tell(), total))
-    return digest.hexdigest()
-
-
-def link_or_copy(source: Path, target: Path) -> None:
-    """A hard link takes no space, and outlives the cache that the file came from."""
-    try:
-        target.hardlink_to(source.resolve())
-    except OSError:
-        require_space(target.parent, source.stat().st_size)
-        shutil.copyfile(source, target)
-
-
-def require_space(folder: Path, size_bytes: int) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    free = shutil.disk_usage(existing).free
-    if size_bytes > free:
-        raise StorageError(
-            f"The model needs {format_bytes(size_bytes)} in {folder}, and only "
-            f"{format_bytes(free)} is free. Make room on that disk and try again."
-        )
+def _loss(layer: Layer, manifest: Manifest) -> str:
+    cause = f"{layer.path} has gone" if layer.path else f"Its {layer.role} file is damaged"
+    return f"{cause}. " + ("Pull it again." if manifest.source else "Remove it, or make it again.")
 
 
 def _slug(key: str) -> str:
     # No name can make a hash too long, illegal on some file system, or a path out of the store.
     return fingerprint(key)[:32]
-
-
-def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from corral.core.errors import InvalidModel, ModelNotFound
-from corral.store.manifest import fingerprint
+from corral.store.manifest import Role, fingerprint
 from corral.store.model import LocalModel
 from corral.store.source import describe_file
 
@@ -28,9 +28,27 @@ def tag_of(name: str) -> str:
     return next(reversed(_QUANTISATION.findall(stem)), stem)
 
 
-def is_shard(name: str) -> bool:
-    shard = _SHARD.search(name)
-    return shard is not None and int(shard[2]) > 1
+def shard_names(name: str) -> list[str]:
+    """All the parts of the model that `name` is one of, or the whole of."""
+    if not (shard := _SHARD.search(name)) or not int(shard[2]):
+        return [name]
+    numbers = range(1, int(shard[2]) + 1)
+    return [_SHARD.sub(f"-{number:05}-of-{shard[2]}", name) for number in numbers]
+
+
+def parts_of(weights: str, names: Collection[str], where: str) -> list[tuple[Role, str]]:
+    """The shards that go with a file, and its projector, among the files of one repository."""
+    parts: list[tuple[Role, str]] = [("weights", name) for name in shard_names(weights)]
+    for _, name in parts:
+        if name not in names:
+            raise InvalidModel(
+                f"{weights} in {where} is one part of a model, and {name} is missing."
+            )
+    # One in another quantisation's folder is not this model's.
+    folders = PurePosixPath(weights).parents
+    near = [name for name in projectors_among(names) if PurePosixPath(name).parent in folders]
+    projector = _pick_projector(near, weights)
+    return [*parts, ("projector", projector)] if projector else parts
 
 
 def weights_among(names: Iterable[str]) -> list[str]:
@@ -49,7 +67,7 @@ def pick_weights(names: Sequence[str], tag: str | None) -> str | None:
     return matches[0] if matches else None
 
 
-def pick_projector(names: Sequence[str], weights: str) -> str | None:
+def _pick_projector(names: Sequence[str], weights: str) -> str | None:
     own = [name for name in names if _family(name) == _family(weights)]
     return _prefer(own or names, _PROJECTOR_TAGS)
 
@@ -71,15 +89,11 @@ def model_in_place(path: Path) -> LocalModel:
 
 
 def _shards(path: Path) -> tuple[Path, ...]:
-    shard = _SHARD.search(path.name)
-    if not shard or not is_shard(path.name):
-        return (path,)
-    shards = []
-    for number in range(1, int(shard[2]) + 1):
-        shards.append(path.with_name(_SHARD.sub(f"-{number:05}-of-{shard[2]}", path.name)))
-        if not shards[-1].exists():
-            raise InvalidModel(f"{path} is one part of a model, and {shards[-1].name} is missing.")
-    return tuple(shards)
+    shards = tuple(map(path.with_name, shard_names(path.name)))
+    for shard in shards:
+        if not shard.exists():
+            raise InvalidModel(f"{path} is one part of a model, and {shard.name} is missing.")
+    return shards
 
 
 def _projector_beside(path: Path) -> Path | None:
@@ -89,7 +103,7 @@ def _projector_beside(path: Path) -> Path | None:
     is_alone = {_family(name) for name in weights_among(names)} == {family}
     accepted = (family, "") if is_alone else (family,)
     candidates = [name for name in projectors_among(names) if _family(name) in accepted]
-    chosen = pick_projector([name for name in candidates if name != path.name], path.name)
+    chosen = _pick_projector([name for name in candidates if name != path.name], path.name)
     return path.with_name(chosen) if chosen else None
 
 

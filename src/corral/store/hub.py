@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,9 +27,10 @@ from huggingface_hub.utils.tqdm import tqdm
 from corral.core.errors import AccessDenied, CorralError, DownloadFailed, ModelNotFound
 from corral.core.progress import Progress, Step, silent
 from corral.core.units import MIB
-from corral.store.disk import require_space, sha256_of
+from corral.store.files import require_space, sha256_of
 from corral.store.references import HubReference
-from corral.store.source import SourceFile, describe_file, read_part
+from corral.store.source import Snapshot, SourceFile, if_sha256, read_part
+from corral.store.transfer import Remote, Transfers, Transient, bytes_to_come, retrying
 
 T = TypeVar("T")
 
@@ -41,8 +41,9 @@ _SHOWN_BYTES = 4 * MIB
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-class HubUnreachable(DownloadFailed):
-    """The Hub gave no answer, so what is on this machine is all there is."""
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
 
 class Repository:
@@ -51,6 +52,7 @@ class Repository:
         name: str,
         commit: str,
         files: Mapping[str, SourceFile],
+        transfers: Transfers,
         progress: Progress,
         *,
         unreachable: DownloadFailed | None = None,
@@ -59,14 +61,14 @@ class Repository:
         self.location = f"hf://{name}@{commit}"
         self.files = files
         self._commit = commit
+        self._transfers = transfers
         self._progress = progress
         self._unreachable = unreachable
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
-        missing = [name for name in names if not self._cached(name)]
-        if missing:
-            needed = sum(self.files[name].size_bytes for name in missing)
-            require_space(Path(constants.HF_HUB_CACHE), needed)
+        missing = [self.files[name] for name in names if not self._cached(name)]
+        blobs = cache_folder(self.name) / "blobs"
+        require_space(blobs, sum(bytes_to_come(blobs / f.version, f.size_bytes) for f in missing))
         return [self._fetch(name) for name in names]
 
     def read(self, name: str, offset: int, length: int) -> bytes:
@@ -75,34 +77,32 @@ class Repository:
             return read_part(cached, offset, length)
         label = f"Reading the header of {name}"
         data = _watch(
-            lambda: self._download_part(name, offset, length),
+            lambda: self._remote(name).read(offset, length),
             lambda: self._progress(Step(label, 0, 1, "items")),
         )
         self._progress(Step(label, 1, 1, "items"))
         return data
 
-    def _download_part(self, name: str, offset: int, length: int) -> bytes:
+    def _remote(self, name: str) -> Remote:
         url = hf_hub_url(self.name, name, revision=self._commit)
-        span = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        with (
-            _explained(self.name, self._commit),
-            get_session().stream(
-                "GET",
-                url,
-                headers=build_hf_headers() | span,
-                follow_redirects=True,
-                timeout=_ANSWER_SECONDS,
-            ) as response,
-        ):
-            hf_raise_for_status(response)
-            # A mirror that ignores the range sends the whole file, of which the start will do.
-            start = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else offset
-            data = bytearray()
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= start + length:
-                    return bytes(data[start : start + length])
-            raise ValueError(f"{name} ends early")
+
+        @contextmanager
+        def get(headers: dict[str, str]) -> Iterator[httpx2.Response]:
+            # The client drops the token at a redirect to another origin.
+            with (
+                _explained(self.name, self._commit),
+                get_session().stream(
+                    "GET",
+                    url,
+                    headers=build_hf_headers() | {"Accept-Encoding": "identity"} | headers,
+                    follow_redirects=True,
+                    timeout=self._transfers.stall_seconds,
+                ) as response,
+            ):
+                hf_raise_for_status(response)
+                yield response
+
+        return Remote(name, self.files[name].size_bytes, get)
 
     def _fetch(self, name: str) -> Path:
         cached = self._cached(name)
@@ -110,13 +110,31 @@ class Repository:
             return cached
         if self._unreachable:
             raise DownloadFailed(f"The cached copy of {name} is damaged. {self._unreachable}")
-        path = self._download(name, replace=cached is not None)
-        if not self._is_intact(name, path):
-            raise DownloadFailed(
-                f"{name} from {self.name} does not match its published checksum. "
-                "Try again, and check any proxy or mirror in between."
+        file = self.files[name]
+        if file.sha256:
+            # The library cannot resume. It finds a blob that is in place, and only links it.
+            blob = cache_folder(self.name) / "blobs" / file.sha256
+            if blob.exists() and (cached or not self._is_intact(name, blob)):
+                blob.unlink()
+            if cached:
+                cached.unlink(missing_ok=True)
+            self._transfers.download(
+                self._remote(name), file.sha256, blob, self._progress_for(name)
             )
-        return path
+
+        def link() -> str:
+            with _explained(self.name, self._commit):
+                replace = bool(cached and not file.sha256)
+                return hf_hub_download(
+                    self.name,
+                    name,
+                    revision=self._commit,
+                    force_download=replace,
+                    tqdm_class=_NoBar,
+                )
+
+        done = Step(f"Downloading {name}", file.size_bytes if file.sha256 else 0, file.size_bytes)
+        return Path(_watch(link, lambda: self._progress_for(name)(done)))
 
     def _cached(self, name: str) -> Path | None:
         path = try_to_load_from_cache(self.name, name, revision=self._commit)
@@ -129,43 +147,6 @@ class Repository:
         progress = self._progress_for(name)
         return not file.sha256 or file.sha256 == sha256_of(path, f"Verifying {name}", progress)
 
-    def _download(self, name: str, *, replace: bool) -> Path:
-        total, progress = self.files[name].size_bytes, self._progress_for(name)
-        received = 0
-        abandoned = threading.Event()
-
-        class Counter(tqdm):
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-            def update(self, n: float | None = 1) -> None:
-                nonlocal received
-                received += int(n or 0)
-                if abandoned.is_set():
-                    raise CancelledError
-
-            # Having these two makes Xet report through this one bar, and not count bytes twice.
-            def update_transfer(self, n: int) -> None: ...
-            def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None: ...
-
-        def download() -> str:
-            with _explained(self.name, self._commit):
-                return hf_hub_download(
-                    self.name,
-                    name,
-                    revision=self._commit,
-                    force_download=replace,
-                    tqdm_class=Counter,
-                )
-
-        label = f"Downloading {name}"
-        try:
-            path = _watch(download, lambda: progress(Step(label, min(received, total), total)))
-        finally:
-            abandoned.set()
-        progress(Step(label, total, total))
-        return Path(path)
-
     def _progress_for(self, name: str) -> Progress:
         return self._progress if self.files[name].size_bytes >= _SHOWN_BYTES else silent
 
@@ -174,7 +155,13 @@ def is_offline() -> bool:
     return constants.is_offline_mode()
 
 
-def open_repository(reference: HubReference, progress: Progress) -> Repository:
+def cache_folder(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models/{repository}".replace("/", "--"))
+
+
+def open_repository(
+    reference: HubReference, transfers: Transfers, progress: Progress
+) -> Repository:
     """Asks the Hub what the reference points at now."""
 
     def look_up() -> Repository:
@@ -188,50 +175,30 @@ def open_repository(reference: HubReference, progress: Progress) -> Repository:
             commit = api.resolve_revision(name, revision=revision).resolved
             entries = api.list_repo_tree(name, revision=commit, recursive=True)
             files = {e.path: _describe_entry(e) for e in entries if isinstance(e, RepoFile)}
-        return Repository(name, commit, files, progress)
+        return Repository(name, commit, files, transfers, progress)
 
     label = f"Looking up {reference.repository}"
-    repository = _watch(look_up, lambda: progress(Step(label, 0, 1, "items")))
+    repository = _watch(
+        look_up if is_offline() else lambda: retrying(look_up),
+        lambda: progress(Step(label, 0, 1, "items")),
+    )
     progress(Step(label, 1, 1, "items"))
     return repository
 
 
 def open_cached(reference: HubReference, progress: Progress, why: DownloadFailed) -> Repository:
     """The part of the repository that the Hugging Face cache holds. Raises `why` if none."""
-    wanted = f"models/{reference.repository}".replace("/", "--").lower()
+    wanted = cache_folder(reference.repository).name.lower()
     for folder in Path(constants.HF_HUB_CACHE).glob("models--*"):
-        if folder.name.lower() != wanted:
-            continue
-        ref = folder / "refs" / reference.revision
-        commit = ref.read_text().strip() if ref.is_file() else reference.revision
-        snapshot = folder / "snapshots" / commit
-        files = {
-            path.relative_to(snapshot).as_posix(): _describe_cached(path)
-            for path in snapshot.rglob("*")
-            if path.is_file()
-        }
-        if files:
-            name = folder.name.removeprefix("models--").replace("--", "/")
-            return Repository(name, commit, files, progress, unreachable=why)
+        if folder.name.lower() == wanted and (found := Snapshot(folder, reference.revision)).files:
+            arguments = (found.name, found.commit, found.files, Transfers(), progress)
+            return Repository(*arguments, unreachable=why)
     raise why
 
 
 def _describe_entry(entry: RepoFile) -> SourceFile:
     sha256 = entry.lfs.sha256 if entry.lfs else None
-    return SourceFile(entry.size, sha256 or entry.blob_id, _if_sha256(sha256 or ""))
-
-
-def _describe_cached(path: Path) -> SourceFile:
-    if not path.is_symlink():
-        return describe_file(path)
-    # The cache names a blob by the same hash that the Hub lists for it.
-    blob = path.readlink().name
-    return SourceFile(path.stat().st_size, blob, _if_sha256(blob))
-
-
-def _if_sha256(text: str) -> str | None:
-    # The Hub masks the hashes of a gated repository with asterisks.
-    return text if re.fullmatch(r"[0-9a-f]{64}", text) else None
+    return SourceFile(entry.size, sha256 or entry.blob_id, if_sha256(sha256 or ""))
 
 
 def _watch(work: Callable[[], T], report: Callable[[], None]) -> T:
@@ -258,12 +225,12 @@ def _explained(name: str, revision: str) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         raise _explain_refusal(error, name, revision) from error
     except errors.OfflineModeIsEnabled as error:
-        raise HubUnreachable(f"HF_HUB_OFFLINE is set, so {name} cannot be downloaded.") from error
+        raise Transient(f"HF_HUB_OFFLINE is set, so {name} cannot be downloaded.") from error
     except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
         cause = error.__cause__ if isinstance(error, OSError) else error
         if isinstance(cause, errors.HfHubHTTPError):
             raise _explain_refusal(cause, name, revision) from error
-        raise HubUnreachable(
+        raise Transient(
             f"Cannot reach {constants.ENDPOINT} for {name} ({_first_line(cause or error)}). "
             "Check the network and any proxy, then try again."
         ) from error
@@ -292,8 +259,9 @@ def _explain_refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> 
         return AccessDenied(
             f"Hugging Face refused access to {name} (HTTP {status}). Check the name, and {_LOG_IN}."
         )
-    kind = HubUnreachable if status == 429 or status >= 500 else DownloadFailed
-    return kind(f"Hugging Face answered HTTP {status} for {name}. Try again later.")
+    message = f"Hugging Face answered HTTP {status} for {name}. Try again later."
+    passes = status == 429 or status >= 500
+    return Transient(message, error.response) if passes else DownloadFailed(message)
 
 
 def _first_line(error: BaseException) -> str:

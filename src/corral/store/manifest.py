@@ -1,47 +1,55 @@
-"""The record that ties a name to its blobs. docs/models.md describes the stored format."""
+"""The record that ties a name to its files. docs/store.md describes the stored format."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
-from typing import Literal, TypeAlias
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypeAlias
 
 from corral.core.errors import StorageError
+from corral.store.package import Package
+from corral.store.summary import Summary
 
 # Raise this when an older Corral would misread a manifest. A field it may ignore needs no change.
 FORMAT = 1
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
-Role: TypeAlias = Literal["weights", "projector"]
+Role: TypeAlias = Literal["weights", "projector", "adapter"]
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """A blob, known by its digest; or somebody else's file, known by its path."""
+
     role: Role
-    digest: str
+    digest: str | None
     size_bytes: int
+    path: str | None = None
 
     def __post_init__(self) -> None:
         # A digest becomes a file's name, so no layer exists with an unchecked one.
-        if not re.fullmatch(r"sha256:[0-9a-f]{64}", self.digest):
+        if not (DIGEST.fullmatch(self.digest) if self.digest else isinstance(self.path, str)):
             raise ValueError(f"{self.digest!r} is not a SHA-256 digest")
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
     name: str
-    variant: str
-    """The tag that the layers answer to, which for a name without one is the default chosen."""
-    source: str
-    """Where the model came from, down to the commit."""
-    recipe: str
-    """A fingerprint of all that went into the layers. Equal recipes give equal layers."""
     layers: tuple[Layer, ...]
+    package: Package = field(default_factory=Package)
+    variant: str = ""
+    """The tag that the layers answer to, which for a name without one is the default chosen."""
+    source: str = ""
+    """Where the model came from, down to the commit. Empty for one that was made here."""
+    recipe: str = ""
+    """A fingerprint of all that went into the layers. Equal recipes give equal layers."""
+    summary: Summary = field(default_factory=Summary)
 
     @property
-    def identity(self) -> str:
-        return fingerprint([(layer.role, layer.digest) for layer in self.layers])
+    def blobs(self) -> set[str]:
+        return {layer.digest for layer in self.layers if layer.digest and not layer.path}
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
@@ -56,14 +64,25 @@ def decode_manifest(data: bytes, where: str) -> Manifest | None:
                 f"{where} was stored by a newer Corral, in format {fields['format']}; this one "
                 f"reads up to {FORMAT}. Upgrade Corral, or set CORRAL_HOME to another folder."
             )
-        layers = tuple(Layer(x["role"], x["digest"], x["size_bytes"]) for x in fields["layers"])
-        name, variant, source, recipe = (
-            str(fields[key]) for key in ("name", "variant", "source", "recipe")
+        layers = tuple(Layer(**_known(Layer, layer)) for layer in fields["layers"])
+        summary = _known(Summary, fields.get("summary", {}))
+        summary["abilities"] = tuple(summary.get("abilities", ()))
+        manifest = Manifest(
+            str(fields["name"]),
+            layers,
+            Package.decode(fields.get("package", {})),
+            str(fields["variant"]),
+            str(fields["source"]),
+            str(fields["recipe"]),
+            Summary(**summary),
         )
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         return None
-    has_weights = any(layer.role == "weights" for layer in layers)
-    return Manifest(name, variant, source, recipe, layers) if has_weights else None
+    return manifest if any(layer.role == "weights" for layer in layers) else None
+
+
+def _known(shape: type[Layer | Summary], stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if name in shape.__dataclass_fields__}
 
 
 def fingerprint(value: object) -> str:

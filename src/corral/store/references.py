@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from corral.core.errors import ModelNotFound
+from corral.core.errors import InvalidRequest, ModelNotFound
+from corral.store.oci.names import DOCKER_HUB, Reference
+
+OLLAMA_HOST = "registry.ollama.ai"
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _TAG = r"\w[\w.-]{0,127}"
@@ -18,6 +21,15 @@ _REPOSITORY = re.compile(
     rf"(?:@(?P<revision>{_PART}(?:/{_PART})*))?(?::(?P<tag>{_TAG}))?",
     re.ASCII,
 )
+# The second spelling of a revision is that of an address in a browser.
+_HUB_FILE = re.compile(
+    rf"(?P<repository>{_PART}/{_PART})(?:(?:@|/blob/|/resolve/)(?P<revision>refs/\w+/\w+|{_PART}))?"
+    r"/(?P<file>[^:?\x00-\x1f]{1,500}\.(?i:gguf))(?:\?download=true)?",
+    re.ASCII,
+)
+_OLLAMA_PREFIX = re.compile(r"ollama://|(?:https://)?(?:registry\.ollama\.ai|ollama\.com)/", re.I)
+_OLLAMA = re.compile(rf"(?:(\w[\w-]{{0,79}})/)?(\w[\w.-]{{0,79}})(?::({_TAG}))?", re.ASCII)
+_REGISTRY_START = re.compile(r"(?:ai|localhost|[^/]*[.:][^/]*)/", re.IGNORECASE)
 # After a colon, a file's name is a repository's tag.
 _GGUF_PATH = re.compile(r"(?:.*[/\\])?[^:/\\]*\.gguf", re.IGNORECASE)
 _PATH_START = re.compile(r"[./~\\]|[A-Za-z]:[/\\]")
@@ -28,6 +40,7 @@ class HubReference:
     repository: str
     revision: str = "main"
     tag: str | None = None
+    file: str | None = None
 
     @property
     def name(self) -> str:
@@ -35,12 +48,41 @@ class HubReference:
 
     @property
     def key(self) -> str:
-        """The same for each spelling of one model. Only a revision's letter case matters."""
+        """The same for each spelling of one model. Letter case matters in a revision or a file."""
         return self._spell(self.repository.lower())
 
     def _spell(self, repository: str) -> str:
-        revision = "" if self.revision == "main" else f"@{self.revision}"
-        return _tagged(repository + revision, self.tag)
+        start = repository + ("" if self.revision == "main" else f"@{self.revision}")
+        if self.file:
+            return f"hf://{start}/{self.file}"
+        return _tagged(f"hf.co/{start}" if _REGISTRY_START.match(start) else start, self.tag)
+
+
+@dataclass(frozen=True, slots=True)
+class RegistryReference:
+    """In any OCI registry, Ollama's included."""
+
+    image: Reference
+
+    @property
+    def is_ollamas(self) -> bool:
+        return self.image.host == OLLAMA_HOST
+
+    @property
+    def name(self) -> str:
+        host, path, tag = self.image.host, self.image.repository, self.image.tag
+        if self.is_ollamas:
+            short = path.removeprefix("library/")
+            path = f"ollama://{short}" if "/" in short or _GGUF_PATH.fullmatch(short) else short
+        elif host != DOCKER_HUB or not path.startswith("ai/"):
+            path = f"{host}/{path}"
+        if self.image.digest:
+            return f"{path}@{self.image.digest}"
+        return _tagged(path, None if tag.lower() == "latest" else tag)
+
+    @property
+    def key(self) -> str:
+        return self.name.lower()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,18 +99,16 @@ class FolderReference:
         return os.path.normcase(self.name)
 
 
+Name: TypeAlias = HubReference | RegistryReference
 # A bare path is a GGUF file, which runs where it lies. The other kinds lead to a stored model.
-StoredReference: TypeAlias = HubReference | FolderReference
-Reference: TypeAlias = StoredReference | Path
+StoredReference: TypeAlias = Name | FolderReference
 
 
-def parse_reference(text: str) -> Reference:
-    """Something that exists on disk wins over a repository of that name; `hf.co/` overrides."""
+def parse_reference(text: str) -> StoredReference | Path:
+    """Something that exists on disk wins over a name with no prefix."""
     text = text.strip()
-    if prefix := _HUB_PREFIX.match(text):
-        return _parse_repository(text[prefix.end() :], text)
-    if not text or "\0" in text:
-        raise _not_a_reference(text)
+    if not text or "\0" in text or _HUB_PREFIX.match(text) or _OLLAMA_PREFIX.match(text):
+        return parse_name(text)
     whole = os.path.expanduser(text)  # noqa: PTH111 - Path's own raises on an unknown user.
     if os.path.isdir(whole):  # noqa: PTH112 - Path's own raises on an over-long name.
         return FolderReference(Path(whole).resolve())
@@ -79,25 +119,59 @@ def parse_reference(text: str) -> Reference:
     folder, tag = (tagged[1], tagged[2].upper()) if tagged else (whole, None)
     if os.path.lexists(folder) or _PATH_START.match(text):
         return FolderReference(Path(os.path.realpath(folder)), tag)
-    return _parse_repository(text, text)
+    return parse_name(text)
 
 
-def _parse_repository(text: str, given: str) -> HubReference:
-    match = _REPOSITORY.fullmatch(text)
-    if not match or ".." in text or "--" in match["repository"]:
-        raise _not_a_reference(given)
-    tag = (match["tag"] or "latest").upper()
+def parse_name(text: str) -> Name:
+    """A reference that is no path, whatever the disk holds."""
+    text = text.strip()
+    found: Name | None = None
+    if prefix := _HUB_PREFIX.match(text):
+        found = _on_hub(text[prefix.end() :])
+    elif prefix := _OLLAMA_PREFIX.match(text):
+        found = _on_ollama(text[prefix.end() :])
+    elif not _PATH_START.match(text) and not _GGUF_PATH.fullmatch(text):
+        parse = _in_registry if _REGISTRY_START.match(text) else _on_hub
+        found = parse(text) if "/" in text else _on_ollama(text)
+    if found is None or ".." in text:
+        # What stands before an @ may be a password.
+        shown = re.sub(r"[^/]*:[^/]*@", "", text[:200])
+        raise ModelNotFound(
+            f"{shown!r} names no model. The forms are owner/repo[:QUANT] on Hugging Face, "
+            "name[:tag] from Ollama, host/path[:tag] in a registry, and the path of a GGUF file "
+            "or a safetensors folder."
+        )
+    return found
+
+
+def _on_hub(text: str) -> HubReference | None:
+    match = _HUB_FILE.fullmatch(text) or _REPOSITORY.fullmatch(text)
+    if not match or "--" in match["repository"]:
+        return None
+    parts = match.groupdict()
+    tag = (parts.get("tag") or "latest").upper()
+    revision = match["revision"] or "main"
     return HubReference(
-        match["repository"], match["revision"] or "main", None if tag == "LATEST" else tag
+        match["repository"], revision, None if tag == "LATEST" else tag, parts.get("file")
     )
+
+
+def _on_ollama(text: str) -> RegistryReference | None:
+    if not (match := _OLLAMA.fullmatch(text)):
+        return None
+    repository = f"{match[1] or 'library'}/{match[2]}"
+    return RegistryReference(Reference(OLLAMA_HOST, repository, match[3] or "latest"))
+
+
+def _in_registry(text: str) -> RegistryReference | None:
+    # Only a tag may hold capitals.
+    start, slash, last = text.rpartition("/")
+    name, colon, tag = last.partition(":")
+    try:
+        return RegistryReference(Reference.parse(f"{start}{slash}{name}".lower() + colon + tag))
+    except InvalidRequest:
+        return None
 
 
 def _tagged(name: str, tag: str | None) -> str:
     return f"{name}:{tag}" if tag else name
-
-
-def _not_a_reference(text: str) -> ModelNotFound:
-    return ModelNotFound(
-        f"There is no model called {text[:200]!r}. Give a Hugging Face repository as "
-        "owner/repo[@revision][:QUANT], or the path of a GGUF file or a safetensors folder."
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -68,6 +69,34 @@ class Folder:
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         return read_part(self._path / name, offset, length)
+
+
+class Snapshot:
+    """One revision of a repository in a Hugging Face cache, as far as it was downloaded."""
+
+    def __init__(self, repository_folder: Path, revision: str) -> None:
+        self.name = repository_folder.name.removeprefix("models--").replace("--", "/")
+        ref = repository_folder / "refs" / revision
+        self.commit = ref.read_text().strip() if ref.is_file() else revision
+        self.folder = repository_folder / "snapshots" / self.commit
+        self.files = {
+            path.relative_to(self.folder).as_posix(): _describe_cached(path)
+            for path in self.folder.rglob("*")
+            if path.is_file()
+        }
+
+
+def _describe_cached(path: Path) -> SourceFile:
+    if not path.is_symlink():
+        return describe_file(path)
+    # The cache names a blob by the same hash that the Hub lists for it.
+    blob = path.readlink().name
+    return SourceFile(path.stat().st_size, blob, if_sha256(blob))
+
+
+def if_sha256(text: str) -> str | None:
+    # The Hub masks the hashes of a gated repository with asterisks.
+    return text if re.fullmatch(r"[0-9a-f]{64}", text) else None
 
 
 def read_part(path: Path, offset: int, length: int) -> bytes:

@@ -4,149 +4,214 @@ from __future__ import annotations
 
 import errno
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING
 
-from corral.core.errors import DownloadFailed, InvalidModel, ModelNotFound, StorageError
+from corral.core.errors import DoesNotFit, InvalidModel, InvalidRequest, ModelNotFound, StorageError
 from corral.core.progress import Progress, silent
-from corral.gguf.header import read_header
-from corral.store.builds import choose_build
-from corral.store.disk import Disk
+from corral.store.disk import CHANGED, Disk
+from corral.store.files import sha256_of
 from corral.store.gguf_files import model_in_place
 from corral.store.manifest import Manifest
 from corral.store.model import LocalModel, Preview
 from corral.store.references import (
     FolderReference,
     HubReference,
+    RegistryReference,
     StoredReference,
+    parse_name,
     parse_reference,
 )
-from corral.store.source import Folder, Source, conversion_recipe
+from corral.store.source import Folder, conversion_recipe
+
+if TYPE_CHECKING:
+    from corral.core.settings import Settings
+    from corral.store.sources import Check, Offer, Sources
 
 logger = logging.getLogger(__name__)
 
-Check: TypeAlias = Callable[[Preview], None]
-
 
 class Store:
-    """Safe to share between threads, as its folder is between processes."""
+    """Safe to share between threads, as its folder is between processes.
 
-    def __init__(self, home: Path) -> None:
-        self._disk = Disk(home.absolute() / "models")
+    Any `progress` may raise to abandon the work. With `paths=False`, a reference is never a path.
+    """
 
-    def find(self, reference: str) -> LocalModel | None:
+    def __init__(self, home: Path, settings: Settings | None = None) -> None:
+        self.disk = Disk(home.absolute() / "models")
+        self._settings = settings
+
+    def find(self, reference: str, *, paths: bool = True) -> LocalModel | None:
         """The model, if it can run with no pull. Uses no network and reads no weights."""
-        with self._storage_errors():
-            try:
-                target = parse_reference(reference)
-                return model_in_place(target) if isinstance(target, Path) else self._find(target)
-            except ModelNotFound:
-                return None
-
-    def pull(
-        self, reference: str, *, progress: Progress = silent, check: Check | None = None
-    ) -> LocalModel:
-        """Brings a model up to date with its source.
-
-        `check` sees the headers before any weights are fetched. It and `progress` may raise to
-        abandon the work.
-        """
-        with self._storage_errors():
-            target = parse_reference(reference)
+        with self.explaining(), suppress(ModelNotFound):
+            target = self._target(reference, paths)
             if isinstance(target, Path):
-                return _checked(model_in_place(target))
-            if isinstance(target, FolderReference):
-                return self._find(target) or self._build(
-                    target, Folder(target.path), progress, check
-                )
-            return self._pull_from_hub(target, progress, check)
-
-    def preview(self, reference: str, *, progress: Progress = silent) -> Preview:
-        """The headers of the model that is here, or else of the one that a pull would give."""
-        if model := self.find(reference):
-            return Preview.of(model)
-        with self._storage_errors():
-            target = parse_reference(reference)
-            if isinstance(target, Path):
-                return Preview.of(model_in_place(target))
-            source: Source
-            if isinstance(target, FolderReference):
-                source = Folder(target.path)
-            else:
-                from corral.store import hub
-
-                try:
-                    source = hub.open_repository(target, progress)
-                except hub.HubUnreachable as error:
-                    source = hub.open_cached(target, progress, error)
-            return choose_build(source, target.tag, progress).preview(target.name)
-
-    def models(self) -> list[LocalModel]:
-        """The stored models, by name."""
-        with self._storage_errors():
-            return sorted(self._disk.models(), key=lambda model: model.name.casefold())
-
-    def _find(self, target: StoredReference) -> LocalModel | None:
-        # A model pulled with no tag also answers to the tag that was chosen for it.
-        for candidate in (target, replace(target, tag=None)):
-            manifest = self._disk.manifest(candidate.key)
-            if manifest and (candidate is target or manifest.variant == target.tag):
-                return None if _is_outdated(manifest, target) else self._disk.read(candidate.key)
+                return model_in_place(target)
+            model = self._entry(target)
+            if model and model.weights and not _is_outdated(model, target):
+                return model
         return None
 
-    def _pull_from_hub(
-        self, target: HubReference, progress: Progress, check: Check | None
-    ) -> LocalModel:
-        from corral.store import hub
+    def get(self, reference: str, *, paths: bool = True) -> LocalModel:
+        """Like `find`, but it says why there is none."""
+        if model := self.find(reference, paths=paths):
+            return model
+        if paths and isinstance(target := parse_reference(reference), Path):
+            return model_in_place(target)
+        entry = self.entry(reference, paths=paths)
+        raise ModelNotFound(f"{entry.name}: {entry.problem or 'Its folder has changed. Pull it.'}")
 
-        try:
-            source = hub.open_repository(target, progress)
-        except hub.HubUnreachable as error:
-            return self._pull_without_hub(target, progress, check, error)
-        if source.name.lower() == target.repository.lower():
-            target = replace(target, repository=source.name)
-        return self._build(target, source, progress, check)
-
-    def _pull_without_hub(
-        self, target: HubReference, progress: Progress, check: Check | None, why: DownloadFailed
-    ) -> LocalModel:
-        from corral.store import hub
-
-        model = self._find(target)
-        if model is None:
-            source = hub.open_cached(target, progress, why)
-            try:
-                model = self._build(
-                    replace(target, repository=source.name), source, progress, check
-                )
-            except (InvalidModel, ModelNotFound) as error:
-                raise DownloadFailed(f"{why} The cached files are not enough: {error}") from error
-        if not hub.is_offline():
-            logger.warning("Using the copy of %s that is on this machine. %s", target.name, why)
-        return model
-
-    def _build(
-        self, target: StoredReference, source: Source, progress: Progress, check: Check | None
-    ) -> LocalModel:
-        build = choose_build(source, target.tag, progress)
-        with self._disk.workspace(target.key, progress) as work:
-            # Looked at under the lock, so that of two pulls at once the second finds it done.
-            stored = self._disk.manifest(target.key)
-            if stored and stored.recipe == build.recipe and (model := self._disk.read(target.key)):
+    def entry(self, reference: str, *, paths: bool = True) -> LocalModel:
+        """The stored model, whole or not."""
+        with self.explaining():
+            target = self._target(reference, paths)
+            if isinstance(target, Path):
+                raise ModelNotFound(f"{reference} is a file of yours, not a model in the store.")
+            if model := self._entry(target):
                 return model
-            twin = next((m for m in self._disk.manifests() if m.recipe == build.recipe), None)
-            if check and not twin:
-                check(build.preview(target.name))
-            staged = {} if twin else build.run(work)
-            layers = twin.layers if twin else tuple(staged)
-            manifest = Manifest(target.name, build.variant, source.location, build.recipe, layers)
-            return self._disk.commit(target.key, manifest, staged, work)
+        hint = self.suggestion(reference) or f" Run: corral pull {reference}"
+        raise ModelNotFound(f"The model {reference} was not found here.{hint}")
+
+    def suggestion(self, reference: str) -> str:
+        """A sentence that offers the stored name nearest to `reference`, if one is near."""
+        from difflib import get_close_matches
+
+        names = [model.name for model in self.models() if not Path(model.name).is_absolute()]
+        spellings = {
+            part.lower(): name for name in names for part in (name.rpartition("/")[2], name)
+        }
+        wanted = reference[:200].lower()
+        near = get_close_matches(wanted, spellings, 1, 0.8) or [s for s in spellings if wanted in s]
+        return f" Did you mean {spellings[near[0]]}?" if near and len(wanted) > 2 else ""
+
+    def models(self, *, damaged: bool = False) -> list[LocalModel]:
+        """The stored models, by name. With `damaged`, also those that lack a file."""
+        with self.explaining():
+            entries = [model for model in self.disk.entries() if model.weights or damaged]
+        return sorted(entries, key=lambda model: model.name.casefold())
+
+    def used_bytes(self) -> int:
+        """What the models' blobs take, each counted once."""
+        layers = (x for model in self.models() if model.manifest for x in model.manifest.layers)
+        return sum({layer.digest: layer.size_bytes for layer in layers if not layer.path}.values())
+
+    def pull(
+        self,
+        reference: str,
+        *,
+        progress: Progress = silent,
+        check: Check | None = None,
+        paths: bool = True,
+        plain_http: bool = False,
+    ) -> LocalModel:
+        """Brings a model up to date. `check` sees the headers before any weights are fetched."""
+        from corral.store.transfer import Transient
+
+        with self.explaining():
+            target = self._target(reference, paths)
+            if isinstance(target, Path):
+                Preview.of(model := model_in_place(target))
+                return model
+            if (stored := self._entry(target)) and stored.problem == CHANGED:
+                self.verify(stored, progress)
+            here, manifest = self.find(reference, paths=paths), stored and stored.manifest
+            if manifest and not manifest.source:
+                return self.get(reference, paths=paths)
+            if here and isinstance(target, FolderReference):
+                return here
+            variant = manifest.variant if manifest and here else None
+            offered = False
+            try:
+                with self._sources.offer(target, variant, progress, plain_http=plain_http) as offer:
+                    offered = True
+                    return self._build(target, offer, progress, check)
+            except Transient as error:
+                if offered or not here or not isinstance(target, HubReference):
+                    raise
+                if "HF_HUB_OFFLINE" not in str(error):
+                    logger.warning("Using the copy of %s that is here. %s", here.name, error)
+                return here
+            except ModelNotFound as error:
+                hint = self.suggestion(reference) if not stored else ""
+                raise ModelNotFound(f"{error}{hint}") from None
+
+    def preview(
+        self,
+        reference: str,
+        *,
+        progress: Progress = silent,
+        check: Check | None = None,
+        paths: bool = True,
+    ) -> Preview:
+        """The headers of the model that is here, or else of the one that a pull would give."""
+        from corral.store.sources import best_that_fits
+
+        if model := self.find(reference, paths=paths):
+            return Preview.of(model)
+        with self.explaining():
+            target = self._target(reference, paths)
+            if isinstance(target, Path):
+                return Preview.of(model_in_place(target))
+            with self._sources.offer(target, None, progress, plain_http=False) as offer:
+                if fault := offer.build.fault(offer.build.preview(offer.name)):
+                    logger.warning("%s", fault)
+                with suppress(DoesNotFit):
+                    return (best_that_fits(offer, check) if check else offer.build).preview(
+                        offer.name
+                    )
+                return offer.build.preview(offer.name)
+
+    def push(
+        self, model: LocalModel, name: str, *, progress: Progress = silent, plain_http: bool = False
+    ) -> str:
+        """Returns the digest of the manifest."""
+        from corral.store.pushing import push
+
+        target = None if Path(name).is_absolute() else parse_name(name)
+        if not isinstance(target, RegistryReference) or target.is_ollamas or target.image.digest:
+            raise InvalidRequest(
+                f"{name} is no place to push to. Name a registry and a path, such as "
+                "registry.example.com/team/model:v1 or docker.io/you/model."
+            )
+        repository = self._sources.repository(target, plain_http=plain_http, push=True)
+        with self.explaining(), repository, closing(model.hold()):
+            return push(model, repository, progress)
+
+    def remove(self, model: LocalModel) -> bool:
+        """Whether its files are gone, or shared. A running model keeps them until `prune`."""
+        assert model.manifest
+        with self.explaining():
+            return not self.disk.remove(_key_of(model), model.manifest)
+
+    def verify(self, model: LocalModel, progress: Progress = silent) -> bool:
+        """Whether its files match their digests. A blob that does not is removed."""
+        assert model.manifest
+        intact = bool(model.weights)
+        with self.explaining():
+            for layer in model.manifest.layers:
+                path, label = self.disk.path_of(layer), f"Verifying {model.name}"
+                if not layer.digest or not path.exists():
+                    continue
+                if f"sha256:{sha256_of(path, label, progress)}" != layer.digest:
+                    intact = False
+                    if not layer.path:
+                        path.unlink(missing_ok=True)
+            if intact:
+                self.disk.vouch_for(_key_of(model))
+        return intact
+
+    def require_intact(self, model: LocalModel) -> None:
+        """The engine would run weights that were overwritten, so a change is looked into."""
+        if model.problem == CHANGED and not self.verify(model):
+            raise InvalidModel(f"{model.name} is damaged. Run: corral pull {model.name}")
 
     @contextmanager
-    def _storage_errors(self) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -154,24 +219,80 @@ class Store:
                 raise
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise StorageError(
-                    f"The disk is full ({error.strerror}). Make room for {self._disk.root} and "
+                    f"The disk is full ({error.strerror}). Make room for {self.disk.root} and "
                     "the Hugging Face cache, or move them with CORRAL_HOME and HF_HOME."
                 ) from error
-            where = str(error.filename or self._disk.root)
+            where = str(error.filename or self.disk.root)
             raise StorageError(f"Cannot use {where[:300]}: {error.strerror}.") from error
 
+    @cached_property
+    def _sources(self) -> Sources:
+        from corral.core.settings import Settings
+        from corral.store.sources import Sources
 
-def _is_outdated(manifest: Manifest, target: StoredReference) -> bool:
+        return Sources(self._settings or Settings())
+
+    def _target(self, reference: str, paths: bool) -> StoredReference | Path:
+        """A name in the store comes first, then a path, then a name at its source."""
+        with suppress(ModelNotFound):
+            if self._entry(name := parse_name(reference)):
+                return name
+            # To Ollama's clients, owner/model is in Ollama's registry.
+            if self._entry(name := parse_name(f"ollama://{reference.strip()}")):
+                return name
+        return parse_reference(reference) if paths else parse_name(reference)
+
+    def _entry(self, target: StoredReference) -> LocalModel | None:
+        if (model := self.disk.entry(target.key)) or isinstance(target, RegistryReference):
+            return model
+        # A model pulled with no tag also answers to the tag that was chosen for it.
+        model = self.disk.entry(replace(target, tag=None).key) if target.tag else None
+        return model if model and model.manifest and model.manifest.variant == target.tag else None
+
+    def _build(
+        self, target: StoredReference, offer: Offer, progress: Progress, check: Check | None
+    ) -> LocalModel:
+        from corral.store.sources import best_that_fits
+
+        build = offer.build
+        with self.disk.workspace(target.key, progress) as work:
+            # Looked at under the lock, so that of two pulls at once the second finds it done.
+            stored = self.disk.read(target.key)
+            if (
+                stored
+                and stored.manifest
+                and stored.manifest.recipe == build.recipe
+                and (repr(stored.package) == repr(build.package))
+            ):
+                return stored
+            alike = (m.manifest for m in self.models() if m.manifest and not m.problem)
+            layers = next((m.layers for m in alike if m.recipe == build.recipe), ())
+            if not layers or not all(map(work.keep, layers)):
+                if check:
+                    if fault := build.fault(build.preview(offer.name)):
+                        raise InvalidModel(f"{fault}. To fetch it anyway, add --force.")
+                    build = best_that_fits(offer, check)
+                layers = tuple(build.run(work))
+            if build is not offer.build:
+                logger.warning("%s does not fit here; took %s.", offer.build.variant, build.variant)
+            manifest = Manifest(
+                offer.name, layers, build.package, build.variant, build.source, build.recipe
+            )
+            return self.disk.commit(work, manifest)
+
+
+def _key_of(model: LocalModel) -> str:
+    if Path(model.name).is_absolute():
+        return os.path.normcase(model.name)
+    return parse_name(model.name).key
+
+
+def _is_outdated(model: LocalModel, target: StoredReference) -> bool:
     """Whether a folder has changed since its conversion, which outlives the folder itself."""
-    if not isinstance(target, FolderReference) or not target.path.is_dir():
+    if not isinstance(target, FolderReference) or not target.path.is_dir() or not model.manifest:
         return False
     source = Folder(target.path)
     has_weights = any(name.endswith(".safetensors") for name in source.files)
-    return has_weights and manifest.recipe != conversion_recipe(source, manifest.variant)
-
-
-def _checked(model: LocalModel) -> LocalModel:
-    for path in (*model.weights, model.projector):
-        if path:
-            read_header(path)
-    return model
+    return has_weights and model.manifest.recipe != conversion_recipe(
+        source, model.manifest.variant
+    )

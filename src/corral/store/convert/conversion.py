@@ -19,7 +19,7 @@ from corral.store.convert.checkpoint import Checkpoint, Unconvertible
 from corral.store.convert.plan import FilePlan, Plan
 from corral.store.convert.weights import Shape, Weights, read_index
 from corral.store.convert.writer import VARIANTS, header_of, stored_bytes, write_gguf
-from corral.store.disk import require_space
+from corral.store.files import require_space
 from corral.store.manifest import Role
 from corral.store.source import Source
 

@@ -14,6 +14,7 @@ import httpx2
 from corral.core.errors import AccessDenied, DownloadFailed, ModelNotFound
 from corral.store.oci.credentials import IDENTITY_TOKEN, Credentials, find_credentials
 from corral.store.oci.names import DOCKER_HUB, Reference
+from corral.store.transfer import Transient
 
 # A function, since a challenge or a redirect has it sent again.
 Body: TypeAlias = Callable[[], bytes | Iterable[bytes]]
@@ -23,7 +24,9 @@ _MAX_TOKEN_BYTES = 1 << 20
 
 
 class Session:
-    def __init__(self, reference: Reference, actions: str, plain_http: bool) -> None:
+    def __init__(
+        self, reference: Reference, actions: str, plain_http: bool, stall_seconds: float
+    ) -> None:
         self._reference = reference
         self._scope = f"repository:{reference.repository}:{actions}"
         self._plain_http = plain_http
@@ -36,7 +39,13 @@ class Session:
         self.base = httpx2.URL(f"{scheme}://{host}/v2/{reference.repository}/")
         self._authorization: str | None = None
         # A proxy's loopback is not this machine's.
-        self._client = httpx2.Client(timeout=60, trust_env=not self._local)
+        try:
+            self._client = httpx2.Client(timeout=stall_seconds, trust_env=not self._local)
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+            raise DownloadFailed(
+                f"HTTPS cannot be set up ({type(error).__name__}). "
+                "Check SSL_CERT_FILE, SSL_CERT_DIR and the proxy variables."
+            ) from None
 
     def close(self) -> None:
         self._client.close()
@@ -57,9 +66,13 @@ class Session:
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             # The error's own text may hold a signed address.
-            raise DownloadFailed(
-                f"The connection to {self._reference.host} failed ({type(error).__name__})."
-            ) from None
+            failed = f"The connection to {self._reference.host} failed ({type(error).__name__})."
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                hint = "Its certificate is not trusted: name its authority's in SSL_CERT_FILE."
+                raise DownloadFailed(f"{failed} {hint}") from None
+            if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER" in str(error):
+                raise DownloadFailed(f"{failed} If it has no TLS, add --plain-http.") from None
+            raise Transient(f"{failed} Check the network and any proxy.") from None
 
     def _send(
         self, method: str, url: httpx2.URL, headers: dict[str, str], body: Body | None
@@ -131,9 +144,11 @@ class Session:
                 f"Check the name, or run: docker login {host}"
             )
         if status == 404:
-            raise ModelNotFound(f"{self._reference} was not found.")
+            raise ModelNotFound(f"{self._reference} was not found. Check the name and the tag.")
         if status == 429:
-            raise DownloadFailed(f"{host} is limiting requests. Try later, or log in to it.")
+            raise Transient(f"{host} is limiting requests. Try later, or log in to it.", response)
+        if status >= 500:
+            raise Transient(f"{host} answered {status} for {self._reference}.", response)
         if not response.is_success:
             raise DownloadFailed(f"{host} answered {status} for {self._reference}.")
 

@@ -1,0 +1,190 @@
+"""Models in a registry: Docker Model Runner's artifact, CNCF's ModelPack, and Ollama's."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from corral.core import text
+from corral.core.errors import InvalidModel
+from corral.core.progress import Progress, Step
+from corral.gguf.header import Header, parse_header
+from corral.store import gguf_files
+from corral.store.builds import Build
+from corral.store.disk import Workspace
+from corral.store.files import require_space, sha256_of
+from corral.store.manifest import Layer, Role, fingerprint
+from corral.store.oci.manifests import Descriptor, Manifest
+from corral.store.oci.repository import Repository
+from corral.store.ollama import layouts
+from corral.store.ollama.modelfile import check_role
+from corral.store.ollama.options import read_published_options
+from corral.store.package import Package
+from corral.store.transfer import bytes_to_come
+
+DOCKER = "application/vnd.docker.ai."
+FILE_PATH = "org.cncf.model.filepath"
+# Docker's artifact has no place for a system message, defaults or adapters, so they go as files.
+PACKAGE_FILE = "corral.json"
+ADAPTER_FOLDER = "adapters/"
+_OLLAMA = "application/vnd.ollama.image."
+_MODELPACK = "application/vnd.cncf.model."
+
+_KINDS = {
+    f"{DOCKER}gguf.v3": "weights",
+    f"{DOCKER}mmproj": "projector",
+    f"{DOCKER}chat.template.jinja": "template",
+    f"{DOCKER}license": "license",
+    f"{_OLLAMA}model": "weights",
+    f"{_OLLAMA}template": "go template",
+    f"{_OLLAMA}prompt": "go template",
+    **{
+        f"{_OLLAMA}{kind}": kind
+        for kind in ("projector", "adapter", "system", "params", "messages", "license", "draft")
+    },
+}
+_NOTES = {
+    "go template": "Ollama's Go template is not used; chats use the template in the GGUF file.",
+    "draft": "Its draft model is not used. To draft with one, see the setting `draft`.",
+}
+
+
+class Artifact:
+    """What a manifest holds. `read` gives the verified content of a small blob."""
+
+    def __init__(self, name: str, manifest: Manifest, read: Callable[[Descriptor], bytes]) -> None:
+        self._name, self._manifest, self._read = name, manifest, read
+        self.is_ollamas = any(layer.media_type.startswith(_OLLAMA) for layer in manifest.layers)
+        with self._refusing("config"):
+            self._config = self._json(manifest.config) if manifest.config else {}
+            settings = self._config.get("config") or {}
+            self._context = min(max(int(settings.get("context_size") or 0), 0), 2**31)
+            self._is_gguf = str(settings.get("format", "")).lower() == "gguf"
+
+    def files(self) -> list[tuple[Role, Descriptor]]:
+        weights = self._of("weights")
+        if not weights:
+            kinds = ", ".join(sorted({layer.media_type[:80] for layer in self._manifest.layers}))
+            raise InvalidModel(
+                f"{self._name} holds no GGUF weights, only: {kinds or 'nothing'}. "
+                "Choose a tag or a repository in GGUF."
+            )
+        if all(len(gguf_files.shard_names(_path(layer))) > 1 for layer in weights):
+            weights.sort(key=_path)
+        others: tuple[Role, ...] = ("projector", "adapter")
+        files: list[tuple[Role, Descriptor]] = [("weights", layer) for layer in weights]
+        return files + [(role, layer) for role in others for layer in self._of(role)]
+
+    def package(self) -> Package:
+        package = Package(context=self._context)
+        notes = [note for kind, note in _NOTES.items() if self._of(kind)]
+        for layer in self._manifest.layers:
+            with self._refusing(kind := self._kind(layer)):
+                if part := self._part(kind, layer):
+                    package = part.over(package)
+                    notes += part.notes
+        return replace(package, notes=tuple(notes))
+
+    def _part(self, kind: str, layer: Descriptor) -> Package | None:
+        match kind:
+            case "template":
+                return Package(template=text.decode(self._read(layer)))
+            case "system":
+                return Package(system=text.decode(self._read(layer)))
+            case "license":
+                return Package(licenses=(self._read(layer).decode(errors="replace"),))
+            case "params":
+                return read_published_options(self._json(layer))
+            case "messages":
+                return _messages([(m["role"], m["content"]) for m in self._json(layer)])
+            case "package":
+                own = self._json(layer)
+                part = _messages(own["messages"]).over(Package.decode({"system": own["system"]}))
+                return part.over(read_published_options(own["options"]))
+        return None
+
+    def _of(self, kind: str) -> list[Descriptor]:
+        return [layer for layer in self._manifest.layers if self._kind(layer) == kind]
+
+    def _kind(self, layer: Descriptor) -> str:
+        """A file's path only ever tells its kind. No file is stored under it."""
+        kind, path = layer.media_type, _path(layer)
+        if path.startswith("/") or ".." in PurePosixPath(path.replace("\\", "/")).parts:
+            raise InvalidModel(f"{self._name} names a file outside itself: {path[:200]!r}.")
+        name = PurePosixPath(path).name.lower()
+        if kind in (f"{_MODELPACK}weight.v1.raw", f"{_MODELPACK}weight.v1.gguf"):
+            is_gguf = (
+                name.endswith(".gguf") or kind.endswith(".gguf") or (self._is_gguf and not name)
+            )
+            return "" if not is_gguf else "projector" if "mmproj" in name else "weights"
+        if kind == f"{DOCKER}model.file" and path.startswith(ADAPTER_FOLDER):
+            return "adapter"
+        if kind == f"{DOCKER}model.file" or (kind.startswith(_MODELPACK) and kind.endswith(".raw")):
+            if name.startswith(("license", "licence")):
+                return "license"
+            return "template" if name.endswith(".jinja") else "package" * (path == PACKAGE_FILE)
+        return _KINDS.get(kind, "")
+
+    def _json(self, layer: Descriptor) -> Any:
+        return json.loads(self._read(layer))
+
+    @contextmanager
+    def _refusing(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+            raise InvalidModel(f"The {part} of {self._name} is damaged.") from None
+
+
+def registry_build(repository: Repository, name: str, progress: Progress) -> Build:
+    progress(Step(f"Looking up {name}", 0, 1, "items"))
+    digest, manifest = repository.resolve()
+    artifact = Artifact(name, manifest, repository.read)
+    files, package = artifact.files(), artifact.package()
+    progress(Step(f"Looking up {name}", 1, 1, "items"))
+
+    def header(role: Role, blob: Descriptor) -> Header:
+        return parse_header(repository.remote(blob).read, blob.size, f"The {role} file of {name}")
+
+    def run(work: Workspace) -> list[Layer]:
+        layers = [Layer(role, str(blob.digest), blob.size) for role, blob in files]
+        sizes = {work.disk.path_of(layer): layer.size_bytes for layer in layers}
+        require_space(work.folder, sum(bytes_to_come(path, size) for path, size in sizes.items()))
+        for layer, (_, blob) in zip(layers, files, strict=True):
+            path = work.disk.path_of(layer)
+            while not work.keep(layer):
+                if path.exists() and path.stat().st_size != blob.size:
+                    _discard_if_damaged(path, blob, work)
+                repository.download(blob, path, progress)
+        return layers
+
+    return Build(
+        str(replace(repository.reference, digest=digest)),
+        "",
+        fingerprint([(role, blob.digest) for role, blob in files]),
+        run,
+        cache(lambda: [(role, header(role, blob)) for role, blob in files]),
+        package=package,
+        fault=layouts.fault_of if artifact.is_ollamas else lambda _: None,
+    )
+
+
+def _discard_if_damaged(path: Path, blob: Descriptor, work: Workspace) -> None:
+    """A manifest that lies about a size must not cost another model its file."""
+    if sha256_of(path, f"Verifying {blob.digest.hex[:12]}", work.progress) == blob.digest.hex:
+        raise InvalidModel(f"The registry gives the wrong size for {blob.digest}.")
+    path.unlink()
+
+
+def _path(layer: Descriptor) -> str:
+    annotations = layer.annotations or {}
+    return annotations.get(FILE_PATH) or annotations.get("org.opencontainers.image.title", "")
+
+
+def _messages(turns: list[Any]) -> Package:
+    return Package.decode({"messages": [(check_role(role), content) for role, content in turns]})

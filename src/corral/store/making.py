@@ -1,0 +1,176 @@
+"""Models that are made here: copied, created from others, or adopted from other programs."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from corral.core.errors import InvalidModel, InvalidRequest, ModelNotFound
+from corral.core.progress import Progress, silent
+from corral.gguf.header import read_header
+from corral.store.builds import choose_build
+from corral.store.disk import Workspace
+from corral.store.files import require_space, sync
+from corral.store.imports import Found, layers_in_place
+from corral.store.manifest import Layer, Manifest, Role
+from corral.store.model import LocalModel
+from corral.store.oci.names import Digest
+from corral.store.package import Package
+from corral.store.references import Name, parse_name
+from corral.store.source import SourceFile, read_part
+from corral.store.store import Store
+
+
+def create(
+    store: Store,
+    name: str,
+    base: LocalModel,
+    package: Package | None = None,
+    extras: Sequence[Path] = (),
+    progress: Progress = silent,
+) -> LocalModel:
+    """`base` under another name, with `package` over its own. Its files are shared, not copied.
+
+    `extras` are adapters and a projector. They are small and may change, so they are copied.
+    """
+    with _writing(store, name, progress) as (target, work):
+        layers = list(base.manifest.layers if base.manifest else layers_in_place(base))
+        if not all(map(work.keep, layers)):
+            raise ModelNotFound(f"{base.name} has just been removed.")
+        for at, path in enumerate(extras):
+            role = _role_of(path, str(path), read_header(base.weights[0]).architecture)
+            if role == "weights":
+                raise InvalidModel(f"{path} is neither a LoRA adapter nor a projector.")
+            layers = [layer for layer in layers if not layer.role == role == "projector"]
+            require_space(work.folder, path.stat().st_size)
+            layers.append(work.stage(role, shutil.copyfile(path, work.folder / str(at))))
+        merged = (package or Package()).over(base.package)
+        return store.disk.commit(work, Manifest(target.name, tuple(layers), merged))
+
+
+def create_from_blobs(
+    store: Store,
+    name: str,
+    files: Mapping[str, Digest],
+    package: Package,
+    extras: Sequence[Digest] = (),
+    variant: str | None = None,
+    progress: Progress = silent,
+) -> LocalModel:
+    """From uploaded GGUF files, or from uploaded safetensors, which are converted to `variant`."""
+    with _writing(store, name, progress) as (target, work):
+        source = _Blobs(name, {file: held_blob(work, digest) for file, digest in files.items()})
+        if any(file.endswith(".safetensors") for file in files):
+            layers, loose = choose_build(source, variant).run(work), list(extras)
+        elif variant:
+            raise InvalidRequest("Only safetensors weights can be quantised.", "quantize")
+        else:
+            layers, loose = [], [*(files[file] for file in sorted(files)), *extras]
+        for digest in loose:
+            path = held_blob(work, digest)
+            layers.append(Layer(_role_of(path, digest), str(digest), path.stat().st_size))
+        if not any(layer.role == "weights" for layer in layers):
+            raise InvalidModel("None of the files holds a model's weights.")
+        return store.disk.commit(work, Manifest(target.name, tuple(layers), package))
+
+
+def held_blob(work: Workspace, digest: Digest) -> Path:
+    if not work.hold.add(path := work.disk.blob_path(digest)):
+        raise InvalidRequest(f"The blob {digest} has not been uploaded.", "files")
+    return path
+
+
+@contextlib.contextmanager
+def receiving(store: Store, digest: Digest) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function to write a blob with. The blob appears only if it has that digest."""
+    found = hashlib.sha256()
+    with store.explaining(), store.disk.workspace(secrets.token_hex(), silent) as work:
+        with (draft := work.folder / "blob").open("wb") as file:
+
+            def write(block: bytes) -> None:
+                found.update(block)
+                file.write(block)
+
+            yield write
+        if found.hexdigest() != digest.hex:
+            raise InvalidRequest(
+                f"The upload's digest is sha256:{found.hexdigest()}, not {digest}."
+            )
+        sync(draft)
+        if not store.disk.blob_path(digest).exists():
+            draft.replace(store.disk.blob_path(digest))
+
+
+def adopt(store: Store, found: Found) -> LocalModel | None:
+    """None if a model of that name is here already."""
+    with _writing(store, found.name, silent) as (target, work):
+        if (stored := store.find(found.name, paths=False)) and stored.manifest:
+            return None
+        manifest = found.read()
+        layers = tuple(_linked(layer, work) for layer in manifest.layers)
+        return store.disk.commit(work, replace(manifest, name=target.name, layers=layers))
+
+
+def _linked(layer: Layer, work: Workspace) -> Layer:
+    """A file that is named by its digest never changes, so a hard link can outlive its owner."""
+    if not layer.digest or not layer.path:
+        return layer
+    if Path(layer.path).stat().st_size != layer.size_bytes:
+        raise InvalidModel(f"{layer.path} is damaged: it should have {layer.size_bytes:,} bytes.")
+    if work.keep(own := replace(layer, path=None)):
+        return own
+    try:
+        (link := work.folder / secrets.token_hex(8)).hardlink_to(Path(layer.path).resolve())
+    except OSError:
+        return layer
+    return work.stage(layer.role, link, Digest(layer.digest).hex)
+
+
+def check_name(name: str) -> Name:
+    try:
+        return parse_name(name)
+    except ModelNotFound:
+        raise InvalidRequest(
+            f"{name[:200]!r} cannot be a model's name. Use letters, digits, _, - and ., "
+            "as in my-model, my-model:v2 or registry.example.com/team/model.",
+            "model",
+        ) from None
+
+
+@contextlib.contextmanager
+def _writing(store: Store, name: str, progress: Progress) -> Iterator[tuple[Name, Workspace]]:
+    target = check_name(name)
+    with store.explaining(), store.disk.workspace(target.key, progress) as work:
+        yield target, work
+
+
+def _role_of(path: Path, name: str, architecture: str | None = None) -> Role:
+    header = read_header(path, name=name)
+    if header.metadata.get("general.type") != "adapter":
+        return "projector" if header.architecture == "clip" else "weights"
+    if architecture not in (None, header.architecture):
+        raise InvalidModel(f"{name} is an adapter for {header.architecture}, not {architecture}.")
+    return "adapter"
+
+
+class _Blobs:
+    """Uploaded files, as the converter's source."""
+
+    location = ""
+
+    def __init__(self, name: str, paths: Mapping[str, Path]) -> None:
+        self.name, self._paths = name, paths
+        self.files: Mapping[str, SourceFile] = {
+            file: SourceFile(path.stat().st_size, path.name) for file, path in paths.items()
+        }
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return [self._paths[name] for name in names]
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        return read_part(self._paths[name], offset, length)

@@ -1,0 +1,88 @@
+"""Ollama's options, as a Modelfile, a registry and a request all spell them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from corral.core import limits
+from corral.core.config import fault_in
+from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.validation import suggest
+from corral.store.package import Package
+
+SETTINGS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "typical_p": "typical_p",
+    "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "penalty_window",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "seed": "seed",
+    "num_predict": "max_tokens",
+    "stop": "stop",
+    "num_batch": "batch",
+    "num_thread": "threads",
+    "num_gpu": "gpu_layers",
+    "main_gpu": "main_gpu",
+    "use_mmap": "mmap",
+    "use_mlock": "mlock",
+}
+# These steer a context shift or Mirostat, which never happen here, or mean nothing even to Ollama.
+_IDLE = {
+    "num_keep",
+    "mirostat_tau",
+    "mirostat_eta",
+    "penalize_newline",
+    "f16_kv",
+    "low_vram",
+    "logits_all",
+    "numa",
+}
+# The value at which each does nothing.
+_ONLY = {"mirostat": 0, "tfs_z": 1, "vocab_only": False, "embedding_only": False}
+# The least value that does not stand for "choose for me".
+_LEAST = {"seed": 0, "num_predict": 1, "num_gpu": 0, "num_thread": 1, "num_batch": 1, "main_gpu": 1}
+
+
+def read_options(options: Mapping[str, Any]) -> Package:
+    """A package that holds their settings and context. What cannot be honoured is refused."""
+    settings, context = {}, 0
+    for name, value in options.items():
+        is_number = type(value) in (int, float)
+        if value is None or name in _IDLE or (name in _ONLY and value == _ONLY[name]):
+            continue
+        if name == "num_ctx":
+            if not is_number or abs(value) > 2**31:
+                raise InvalidRequest(f"num_ctx should be a number, but is {value!r:.50}.", name)
+            context = max(int(value), 0)
+        elif name not in SETTINGS:
+            hint = "" if name in _ONLY else suggest(name[:100], [*SETTINGS, "num_ctx"])
+            raise Unsupported(f"The option {name[:100]} is not supported.{hint}", name)
+        elif not (is_number and name in _LEAST and value < _LEAST[name]):
+            if is_number and value < 0 and name in ("repeat_last_n", "top_k"):
+                value = limits.PENALTY_WINDOW if name == "repeat_last_n" else 0
+            if fault := fault_in(SETTINGS[name], value):
+                raise InvalidRequest(fault.replace(SETTINGS[name], name, 1), name)
+            settings[SETTINGS[name]] = value
+    return Package(settings=settings, context=context)
+
+
+def read_published_options(options: Mapping[str, Any]) -> Package:
+    """The same for options that the user cannot mend: what is left out gets a note."""
+    package, notes = Package(), []
+    for name, value in options.items():
+        try:
+            package = read_options({name: value}).over(package)
+        except InvalidRequest as error:
+            notes.append(f"A parameter is left out: {error}")
+    return Package(notes=tuple(notes)).over(package)
+
+
+def as_options(package: Package) -> dict[str, Any]:
+    names = {ours: theirs for theirs, ours in SETTINGS.items()}
+    options = {names[name]: value for name, value in package.settings.items() if name in names}
+    return options | ({"num_ctx": package.context} if package.context else {})

@@ -1,0 +1,51 @@
+"""What comes with a model besides its files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Package:
+    template: str | None = None
+    """Jinja. It replaces the template in the weights."""
+    system: str | None = None
+    """For a conversation that opens with no system message."""
+    messages: tuple[tuple[str, str], ...] = ()
+    """Roles and texts that go before every conversation."""
+    licenses: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults, which any setting of the user's outranks."""
+    context: int = 0
+    """The context to start with. It still grows."""
+    notes: tuple[str, ...] = ()
+    """What its source had that Corral does not use."""
+
+    @classmethod
+    def decode(cls, stored: Mapping[str, Any]) -> Package:
+        """Raises `TypeError` or `ValueError` if it is damaged."""
+        return cls(
+            _text(stored.get("template") or "") or None,
+            _text(stored.get("system") or "") or None,
+            tuple((_text(role), _text(text)) for role, text in stored.get("messages", ())),
+            tuple(map(_text, stored.get("licenses", ()))),
+            dict(stored.get("settings", {})),
+            int(stored.get("context", 0)),
+            tuple(map(_text, stored.get("notes", ()))),
+        )
+
+    def over(self, base: Package) -> Package:
+        """These values, with the gaps filled from `base`. Licences add up."""
+        values = {f.name: getattr(self, f.name) or getattr(base, f.name) for f in fields(self)}
+        values["settings"] = {**base.settings, **self.settings}
+        values["licenses"] = tuple(dict.fromkeys(base.licenses + self.licenses))
+        values["system"] = base.system if self.system is None else self.system or None
+        return Package(**values)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("text was expected")
+    return value
