@@ -37,4 +37,6 @@ $(BIN)/python:
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Corral and its development tools into .venv" >&2
 	@$(INSTALL) ".[dev]"
+	@# TGI's client works with a current huggingface-hub, but declares an old one.
+	@$(BIN)/python -m pip install --quiet --no-deps text-generation==0.7.0
 	@touch $@ .venv/run.stamp

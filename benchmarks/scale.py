@@ -47,8 +47,8 @@ def clients(folder):
             cpu_ms = (sum(process.cpu_times()[:2]) - before) * 1000 / REQUESTS
             wall_ms = (time.perf_counter() - start) * 1000 / REQUESTS
             print(
-                f"{count} clients: {wall_ms:.1f} ms a request, {cpu_ms:.1f} ms of it in the server's "
-                f"process, which peaks at {peak_bytes(process) / MIB:.0f} MiB"
+                f"{count} clients: {wall_ms:.1f} ms a request, {cpu_ms:.1f} ms of it in the "
+                f"server, which peaks at {peak_bytes(process) / MIB:.0f} MiB"
             )
 
 
