@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import platformdirs
 import pytest
@@ -32,6 +33,11 @@ def _isolated(tmp_path_factory):
         patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
         # Nothing listens on this port, so a mistaken name never reaches Ollama's registry.
         patch.setenv("CORRAL_OLLAMA_REGISTRY", f"127.0.0.1:{free_port()}")
+        for name in [name for name in os.environ if name.startswith("OLLAMA_")]:
+            patch.delenv(name)
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        # A shell ignores Ctrl-C for a job in the background, and children would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
 
 

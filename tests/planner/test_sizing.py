@@ -69,7 +69,7 @@ def test_a_pull_that_cannot_run_takes_force(hub, sizes, monkeypatch):
 
 
 def test_a_damaged_remote_file_costs_no_download(hub):
-    hub.publish("acme/page", {"model.gguf": b"<html>Sign in</html>"})
+    hub.publish("acme/page", {"model.gguf": b"<html>Sign in</html>".ljust(1 << 23)})
     with pytest.raises(corral.InvalidModel, match="web page"):
         corral.pull("acme/page")
     assert hub.downloads == []

@@ -1,16 +1,35 @@
+import anthropic
 import httpx2
+import ollama
 import openai
 import pytest
 
+import corral
+from corral.store import making
+from corral.store.package import Package
+from corral.store.store import Store
 from tests.conftest import copy_home
-from tests.helpers import SMOL, serving
+from tests.helpers import DATA, MARCO, MINILM, SMOL, SMOLVLM, serving
+from tests.tiny import tiny_model
 
 
 @pytest.fixture(scope="session")
-def server(home, tmp_path_factory):
+def server_home(home, tmp_path_factory):
+    """Besides the real models, it has `thinker`, and `tiny`, which writes without end."""
+    for name in (MINILM, MARCO, SMOLVLM):
+        corral.pull(name, progress=False)
     folder = tmp_path_factory.mktemp("server")
-    env = {"CORRAL_HOME": str(copy_home(home, folder / "home"))}
-    with serving(folder, "--model", SMOL, env=env) as running:
+    store = Store(path := copy_home(home, folder / "home"))
+    template = (DATA / "thinking.jinja").read_text()
+    making.create(store, "thinker", store.get(SMOL), Package(template=template))
+    making.create(store, "tiny", store.get(str(tiny_model(folder, "llama", layers=1))))
+    return path
+
+
+@pytest.fixture(scope="session")
+def server(server_home):
+    env = {"CORRAL_HOME": str(server_home)}
+    with serving(server_home.parent, "--model", SMOL, env=env) as running:
         yield running
 
 
@@ -24,3 +43,14 @@ def http(server):
 def gpt(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         yield client
+
+
+@pytest.fixture
+def claude(server):
+    with anthropic.Anthropic(base_url=server.url, api_key="none") as client:
+        yield client
+
+
+@pytest.fixture
+def llama(server):
+    return ollama.Client(server.url)

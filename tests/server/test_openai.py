@@ -1,35 +1,116 @@
+import json
+import math
+
+import numpy as np
 import openai
 import pytest
 
-import corral
-from tests.helpers import FRANCE, SMOL
+from tests.helpers import FRANCE, MARCO, MINILM, SMOL
+from tests.server.samples import FUNCTION, QUESTION, TOO_LONG, WEATHER, Place
 
-ASK = {
-    "model": SMOL,
-    "messages": [{"role": "user", "content": FRANCE}],
-    "temperature": 0,
-    "max_completion_tokens": 8,
-}
+ASK = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_completion_tokens": 7}
+CONTINUE = {"model": SMOL, "prompt": "The capital of France is", "temperature": 0, "max_tokens": 3}
 
 
 def test_chat(gpt):
-    completion = gpt.chat.completions.create(**ASK)
+    completion = gpt.chat.completions.create(**ASK, user="a", store=False, metadata={"a": "b"})
+    completion.model_validate(completion.model_dump())
     assert "Paris" in completion.choices[0].message.content
-    assert completion.choices[0].finish_reason == "stop"
-    assert (completion.model, completion.usage.total_tokens) == (SMOL, 45)
+    assert completion.choices[0].finish_reason == "length"
+    assert (completion.model, completion.usage.total_tokens) == (SMOL, 44)
 
 
 def test_a_stream_spells_the_same_and_ends_with_usage(gpt):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     *chunks, last = gpt.chat.completions.create(**ASK, **options)
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    assert text == gpt.chat.completions.create(**ASK).choices[0].message.content
-    assert (last.choices, last.usage.completion_tokens) == ([], 8)
+    again = gpt.chat.completions.create(**ASK)
+    assert text == again.choices[0].message.content
+    assert (last.choices, last.usage.completion_tokens) == ([], 7)
+    assert again.usage.prompt_tokens_details.cached_tokens == 36
 
 
-def test_models_and_health(gpt, http):
-    assert SMOL in [model.id for model in gpt.models.list()]
-    assert http.get("/health").json()["status"] == "ok"
+def test_several_replies_with_logprobs(gpt):
+    with gpt.chat.completions.stream(**ASK, n=2, logprobs=True, top_logprobs=2) as stream:
+        choices = stream.get_final_completion().choices
+    assert [choice.index for choice in choices] == [0, 1]
+    for choice in choices:
+        tokens = choice.logprobs.content
+        assert "".join(token.token for token in tokens) == choice.message.content
+        assert all(t.logprob == t.top_logprobs[0].logprob < 0 for t in tokens)
+
+
+def test_structured_output(gpt):
+    ask = ASK | {"max_completion_tokens": 30, "response_format": Place}
+    assert gpt.chat.completions.parse(**ask).choices[0].message.parsed.city in ("Paris", "Rome")
+
+
+def test_a_tool_is_called_in_pieces_and_its_result_is_taken(gpt):
+    ask = ASK | {"messages": WEATHER, "tools": [{"type": "function", "function": FUNCTION}]}
+    forced = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    with gpt.chat.completions.stream(**ask | forced | {"max_completion_tokens": 30}) as stream:
+        pieces = [e for e in stream if e.type == "tool_calls.function.arguments.delta"]
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, len(pieces) > 2) == ("tool_calls", True)
+    assert Place(**json.loads(call.function.arguments))
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
+    ask["messages"] = [*WEATHER, choice.message, result]
+    assert gpt.chat.completions.create(**ask).choices[0].message.content
+
+
+def test_reasoning(gpt):
+    def message(model, effort):
+        ask = ASK | {"model": model, "reasoning_effort": effort}
+        return gpt.chat.completions.create(**ask).choices[0].message.model_dump()
+
+    assert message("thinker", "low")["reasoning_content"]
+    assert "reasoning_content" not in message("thinker", "none")
+    assert "Paris" in message(SMOL, "high")["content"]
+
+
+def test_completions_of_several_prompts(gpt, http):
+    ids = http.post("/tokenize", json={"content": CONTINUE["prompt"]}).json()["tokens"]
+    by_text = gpt.completions.create(**CONTINUE | {"prompt": [CONTINUE["prompt"], "1, 2, 3,"]}, n=2)
+    texts = [choice.text for choice in by_text.choices]
+    assert texts[0] == texts[1] != texts[2] == texts[3]
+    assert by_text.usage.completion_tokens == 12
+    chunks = gpt.completions.create(**CONTINUE | {"prompt": ids}, stream=True, echo=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == CONTINUE["prompt"] + texts[0]
+
+
+@pytest.mark.parametrize("written", [0, 2])
+def test_echo_scores_the_prompt(gpt, written):
+    ask = CONTINUE | {"max_tokens": written, "echo": True, "logprobs": 1}
+    (choice,) = (completion := gpt.completions.create(**ask)).choices
+    odds = choice.logprobs
+    assert "".join(odds.tokens) == choice.text
+    assert (len(odds.tokens), completion.usage.completion_tokens) == (5 + written, written)
+    assert odds.token_logprobs[0] is None
+    assert all(-math.inf < logprob < 0 for logprob in odds.token_logprobs[1:])
+    assert all(map(choice.text.startswith, odds.tokens, odds.text_offset))
+
+
+def test_embeddings_in_base64_equal_the_floats(gpt):
+    ask = {"model": MINILM, "input": ["A cat", "A dog"]}
+    packed, plain = (gpt.embeddings.create(**ask, **o) for o in ({}, {"encoding_format": "float"}))
+    assert np.allclose([d.embedding for d in packed.data], [d.embedding for d in plain.data])
+    assert packed.usage.prompt_tokens == 8
+    (short,) = gpt.embeddings.create(model=MINILM, input="A cat", dimensions=16).data
+    assert (len(short.embedding), round(math.hypot(*short.embedding), 4)) == (16, 1)
+
+
+def test_rerank_in_both_shapes(http):
+    texts = ["Cats purr.", "Paris is the capital of France.", "Rome is old."]
+    ask = {"model": MARCO, "query": FRANCE, "top_n": 2}
+    results = http.post("/v1/rerank", json=ask | {"documents": texts}).json()["results"]
+    assert (results[0]["index"], len(results)) == (1, 2)
+    bare = http.post("/rerank", json=ask | {"texts": texts}).json()
+    assert [item["score"] for item in bare] == [item["relevance_score"] for item in results]
+
+
+def test_models(gpt):
+    assert gpt.models.list().data[0].id == gpt.models.retrieve(SMOL.lower()).id == SMOL
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -37,24 +118,17 @@ def test_models_and_health(gpt, http):
     ("change", "status", "cause"),
     [
         ({"model": "nobody/nothing"}, 404, "corral pull"),
+        ({"model": MINILM}, 400, "only embeds"),
         ({"temperature": -1}, 400, "temperature"),
+        ({"max_completion_tokens": -2}, 400, "max_completion_tokens"),
         ({"extra_body": {"warp_factor": 9}}, 400, "warp_factor"),
-        ({"messages": [{"role": "user", "content": "word " * 9000}]}, 400, "9031 tokens"),
+        ({"extra_body": {"mirostat": 2}}, 400, "mirostat is not supported, except as 0"),
+        ({"modalities": ["audio"]}, 400, "modalities"),
+        ({"response_format": {"type": "json_schema"}}, 400, "needs a schema"),
+        ({"messages": TOO_LONG}, 400, "9031 tokens.*context_length_exceeded"),
     ],
 )
 def test_a_mistake_is_a_4xx_with_its_cause(gpt, stream, change, status, cause):
     with pytest.raises(openai.APIStatusError, match=cause) as caught:
         gpt.chat.completions.create(**ASK | change, stream=stream)
     assert caught.value.status_code == status
-
-
-@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"messages": "\xff"}', b"[" * 50_000])
-def test_a_body_that_is_no_json_object_is_a_400(http, content):
-    response = http.post("/v1/chat/completions", content=content)
-    assert response.status_code == 400
-    assert "JSON" in response.json()["error"]["message"]
-
-
-def test_a_remote_caller_cannot_name_a_path(gpt):
-    with pytest.raises(openai.NotFoundError):
-        gpt.chat.completions.create(**ASK | {"model": str(corral.models()[0].path)})

@@ -82,6 +82,8 @@ def config(
     if changes:
         store_settings(home, model, changes)
     values = Config(home).in_force(model)
+    if values.get("api_key"):
+        values["api_key"] = "(hidden)"
     if json:
         print_json(values)
     elif values:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -17,9 +18,18 @@ def serve(
     model: Annotated[
         str | None, Option(help="Pull and load this model; it answers requests that name none.")
     ] = None,
+    api_key: Annotated[
+        list[str] | None, Option(help="A key that callers must send. Repeatable.")
+    ] = None,
+    no_auth: Annotated[
+        bool, Option("--no-auth", help="Listen beyond loopback with no key.")
+    ] = False,
+    tls_cert: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, Option(help="The certificate's private key.")] = None,
 ) -> None:
-    """Serve the stored models over HTTP."""
+    """Serve the OpenAI, Anthropic, Ollama, TGI, Docker Model Runner and llama-server APIs."""
     from corral.core.config import Config
     from corral.server.main import serve
 
-    serve(Config(flags={"host": host, "port": port}), model)
+    flags = {"host": host, "port": port, "api_key": api_key or None, "no_auth": no_auth or None}
+    serve(Config(flags=flags | {"tls_cert": tls_cert, "tls_key": tls_key}), model)

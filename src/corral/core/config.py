@@ -145,7 +145,7 @@ def spelling(document: Mapping[str, Any], key: str) -> str:
 
 def _anchored(key: str, value: Any, home: Path) -> Any:
     """A relative path in the file starts at the file, not at wherever Corral was started."""
-    if key in ("projector", "image_folder"):
+    if key in ("projector", "image_folder", "tls_cert", "tls_key"):
         return home / Path(value).expanduser()
     if key == "adapters":
         adapters = ModelSettings.model_validate({key: value}).adapters

@@ -36,11 +36,13 @@ class ToolCallDelta:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts. `cached_tokens` is the part of the prompt that was not read again."""
+    """Token counts. `cached_tokens` is the part of the prompt that was not read again, and
+    `reasoning_tokens` the part of the completion up to the end of the reasoning."""
 
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:

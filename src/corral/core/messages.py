@@ -84,7 +84,7 @@ class Message:
 _READ = {"role", "content", "images", "name", "tool_calls", "tool_call_id"}
 _REASONING = ("reasoning", "reasoning_content")
 # Clients hand back whole reply objects, and these fields of them mean nothing to a model.
-_ECHOED = {"annotations", "refusal", "parsed"}
+_ECHOED = {"annotations", "refusal", "parsed", "cache_control"}
 
 
 def read_messages(messages: object, *, paths: bool) -> tuple[Message, ...]:

@@ -15,6 +15,8 @@ class Step:
     done: int
     total: int | None
     unit: Literal["bytes", "items"] = "bytes"
+    sha256: str | None = None
+    """Of the file that is being moved, where it is known."""
 
 
 # Called from any thread. It may raise to abandon the work, which then cleans up after itself.

@@ -74,6 +74,7 @@ def total_usage(usages: Sequence[Usage]) -> Usage:
         usages[0].prompt_tokens,
         sum(usage.completion_tokens for usage in usages),
         min(usage.cached_tokens for usage in usages),
+        sum(usage.reasoning_tokens for usage in usages),
     )
 
 

@@ -80,7 +80,9 @@ ToolChoice: TypeAlias = Literal["auto", "none", "required"] | NamedTool
 class Chat:
     """A conversation for the chat template. A last turn by the assistant is continued.
 
-    `reasoning` is on, off, a budget in tokens, or None for the model's own habit.
+    `reasoning` is on, off, a budget in tokens, or None for the model's own habit. With
+    `reasoning_optional` it is only a ceiling, which a model that cannot reason meets too. With
+    `trim`, the oldest turns give way if the conversation is too long.
     """
 
     messages: tuple[Message, ...]
@@ -88,6 +90,8 @@ class Chat:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: bool | int | None = None
+    reasoning_optional: bool = False
+    trim: bool = False
 
 
 @dataclass(frozen=True, slots=True)

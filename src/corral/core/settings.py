@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from corral.core.sampling import Integer, Number, Sampling
-from corral.core.units import GIB
+from corral.core.units import GIB, MIB
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h|d)"
@@ -84,6 +84,7 @@ Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[Integer, BeforeValidator(_size), Field(ge=0)]
 Tokens = Annotated[Integer, BeforeValidator(_tokens)]
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
 Words = Annotated[tuple[str, ...], BeforeValidator(_split)]
 Shares = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], BeforeValidator(_split)]
 Adapters = Annotated[tuple[tuple[Path, Number], ...], BeforeValidator(_adapters)]
@@ -139,6 +140,17 @@ class Settings(BaseModel):
     native: bool = True
     host: str = "127.0.0.1"
     port: Integer = Field(default=11434, ge=0, le=65535)
+    api_key: Annotated[tuple[Key, ...], BeforeValidator(_split)] = Field(default=(), repr=False)
+    no_auth: bool = False
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    allow_origins: Words = ()
+    allow_hosts: Words = ()
+    max_body: Size = 96 * MIB
+    client_timeout: Duration = Field(default=60.0, gt=0, lt=1e6)
+    heartbeat: Duration = Field(default=10.0, gt=0, lt=1e6)
+    log_prompts: bool = False
+    import_ollama: bool = True
     drain_timeout: Duration = 30.0
     stall_timeout: Duration = Field(default=300.0, gt=0)
     memory_limit: Size | None = None

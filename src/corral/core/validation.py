@@ -45,5 +45,8 @@ def validated(shape: type[M], values: Mapping[str, Any]) -> M:
     try:
         return shape.model_validate(values)
     except ValidationError as error:
+        for finding in error.errors():
+            if isinstance(own := finding.get("ctx", {}).get("error"), InvalidRequest):
+                raise own from None
         field, message = explain(error, shape.model_fields)
         raise InvalidRequest(message, field or None) from None

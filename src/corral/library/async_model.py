@@ -122,8 +122,7 @@ class AsyncModel:
         string(query, "query")
         batch = strings(documents, "documents")
         found = await self._do(lambda rt, spec: rt.rerank(spec, query, batch, truncate=truncate))
-        ranked = (Ranked(at, score, batch[at]) for at, score in enumerate(found.rows.tolist()))
-        return sorted(ranked, key=lambda item: -item.score)
+        return [Ranked(at, score, batch[at]) for at, score in found.ranking()]
 
     async def count_tokens(self, prompt: Conversation, **options: Unpack[ChatOptions]) -> int:
         """The length of the prompt that `chat` would read: template, tools, images and all."""

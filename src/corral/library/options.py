@@ -100,17 +100,17 @@ class ChatOptions(_ReplyOptions, total=False):
     reasoning: bool | int | None
 
 
-def chat_request(prompt: Conversation, options: ChatOptions) -> Request:
+def chat_request(prompt: Conversation, options: ChatOptions, *, paths: bool = True) -> Request:
     given = _known(options, ChatOptions)
     messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    turns = list(read_messages(messages, paths=True))
+    turns = list(read_messages(messages, paths=paths))
     if system := given.get("system"):
         turns[:0] = read_messages([{"role": "system", "content": system}], paths=False)
     if sources := listed(given.get("images", ()), "images"):
         at = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=None)
         if at is None:
             raise InvalidRequest("images need a user message to belong to.", "images")
-        images = [read_image(source, "images", paths=True) for source in sources]
+        images = [read_image(source, "images", paths=paths) for source in sources]
         turns[at] = replace(turns[at], parts=(*images, *turns[at].parts))
     choice = given.get("tool_choice", "auto")
     if choice not in ("auto", "none", "required"):

@@ -22,7 +22,7 @@ class Draft:
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self.calls: list[ToolCall] = []
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self._reasoning_tokens = 0
 
     @property
     def text(self) -> str:
@@ -40,7 +40,8 @@ class Draft:
     def mark_first_token(self) -> None:
         self._first_token = self._first_token or time.perf_counter()
 
-    def add_reasoning(self, text: str) -> None:
+    def add_reasoning(self, text: str, leg_tokens: int) -> None:
+        self._reasoning_tokens = self.generated_tokens + leg_tokens
         self._thoughts.append(text)
         self._emit(Chunk(reasoning=text, index=self._index))
 
@@ -83,7 +84,12 @@ class Draft:
                 index=self._index,
                 finish_reason=reason,
                 stop=self.stop,
-                usage=Usage(self.prompt_tokens, self.generated_tokens, self.cached_tokens),
+                usage=Usage(
+                    self.prompt_tokens,
+                    self.generated_tokens,
+                    self.cached_tokens,
+                    self._reasoning_tokens,
+                ),
                 timings=Timings(load_seconds, queue_seconds, prompt_seconds, now - first),
             )
         )

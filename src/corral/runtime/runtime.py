@@ -10,13 +10,13 @@ from typing import Any
 
 from corral.core.config import Config
 from corral.core.errors import Unavailable
-from corral.core.events import Emit
+from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
 from corral.core.tasks import watched
 from corral.engine.engines import Engines
 from corral.engine.prompts import Prompt
-from corral.planner.plan import Needs
+from corral.planner.plan import Needs, Plan
 from corral.runtime import vectors
 from corral.runtime.checks import check_size
 from corral.runtime.job import Job, prepare
@@ -75,12 +75,14 @@ class Runtime:
         pull = partial(self.store.pull, reference, check=check, **options)
         return await watched(lambda report: pull(progress=report), progress)
 
-    def specify(self, model: LocalModel, overrides: Mapping[str, Any] | None = None) -> Spec:
+    def specify(
+        self, model: LocalModel, overrides: Mapping[str, Any] | None = None, *, apart: bool = True
+    ) -> Spec:
+        """Overrides that shape a worker get one `apart`, or else replace the model's usual one."""
         settings = self.config.for_model(model.name, overrides, model.package.settings)
         load = settings.load
-        own = {
-            name: getattr(load, name) for name in type(load).model_fields.keys() & (overrides or ())
-        }
+        shaping = type(load).model_fields.keys() & (overrides or ()) if apart else ()
+        own = {name: getattr(load, name) for name in shaping}
         draft = self.store.get(load.draft) if load.draft else None
         return Spec(
             f"{model.name} {sorted(own.items())}",
@@ -91,10 +93,16 @@ class Runtime:
             model.package.context,
         )
 
-    async def load(self, spec: Spec) -> None:
+    async def load(self, spec: Spec) -> Plan:
         with self._working():
-            async with self.pool.lease(spec, Needs()):
-                pass
+            async with self.pool.lease(spec, Needs()) as resident:
+                return resident.worker.plan
+
+    async def unload(self, name: str) -> None:
+        """Stop the model's workers, once their requests have finished."""
+        residents = self.pool.residents.items()
+        # A worker that is told to retire must be stopped, even if the caller stops waiting.
+        await asyncio.shield(self.pool.unload(*(k for k, r in residents if r.spec.name == name)))
 
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
@@ -131,12 +139,23 @@ class Runtime:
         with self._working():
             return await vectors.rerank(self.pool, spec, query, documents, truncate=truncate)
 
-    async def tokenize(self, spec: Spec, text: str, *, add_special: bool) -> list[int]:
+    async def tokenize(
+        self, spec: Spec, text: str, *, add_special: bool, parse_special: bool = True
+    ) -> list[int]:
         with self._working():
             check_size(len(text))
             async with self.pool.lease(spec, Needs()) as resident:
-                worker = resident.worker
-                return await worker.tokenize(text, add_special=add_special, parse_special=True)
+                return await resident.worker.tokenize(
+                    text, add_special=add_special, parse_special=parse_special
+                )
+
+    async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
+        with self._working():
+            async with self.pool.lease(spec, Needs()) as resident:
+                vocabulary = resident.worker.vocabulary
+                vocabulary.check(tokens, "tokens")
+                pairs = zip(tokens, await resident.worker.spell(tokens), strict=True)
+                return [Token(id, piece, None, id in vocabulary.special) for id, piece in pairs]
 
     async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
         with self._working():

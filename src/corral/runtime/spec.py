@@ -31,6 +31,10 @@ class Spec:
     def name(self) -> str:
         return self.model.name
 
+    @property
+    def adapters(self) -> tuple[tuple[Path, float], ...]:
+        return (*((path, 1.0) for path in self.model.adapters), *self.load.adapters)
+
     def loads_like(self, other: Spec) -> bool:
         ours = (self.model.identity, self.model.package.template, self.load)
         return ours == (other.model.identity, other.model.package.template, other.load)
@@ -47,7 +51,7 @@ class Spec:
         check_head(self.name, header)
         if projector := self.load.projector or self.model.projector:
             _check_part(projector, "a projector", "clip")
-        adapters = (*((path, 1.0) for path in self.model.adapters), *self.load.adapters)
+        adapters = self.adapters
         for path, _ in adapters:
             _check_part(
                 path, f"a LoRA adapter for {header.architecture}", header.architecture, "adapter"

@@ -28,7 +28,7 @@ from corral.runtime.stops import StopMatcher
 
 def as_shown(chat: Chat, job: Job, abilities: Abilities) -> Chat:
     """`chat`, in terms that this template has."""
-    if chat.reasoning and not abilities.reasons:
+    if chat.reasoning and not (abilities.reasons or chat.reasoning_optional):
         raise Unsupported("This model's chat template has no reasoning.", "reasoning")
     if abilities.tools:
         return replace(chat, tools=tuple(offer.native for offer in job.offers.values()))
@@ -108,7 +108,7 @@ class Turn:
 
     def _hear(self, state: Generation) -> bool:
         if state.reasoning:
-            self._draft.add_reasoning(state.reasoning)
+            self._draft.add_reasoning(state.reasoning, state.generated_tokens)
         if state.text and not self._hear_text(state.text):
             return False
         return self._hear_call(state.call) if state.call else True

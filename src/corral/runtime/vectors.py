@@ -30,6 +30,10 @@ class Vectors:
     rows: NDArray[np.float32]
     tokens: int
 
+    def ranking(self) -> list[tuple[int, float]]:
+        """Where the rows are scores: each one's place and value, highest first."""
+        return sorted(enumerate(self.rows.tolist()), key=lambda item: -item[1])
+
 
 async def embed(
     pool: Pool,

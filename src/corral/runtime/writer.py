@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
-from corral.core.errors import InvalidReply
+from corral.core.errors import InvalidReply, PromptTooLong
 from corral.core.events import Accepted, Emit, FinishReason
 from corral.core.request import Chat
 from corral.core.tasks import run_all
@@ -17,8 +18,43 @@ from corral.runtime.pool import Pool
 from corral.runtime.seat import Seat
 from corral.runtime.turn import Turn, as_shown
 
+# What a trimmed conversation leaves free for a reply that names no cap.
+_ROOM_AFTER_TRIM = 512
+
 
 async def write(pool: Pool, job: Job, emit: Emit) -> None:
+    try:
+        await _write_all(pool, job, emit)
+    except PromptTooLong as error:
+        chat = job.request.prompt
+        if not (isinstance(chat, Chat) and chat.trim):
+            raise
+        await _write_all(pool, await _trimmed(pool, job, chat, error.limit), emit)
+
+
+async def _trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:
+    """With as few of the oldest exchanges left out as will do. System messages stay."""
+
+    def starting_at(start: int) -> Job:
+        kept = (m for at, m in enumerate(chat.messages) if at >= start or m.role == "system")
+        prompt = replace(chat, messages=tuple(kept))
+        return replace(job, request=replace(job.request, prompt=prompt))
+
+    room = min(job.request.sampling.max_tokens or _ROOM_AFTER_TRIM, limit // 4)
+    starts = [at for at, message in enumerate(chat.messages) if message.role == "user"] or [0]
+    low, high = 0, len(starts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        try:
+            prompt = await first_prompt(pool, starting_at(starts[middle]))
+            fits = len(prompt.tokens) + room <= limit
+        except PromptTooLong:
+            fits = False
+        low, high = (low, middle) if fits else (middle + 1, high)
+    return starting_at(starts[low])
+
+
+async def _write_all(pool: Pool, job: Job, emit: Emit) -> None:
     accepted = False
 
     def accept(prompt_tokens: int) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import logging
+import secrets
 import signal
 import socket
 from collections.abc import Iterator
@@ -13,42 +13,56 @@ from collections.abc import Iterator
 import uvicorn
 
 from corral.core.config import Config
-from corral.core.errors import InvalidSetting
 from corral.library.bars import Bars
 from corral.runtime.runtime import Runtime
-from corral.server.app import create_app
+from corral.server import beacon, listening, succession
+from corral.server.app import App
+from corral.server.guard import Guard
 from corral.server.service import Service
 
 log = logging.getLogger("corral.server")
+
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_IDLE_SECONDS = 125
+_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(config: Config, model: str | None) -> None:
     root = logging.getLogger("corral")
     root.setLevel(min(root.getEffectiveLevel(), logging.INFO))
-    with _bind(config.settings.host, config.settings.port) as listener:
+    config.settings = succession.with_ollamas_defaults(config.settings)
+    listening.check_tls(config.settings)
+    with listening.bind(config.settings) as listener:
         asyncio.run(_serve(config, model, listener))
 
 
 class _Server(uvicorn.Server):
     """Drains the runtime before it closes connections, so that a cut reply gets its error."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, token: str) -> None:
+        settings = service.settings
         config = uvicorn.Config(
-            create_app(service),
+            Guard(App(service), settings, token),
+            http=listening.impatient(settings.client_timeout),
+            ws="none",
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
             log_config=None,
             access_log=False,
             lifespan="off",
             proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
         self._runtime = service.runtime
+        # Uvicorn's own handlers would raise the signal again, and a drain is a clean exit.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        # Uvicorn's own would raise the signal again at the end, and a drain is a clean exit.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -63,34 +77,33 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+async def start(runtime: Runtime, model: str | None) -> Service:
+    """The service, once its default model is pulled and loaded."""
+    keep_alive = succession.ollamas_keep_alive()
+    with Bars() as bars:
+        runtime.tune(bars)
+        if runtime.config.settings.import_ollama:
+            await asyncio.to_thread(succession.adopt_ollamas_models, runtime.config, runtime.store)
+        default = (await runtime.obtain(model, bars)).name if model else None
+        service = Service(runtime, default, keep_alive)
+        if default:
+            await runtime.load(service.find(None))
+    return service
+
+
 async def _serve(config: Config, model: str | None, listener: socket.socket) -> None:
-    runtime = Runtime(config, bounded=True)
+    runtime, settings = Runtime(config, bounded=True), config.settings
     try:
-        with Bars() as bars:
-            runtime.tune(bars)
-            default = None
-            if model:
-                default = runtime.specify(await runtime.obtain(model, bars))
-                await runtime.load(default)
-            host, port = listener.getsockname()[:2]
-            listener.listen(2048)
-            log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            await _Server(Service(runtime, default.name if default else None)).serve([listener])
+        service = await start(runtime, model)
+        host, port = listener.getsockname()[:2]
+        certificate = str(settings.tls_cert.absolute()) if settings.tls_cert else None
+        own = beacon.Beacon(
+            _OWN_ADDRESS.get(host, host), port, secrets.token_hex(16), certificate, service.default
+        )
+        server = _Server(service, own.token)
+        with beacon.lit(config.home, own):
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            log.info("Listening on %s://%s", "https" if certificate else "http", address)
+            await server.serve([listener])
     finally:
         await runtime.close()
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise InvalidSetting(
-                f"Port {port} is taken, perhaps by Ollama or another Corral. "
-                "Stop that program, or choose another port with --port."
-            ) from None
-        raise InvalidSetting(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
-    # Accepted connections inherit this. Without it, each small event waits for the last one's ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import logging
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from corral.core import errors
 
 log = logging.getLogger("corral.server")
+
+# The folders of an absolute path. A URL's have a word character or a slash before them.
+_FOLDERS = re.compile(r"(?<![\w/.#~-])(?:[A-Za-z]:)?(?:[/\\][^\s/\\]+)+[/\\]")
 
 
 class HttpError(errors.CorralError):
@@ -24,6 +29,8 @@ STATUS: dict[type[Exception], int] = {
     errors.AccessDenied: 403,
     errors.ModelNotFound: 404,
     errors.InvalidModel: 422,
+    errors.InvalidReply: 422,
+    errors.DoesNotFit: 422,
     errors.DownloadFailed: 424,
     errors.Unavailable: 503,
     errors.StorageError: 507,
@@ -37,14 +44,31 @@ class Problem:
     error: Exception
 
     @classmethod
-    def of(cls, error: Exception) -> Problem:
+    def of(cls, error: Exception, secrets: Mapping[str, str] | None = None) -> Problem:
+        """`secrets` maps known paths, which may hold spaces, to what stands for them."""
         if isinstance(error, HttpError):
             return cls(error.status, str(error), error)
         if not isinstance(error, errors.CorralError):
             log.error("A request failed unexpectedly.", exc_info=error)
             return cls(500, "Corral failed unexpectedly. The server's log has the details.", error)
         status = next((STATUS[kind] for kind in type(error).__mro__ if kind in STATUS), 500)
-        if isinstance(error, errors.EngineError):
+        message = error.cause if isinstance(error, errors.EngineError) else str(error)
+        if isinstance(error, errors.EngineError | errors.StorageError | errors.InvalidSetting):
             log.error("%s", error)
-            return cls(status, error.cause, error)
-        return cls(status, str(error), error)
+        for path, stand_in in (secrets or {}).items():
+            message = message.replace(path, stand_in)
+        # A request's own faults quote only the request, where a slash may be a pattern's.
+        quotes_request = isinstance(error, errors.InvalidRequest | errors.InvalidReply)
+        return cls(status, message if quotes_request else without_paths(message), error)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 503:
+            return {"retry-after": "1"}
+        # The official SDKs would otherwise repeat a failed load twice more.
+        headers = {"x-should-retry": "false"}
+        return headers | {"www-authenticate": "Bearer"} if self.status == 401 else headers
+
+
+def without_paths(text: str) -> str:
+    return _FOLDERS.sub("", text)

@@ -32,12 +32,17 @@ class Found:
 def usual_places() -> list[Path]:
     from huggingface_hub import constants
 
-    home = Path.home()
-    ollama = [home / ".ollama", Path("/usr/share/ollama/.ollama")]
+    studio = [Path.home() / ".lmstudio/models", Path.home() / ".cache/lm-studio/models"]
+    return [*ollamas_places(), *_readable(*studio, Path(constants.HF_HUB_CACHE))]
+
+
+def ollamas_places() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
-        ollama = [Path(chosen)]
-    studio = [home / ".lmstudio/models", home / ".cache/lm-studio/models"]
-    places = [*ollama, *studio, Path(constants.HF_HUB_CACHE)]
+        return _readable(Path(chosen))
+    return _readable(Path.home() / ".ollama", Path("/usr/share/ollama/.ollama"))
+
+
+def _readable(*places: Path) -> list[Path]:
     return [place for place in places if os.access(place, os.R_OK | os.X_OK)]
 
 

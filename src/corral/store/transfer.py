@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -117,7 +117,7 @@ class Transfers:
         with locked(partial.with_suffix(".lock"), lambda: progress(waiting)):
             while not target.exists():
                 download = _Download(remote, partial, self._delay)
-                is_whole = download.run(progress) == sha256
+                is_whole = download.run(lambda s: progress(replace(s, sha256=sha256))) == sha256
                 download.ledger.unlink()
                 if is_whole:
                     sync(partial)

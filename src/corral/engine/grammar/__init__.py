@@ -7,8 +7,8 @@ checked again on the finished reply.
 A schema goes `document` (bounds) → `schema` (one dialect) → `variants` (no unions) → `compiler`.
 """
 
-from corral.engine.grammar.binding import Binding, bind
+from corral.engine.grammar.binding import Binding, bind, follows_lark
 from corral.engine.grammar.classes import schema_of
 from corral.engine.grammar.native import native_parameters
 
-__all__ = ["Binding", "bind", "native_parameters", "schema_of"]
+__all__ = ["Binding", "bind", "follows_lark", "native_parameters", "schema_of"]

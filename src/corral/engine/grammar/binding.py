@@ -59,6 +59,12 @@ def bind(
                 return _bind_gbnf(bounded_text(grammar))
 
 
+def follows_lark(grammar: str, text: str) -> bool:
+    """Whether a caller's own Lark grammar accepts `text`."""
+    with naming("tools"):
+        return lark.matches(lark.accepted_by_engine(bounded_text(grammar)), text)
+
+
 @contextlib.contextmanager
 def naming(parameter: str) -> Iterator[None]:
     try:

@@ -91,7 +91,8 @@ class Repository:
             with source.open("rb") as file:
                 while block := file.read(1 << 20):
                     yield block
-                    progress(Step(f"Sending {blob.digest.hex[:12]}", file.tell(), blob.size))
+                    label = f"Sending {blob.digest.hex[:12]}"
+                    progress(Step(label, file.tell(), blob.size, sha256=blob.digest.hex))
 
         with self._session.request("POST", "blobs/uploads/") as response:
             place = response.url.join(response.headers.get("Location", ""))

@@ -1,0 +1,1 @@
+"""Each API that the server speaks. A dialect translates, and decides nothing."""

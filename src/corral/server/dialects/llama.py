@@ -1,0 +1,303 @@
+"""llama-server's own routes. Those that it shares with OpenAI are in that dialect."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Literal
+
+from pydantic import Field, StrictInt
+from starlette.responses import Response
+
+import corral
+from corral.core.errors import PromptTooLong
+from corral.core.events import Chunk, Event, Token
+from corral.core.reply import Reply, collect
+from corral.core.request import Completion, Request
+from corral.core.sampling import Integer
+from corral.core.tasks import run_all
+from corral.runtime.spec import Spec
+from corral.server.bodies import Body
+from corral.server.dialect import Call, Dialect, Stream, Write, json_response, sse
+from corral.server.dialects.openai.chat import ChatBody
+from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, as_batch
+from corral.server.dialects.openai.wire import odds_of
+from corral.server.dialects.options import Options, check_batch, read_prompts
+from corral.server.problems import Problem
+from corral.server.service import shown
+
+_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    503: "unavailable_error",
+}
+
+
+def _error(problem: Problem) -> dict[str, Any]:
+    usual = "invalid_request_error" if problem.status < 500 else "server_error"
+    error = {"code": problem.status, "message": problem.message}
+    error["type"] = _ERRORS.get(problem.status, usual)
+    if isinstance(cause := problem.error, PromptTooLong):
+        error["type"] = "exceed_context_size_error"
+        error |= {"n_prompt_tokens": cause.tokens, "n_ctx": cause.limit}
+    return {"error": error}
+
+
+def _error_response(problem: Problem) -> Response:
+    return json_response(_error(problem), problem.status)
+
+
+dialect = Dialect("llama-server", _error_response)
+
+
+class WritingBody(Options):
+    n_probs: Integer = 0
+    return_tokens: bool = False
+    response_fields: list[str] = Field(default_factory=list)
+
+
+class CompletionBody(WritingBody):
+    prompt: str | list[Any]
+
+
+class Extra(Body):
+    filename: str = ""
+    text: str
+
+
+class InfillBody(WritingBody):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[Extra] = Field(default_factory=list)
+    prompt: str = ""
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+
+class TokenizeBody(ModelBody):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[StrictInt]
+
+
+class EmbeddingBody(ModelBody):
+    content: Inputs | None = None
+    input: Inputs | None = None
+    embd_normalize: Literal[-1, 2] = 2
+
+
+class TextsBody(ModelBody):
+    query: str
+    texts: list[str]
+    top_n: Integer | None = Field(default=None, ge=1)
+    return_text: bool = False
+    truncate: bool = False
+
+
+@dialect.route("POST", "/completion", "/completions")
+async def completion(call: Call, body: CompletionBody) -> Any:
+    """Continue a text, token ids, a mix of both, or a list of prompts."""
+    spec, prompt = call.service.find(body.model), body.prompt
+    if isinstance(prompt, list) and {type(part) for part in prompt} == {str, int}:
+        parts, prompt = prompt, []
+        for at, part in enumerate(parts):
+            tokenize = call.service.runtime.tokenize
+            prompt += (
+                [part] if type(part) is int else await tokenize(spec, part, add_special=not at)
+            )
+    return await _answer(call, spec, body, [Completion(each) for each in read_prompts(prompt)])
+
+
+@dialect.route("POST", "/infill")
+async def infill(call: Call, body: InfillBody) -> Any:
+    """Fill the gap between two texts."""
+    others = "".join(f"{extra.filename}\n{extra.text}\n\n" for extra in body.input_extra)
+    prompt = Completion(others + body.input_prefix + body.prompt, body.input_suffix)
+    return await _answer(call, call.service.find(body.model), body, [prompt])
+
+
+async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Completion]) -> Any:
+    check_batch(len(prompts), body.n)
+    logprobs = body.n_probs if body.n_probs or body.return_tokens else None
+    requests = [body.request(spec, prompt, None, logprobs) for prompt in prompts]
+
+    def piece(index: int, part: Chunk | Reply) -> dict[str, Any]:
+        fields = {"index": index, "content": part.text, "tokens": [t.id for t in part.tokens]}
+        odds = {"completion_probabilities": odds_of(part.tokens)} if body.n_probs else {}
+        return fields | odds | {"stop": False}
+
+    def result(fields: dict[str, Any], request: Request, reply: Reply) -> dict[str, Any]:
+        whole = fields | _outcome(spec, request, reply) | {"model": body.model or shown(spec.name)}
+        return _picked(whole, body.response_fields)
+
+    async def stream_one(at: int, write: Write) -> None:
+        chunks: dict[int, list[Chunk]] = {}
+
+        def emit(event: Event) -> None:
+            if isinstance(event, Chunk):
+                chunks.setdefault(event.index, []).append(event)
+                fields = piece(at * body.n + event.index, event)
+                if event.finish_reason:
+                    fields = result(fields, requests[at], *collect(chunks.pop(event.index)))
+                write(sse(fields))
+
+        await call.service.generate(spec, requests[at], emit)
+
+    if body.stream:
+        return Stream(
+            lambda write: run_all([stream_one(at, write) for at in range(len(requests))]),
+            lambda problem: sse(_error(problem)),
+        )
+    found = await run_all([call.service.replies(spec, request) for request in requests])
+    results = [
+        result(piece(at * body.n + index, reply), requests[at], reply)
+        for at, replies in enumerate(found)
+        for index, reply in enumerate(replies)
+    ]
+    return results if len(results) > 1 else results[0]
+
+
+@dialect.route("POST", "/tokenize")
+async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
+    """The token ids of `content`."""
+    runtime, spec = call.service.runtime, call.service.find(body.model)
+    ids = await runtime.tokenize(
+        spec, body.content, add_special=body.add_special, parse_special=body.parse_special
+    )
+    return {
+        "tokens": list(map(_piece, await runtime.spell(spec, ids))) if body.with_pieces else ids
+    }
+
+
+@dialect.route("POST", "/detokenize")
+async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, str]:
+    """The text of token ids."""
+    spec = call.service.find(body.model)
+    return {"content": await call.service.runtime.detokenize(spec, body.tokens)}
+
+
+@dialect.route("POST", "/apply-template")
+async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
+    """The prompt that a conversation becomes."""
+    spec = call.service.find(body.model)
+    return {"prompt": (await call.service.runtime.render(spec, body.chat_request(spec))).text}
+
+
+@dialect.route("POST", "/embedding", "/embeddings")
+async def embedding(call: Call, body: EmbeddingBody) -> list[dict[str, Any]]:
+    """A vector for each text."""
+    spec, batch = call.service.find(body.model), as_batch(body.content or body.input or "")
+    found = await call.service.runtime.embed(spec, batch, normalize=body.embd_normalize == 2)
+    return [{"index": at, "embedding": [row]} for at, row in enumerate(found.rows)]
+
+
+@dialect.route("POST", *RERANK_PATHS, having="texts")
+async def rerank_texts(call: Call, body: TextsBody) -> list[dict[str, Any]]:
+    """Sort `texts` by their relevance to a query."""
+    spec = call.service.find(body.model)
+    found = await call.service.runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)
+    return [
+        {"index": at, "score": score} | ({"text": body.texts[at]} if body.return_text else {})
+        for at, score in found.ranking()[: body.top_n]
+    ]
+
+
+@dialect.route("GET", "/props")
+async def props(call: Call) -> dict[str, Any]:
+    """The limits and template of the default model, or of `model` in the query."""
+    runtime, spec = call.service.runtime, call.service.find(call.http.query_params.get("model"))
+    files, plan = await runtime.pool.files(spec), await runtime.load(spec)
+    defaults = _settings(spec, Request(Completion("")))
+    return {
+        "default_generation_settings": {"n_ctx": plan.context_limit, "params": defaults},
+        "total_slots": plan.slots,
+        "model_alias": shown(spec.name),
+        "model_path": shown(spec.name),
+        "chat_template": files.template or files.header.metadata.get("tokenizer.chat_template", ""),
+        "modalities": {"vision": files.projector is not None, "audio": False},
+        "build_info": f"corral-{corral.__version__}",
+    }
+
+
+@dialect.route("GET", "/lora-adapters")
+async def lora_adapters(call: Call) -> list[dict[str, Any]]:
+    """The adapters that a request's `lora` can scale."""
+    adapters = call.service.find(call.http.query_params.get("model")).adapters
+    return [{"id": at, "path": p.name, "scale": scale} for at, (p, scale) in enumerate(adapters)]
+
+
+@dialect.route("POST", "/models/load", local=True)
+async def load(call: Call, body: ModelBody) -> dict[str, bool]:
+    """Load a model."""
+    await call.service.runtime.load(call.service.find(body.model))
+    return {"success": True}
+
+
+@dialect.route("POST", "/models/unload", local=True)
+async def unload(call: Call, body: ModelBody) -> dict[str, bool]:
+    """Unload a model, once its requests have finished."""
+    await call.service.runtime.unload(call.service.model(body.model).name)
+    return {"success": True}
+
+
+def _piece(token: Token) -> dict[str, Any]:
+    with contextlib.suppress(UnicodeDecodeError):
+        return {"id": token.id, "piece": token.bytes.decode()}
+    return {"id": token.id, "piece": list(token.bytes)}
+
+
+def _settings(spec: Spec, request: Request) -> dict[str, Any]:
+    """Those that are set. The engine has defaults for the rest."""
+    names = {"repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"}
+    values = request.sampling.over(spec.settings).model_dump(mode="json", exclude_none=True)
+    return {names.get(name, name): value for name, value in values.items()} | {
+        "n_predict": values.get("max_tokens", -1)
+    }
+
+
+def _outcome(spec: Spec, request: Request, reply: Reply) -> dict[str, Any]:
+    usage = reply.usage
+    timings: dict[str, float] = {"cache_n": usage.cached_tokens}
+    for phase, count, seconds in (
+        ("prompt", usage.prompt_tokens - usage.cached_tokens, reply.timings.prompt_seconds),
+        ("predicted", usage.completion_tokens, reply.timings.generation_seconds),
+    ):
+        timings |= {
+            f"{phase}_n": count,
+            f"{phase}_ms": seconds * 1000,
+            f"{phase}_per_token_ms": seconds * 1000 / count if count else 0,
+            f"{phase}_per_second": count / seconds if seconds else 0,
+        }
+    assert isinstance(request.prompt, Completion)
+    ended = "word" if reply.stop else "eos"
+    return {
+        "stop": True,
+        "stop_type": "limit" if reply.finish_reason == "length" else ended,
+        "stopping_word": reply.stop or "",
+        "tokens_predicted": usage.completion_tokens,
+        "tokens_evaluated": usage.prompt_tokens,
+        "tokens_cached": usage.cached_tokens,
+        "truncated": False,
+        "prompt": request.prompt.prefix,
+        "generation_settings": _settings(spec, request),
+        "timings": timings,
+    }
+
+
+def _picked(fields: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """Only the fields at `paths`, such as `timings/prompt_n`, if there are any."""
+    picked = {}
+    for path in paths:
+        value: Any = fields
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            picked[path] = value
+    return picked if paths else fields

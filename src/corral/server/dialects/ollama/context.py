@@ -1,0 +1,40 @@
+"""Ollama's `context`: a conversation that the client holds as token ids."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import replace
+
+from corral.core.errors import Unsupported
+from corral.core.messages import Message
+from corral.core.request import Chat, Completion, Request
+from corral.runtime.runtime import Runtime
+from corral.runtime.spec import Spec
+
+_LINGER_SECONDS = 2
+
+
+def lingering(spec: Spec) -> Spec:
+    """For a step that another follows at once."""
+    seconds = max(spec.settings.keep_alive, _LINGER_SECONDS)
+    return replace(spec, settings=spec.settings.model_copy(update={"keep_alive": seconds}))
+
+
+async def resumed(runtime: Runtime, spec: Spec, context: list[int], chat: Chat) -> Completion:
+    """`context`, then what the template puts between the end of a reply and the next one."""
+    *system, question = chat.messages
+    if question.images or chat.reasoning:
+        raise Unsupported("context cannot go with images or think. Use /api/chat.", "context")
+    so_far, mark = await runtime.detokenize(spec, context), secrets.token_hex(8)
+    news = [message for message in system if message.text not in so_far]
+    turns = (Message("user", ("Hello",)), Message("assistant", (mark,)), *news, question)
+    rendered = await runtime.render(spec, Request(Chat(turns, reasoning=False)))
+    rest = await runtime.tokenize(spec, rendered.text.partition(mark)[2], add_special=False)
+    return Completion((*context, *rest))
+
+
+async def after(runtime: Runtime, spec: Spec, prompt: Chat | Completion, reply: str) -> list[int]:
+    """Empty for a prompt with images, which token ids cannot hold."""
+    before = (await runtime.render(lingering(spec), Request(prompt))).tokens
+    written = await runtime.tokenize(spec, reply, add_special=False, parse_special=False)
+    return before + written if min(before) >= 0 else []

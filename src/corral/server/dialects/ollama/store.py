@@ -1,0 +1,195 @@
+"""Ollama's routes that change the store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field
+from starlette.responses import Response
+
+from corral.core.errors import InvalidRequest
+from corral.core.progress import Progress, Step, silent
+from corral.core.tasks import watched
+from corral.server.bodies import Body, Neutral, blocks
+from corral.server.dialect import Call, Stream, Write, line
+from corral.server.dialects.ollama.catalogue import NamedBody
+from corral.server.dialects.ollama.wire import dialect, lines
+from corral.server.problems import HttpError
+from corral.server.reports import paced
+from corral.store import making
+from corral.store.files import require_space
+from corral.store.oci.names import Digest
+from corral.store.ollama.modelfile import check_role, check_template
+from corral.store.ollama.options import read_options
+from corral.store.package import Package
+
+
+class TransferBody(NamedBody):
+    ONLY: ClassVar[Neutral] = {"username": ("",), "password": ("",)}
+
+    insecure: bool = False
+    stream: bool = True
+
+
+class Example(Body):
+    IGNORED = frozenset({"thinking"})
+
+    role: str
+    content: str = ""
+
+
+class CreateBody(NamedBody):
+    IGNORED = frozenset({"requires"})
+    ONLY: ClassVar[Neutral] = {
+        "renderer": ("",),
+        "parser": ("",),
+        "quantization": ("",),
+        "info": ({},),
+    }
+
+    base: str = Field(default="", alias="from")
+    files: dict[str, str] = Field(default_factory=dict)
+    adapters: dict[str, str] = Field(default_factory=dict)
+    template: str = ""
+    system: str = ""
+    license: str | list[str] = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    messages: list[Example] = Field(default_factory=list)
+    quantize: str = ""
+    stream: bool = True
+
+    def package(self) -> Package:
+        licenses = [self.license] if isinstance(self.license, str) else self.license
+        return replace(
+            read_options(self.parameters),
+            template=check_template(self.template) if self.template else None,
+            system=self.system or None,
+            messages=tuple((check_role(each.role), each.content) for each in self.messages),
+            licenses=tuple(filter(None, licenses)),
+        )
+
+
+class CopyBody(Body):
+    source: str
+    destination: str
+
+
+@dialect.route("POST", "/api/pull", local=True)
+async def pull(call: Call, body: TransferBody) -> dict[str, str] | Stream:
+    """Fetch a model from any of Corral's sources."""
+    runtime, name = call.service.runtime, body.reference
+    return await _reported(
+        "pulling manifest",
+        lambda progress: runtime.pull(name, progress, paths=False, plain_http=body.insecure),
+        body.stream,
+    )
+
+
+@dialect.route("POST", "/api/push", local=True)
+async def push(call: Call, body: TransferBody) -> dict[str, str] | Stream:
+    """Send a model to the OCI registry in its name."""
+    model = call.service.model(body.reference)
+    return await _reported(
+        "retrieving manifest",
+        lambda progress: call.service.push(model, progress, plain_http=body.insecure),
+        body.stream,
+    )
+
+
+@dialect.route("POST", "/api/create", local=True)
+async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
+    """Make a model from another, or from uploaded files."""
+    runtime, store, name = call.service.runtime, call.service.runtime.store, body.reference
+    making.check_name(name)
+    package, files = body.package(), {file: Digest(text) for file, text in body.files.items()}
+    adapters = [Digest(text) for text in body.adapters.values()]
+    if bool(files) == bool(body.base):
+        raise InvalidRequest("Give one of from and files.", "from")
+    if body.quantize and not files:
+        raise InvalidRequest("Only uploaded safetensors weights can be quantised.", "quantize")
+
+    async def from_files(progress: Progress) -> None:
+        variant = body.quantize.upper() or None
+        arguments = (store, name, files, package, adapters, variant)
+        await watched(lambda report: making.create_from_blobs(*arguments, report), progress)
+
+    async def from_model(progress: Progress) -> None:
+        base = store.find(body.base, paths=False) or await runtime.pull(
+            body.base, progress, paths=False
+        )
+        extras = [store.disk.blob_path(digest) for digest in adapters]
+        if not all(path.exists() for path in extras):
+            raise InvalidRequest("One of adapters has not been uploaded.", "adapters")
+        await watched(lambda rep: making.create(store, name, base, package, extras, rep), progress)
+
+    return await _reported("writing manifest", from_files if files else from_model, body.stream)
+
+
+@dialect.route("HEAD", "/api/blobs/{digest}", local=True)
+async def has_blob(call: Call) -> Response:
+    """Whether a file is here already."""
+    path = call.service.runtime.store.disk.blob_path(Digest(call.http.path_params["digest"]))
+    return Response(status_code=200 if path.exists() else 404)
+
+
+@dialect.route("POST", "/api/blobs/{digest}", local=True, uploads=True)
+async def upload_blob(call: Call) -> Response:
+    """Upload a file for `/api/create`, as the raw body."""
+    store, digest = call.service.runtime.store, Digest(call.http.path_params["digest"])
+    was_here = store.disk.blob_path(digest).exists()
+    body = blocks(call.http, call.service.settings.client_timeout)
+    if was_here:
+        # A client that is still sending would see a broken pipe instead of the answer.
+        async for _ in body:
+            pass
+        return Response()
+    with making.receiving(store, digest) as write:
+        size = call.http.headers.get("content-length", "0")
+        if not size.isdecimal():
+            raise HttpError(400, "Content-Length should be a number.")
+        require_space(store.disk.root, int(size))
+        async for block in body:
+            await asyncio.to_thread(write, block)
+    return Response(status_code=201)
+
+
+@dialect.route("POST", "/api/copy", local=True)
+async def copy(call: Call, body: CopyBody) -> Response:
+    """Give a model another name."""
+    await call.service.copy(call.service.model(body.source), body.destination)
+    return Response()
+
+
+@dialect.route("DELETE", "/api/delete", local=True)
+async def delete(call: Call, body: NamedBody) -> Response:
+    """Remove a model."""
+    await call.service.remove(call.service.stored(body.reference))
+    return Response()
+
+
+async def _reported(
+    opening: str, task: Callable[[Progress], Awaitable[object]], stream: bool
+) -> dict[str, str] | Stream:
+    if not stream:
+        await task(silent)
+        return {"status": "success"}
+    latest: dict[str, Any] = {"status": opening}
+
+    async def work(write: Write) -> None:
+        def show(step: Step) -> None:
+            nonlocal latest
+            latest = {"status": step.label}
+            if step.unit == "bytes" and step.total:
+                latest |= {"total": step.total, "completed": step.done}
+            if step.sha256:
+                latest["digest"] = f"sha256:{step.sha256}"
+            write(line(latest))
+
+        write(line(latest))
+        await task(paced(show))
+        write(line({"status": "success"}))
+
+    return lines(work, lambda: latest)

@@ -1,0 +1,127 @@
+"""Completions of raw text."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from corral.core.errors import Unsupported
+from corral.core.events import Chunk, Event, Token, Usage
+from corral.core.reply import total_usage
+from corral.core.request import Completion
+from corral.core.sampling import Integer
+from corral.core.tasks import run_all
+from corral.server.bodies import Neutral
+from corral.server.dialect import Call, Stream, Write, sse
+from corral.server.dialects.openai import wire
+from corral.server.dialects.options import Options, check_batch, read_prompts
+from corral.server.service import shown
+
+
+class CompletionBody(Options):
+    IGNORED = Options.IGNORED | wire.BOOKKEEPING
+    ONLY: ClassVar[Neutral] = Options.ONLY | {"best_of": (1,)}
+
+    prompt: str | list[Any]
+    suffix: str | None = None
+    echo: bool = False
+    logprobs: Integer | None = None
+    stream_options: wire.StreamOptions | None = None
+
+
+class _Choice:
+    """One reply, which gives out its pieces and also adds them up."""
+
+    def __init__(self, index: int, echo: str, logprobs: bool) -> None:
+        self._index, self._logprobs = index, logprobs
+        self._echo = echo
+        self._offset = 0
+        self._texts: list[str] = []
+        self._tokens: list[Token] = []
+        self._reason: str | None = None
+
+    def add(self, chunk: Chunk) -> dict[str, Any]:
+        text, self._echo = self._echo + chunk.text, ""
+        tokens, offset = (*chunk.prompt_tokens, *chunk.tokens), self._offset
+        self._texts.append(text)
+        self._tokens += tokens
+        self._offset += sum(len(token.text) for token in tokens)
+        self._reason = chunk.finish_reason
+        return self._shape(text, tokens, offset)
+
+    def whole(self) -> dict[str, Any]:
+        return self._shape("".join(self._texts), self._tokens, 0)
+
+    def _shape(self, text: str, tokens: Sequence[Token], offset: int) -> dict[str, Any]:
+        odds = _odds(tokens, offset) if self._logprobs else None
+        return {"index": self._index, "text": text, "logprobs": odds, "finish_reason": self._reason}
+
+
+@wire.dialect.route("POST", "/v1/completions")
+async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stream:
+    """Continue one or more texts."""
+    service, spec, prompts = call.service, call.service.find(body.model), read_prompts(body.prompt)
+    check_batch(len(prompts), body.n)
+    if body.echo and body.suffix:
+        raise Unsupported("echo cannot go with suffix.", "echo")
+    scored = body.logprobs if body.echo else None
+    requests = [
+        body.request(spec, Completion(prompt, body.suffix or None), None, body.logprobs, scored)
+        for prompt in prompts
+    ]
+    head = {
+        "id": wire.new_id("cmpl-"),
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": body.model or shown(spec.name),
+    }
+    choices: dict[int, _Choice] = {}
+
+    async def answer(at: int, show: Callable[[dict[str, Any]], object]) -> Usage:
+        prompt, usages = prompts[at] if body.echo else "", []
+        echo = prompt if isinstance(prompt, str) else await service.runtime.detokenize(spec, prompt)
+        for index in range(at * body.n, (at + 1) * body.n):
+            choices[index] = _Choice(index, echo, body.logprobs is not None)
+
+        def emit(event: Event) -> None:
+            if isinstance(event, Chunk):
+                show(choices[at * body.n + event.index].add(event))
+                if event.usage:
+                    usages.append(event.usage)
+
+        await service.generate(spec, requests[at], emit)
+        return total_usage(usages)
+
+    async def answer_all(show: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+        return wire.usage_of(await run_all([answer(at, show) for at in range(len(prompts))]))
+
+    async def work(write: Write) -> None:
+        usage = await answer_all(lambda piece: write(sse({**head, "choices": [piece]})))
+        if body.stream_options and body.stream_options.include_usage:
+            write(sse({**head, "choices": [], "usage": usage}))
+        write(wire.DONE)
+
+    if body.stream:
+        return Stream(work, wire.error_event)
+    usage = await answer_all(lambda _: None)
+    return {**head, "choices": [choices[at].whole() for at in sorted(choices)], "usage": usage}
+
+
+def _odds(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
+    offsets = []
+    for token in tokens:
+        offsets.append(offset)
+        offset += len(token.text)
+    return {
+        "tokens": [token.text for token in tokens],
+        "token_logprobs": [wire.logprob_of(token) for token in tokens],
+        # The chosen token is listed too. Of two that are spelled alike, the likelier stays.
+        "top_logprobs": [
+            None
+            if token.logprob is None
+            else {t.text: wire.logprob_of(t) for t in (token, *reversed(token.alternatives))}
+            for token in tokens
+        ],
+        "text_offset": offsets,
+    }

@@ -1,0 +1,254 @@
+"""The Responses API."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
+from corral.core.events import Accepted, Chunk, Event
+from corral.core.messages import read_messages
+from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice
+from corral.core.sampling import Integer, Number
+from corral.server.bodies import Body, Neutral, read_effort, read_sampling
+from corral.server.dialect import Call, Stream, Write, named_sse
+from corral.server.dialects.openai import items, wire
+from corral.server.dialects.openai.output import Output
+from corral.server.problems import HttpError, Problem
+from corral.server.service import Service, shown
+
+_WITH_LOGPROBS = "message.output_text.logprobs"
+_ECHOED = (
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+    *("previous_response_id", "temperature", "text", "tool_choice", "top_p", "truncation"),
+)
+
+
+class TextFormat(Body):
+    IGNORED = frozenset({"strict", "description"})
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    document: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class Text(Body):
+    ONLY: ClassVar[Neutral] = {"verbosity": ("medium",)}
+
+    format: TextFormat = Field(default_factory=TextFormat)
+
+
+class Reasoning(Body):
+    # The reasoning itself is returned, so there is nothing to summarise.
+    IGNORED = frozenset({"summary", "generate_summary"})
+
+    effort: str | None = None
+
+
+class ResponseBody(Body):
+    IGNORED = wire.BOOKKEEPING | {"stream_options", "client_metadata", "max_tool_calls"}
+    ONLY: ClassVar[Neutral] = {"background": (False,)}
+
+    model: str | None = None
+    input: str | list[dict[str, Any]] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: Integer | None = Field(default=None, ge=1)
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_logprobs: Integer | None = None
+    include: list[str] = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: Text = Field(default_factory=Text)
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Exchange:
+    """One response, from its request to its place in the archive."""
+
+    def __init__(self, call: Call, body: ResponseBody) -> None:
+        self._service, self._body = call.service, body
+        self.spec = call.service.find(body.model)
+        earlier = body.previous_response_id
+        history = _recall(call.service, earlier, "previous_response_id") if earlier else None
+        self._input = history["input"] + history["response"]["output"] if history else []
+        given = body.input
+        self._input += [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if hosted := set(filter(None, map(items.hosted_kind, body.tools))):
+            call.headers["x-corral-tools-left-out"] = ", ".join(sorted(hosted))
+        offered = list(items.read_tools([t for t in body.tools if not items.hosted_kind(t)]))
+        self._tools = {each.tool.name: each for each in offered}
+        self.request = self._request(offered)
+        self.response: dict[str, Any] = {
+            "id": wire.new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": body.model or shown(self.spec.name),
+            "status": "in_progress",
+            "output": [],
+            "tools": body.tools,
+            "store": body.store and call.service.archive is not None,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **body.model_dump(include=set(_ECHOED), by_alias=True),
+        }
+
+    async def run(self, announce: Callable[..., None]) -> None:
+        output, response, last = Output(self._tools, announce), self.response, Chunk()
+        response["output"] = output.items
+
+        def emit(event: Event) -> None:
+            nonlocal last
+            if isinstance(event, Accepted):
+                announce("response.created", response=response)
+                announce("response.in_progress", response=response)
+            else:
+                output.add(last := event)
+
+        await self._service.generate(self.spec, self.request, emit)
+        if any(each.lark for each in self._tools.values()):
+            await asyncio.to_thread(output.check_grammars)
+        assert last.usage
+        response["usage"] = {
+            "input_tokens": last.usage.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": last.usage.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": last.usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": last.usage.reasoning_tokens},
+            "total_tokens": last.usage.total_tokens,
+        }
+        response["status"] = "incomplete" if last.finish_reason == "length" else "completed"
+        if last.finish_reason == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if response["store"] and self._service.archive:
+            self._service.archive.put(response["id"], {"response": response, "input": self._input})
+        announce(f"response.{response['status']}", response=response)
+
+    def _request(self, offered: list[items.Offered]) -> Request:
+        body, wanted = self._body, self._body.text.format
+        opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        effort = body.reasoning.effort
+        chat = Chat(
+            read_messages(opening + items.as_messages(self._input), paths=False),
+            tuple(each.tool for each in offered),
+            _tool_choice(body.tool_choice),
+            body.parallel_tool_calls,
+            read_effort(effort, "reasoning.effort") if effort else None,
+            reasoning_optional=True,
+            trim=body.truncation == "auto",
+        )
+        sampling = read_sampling(
+            {"temperature": body.temperature, "top_p": body.top_p}
+            | {"max_tokens": body.max_output_tokens},
+            {"max_tokens": "max_output_tokens"},
+        )
+        if wanted.type == "json_schema" and wanted.document is None:
+            raise InvalidRequest("text.format.schema is required.", "text.format.schema")
+        schema = {"type": "object"} if wanted.document is None else wanted.document
+        request = Request(chat, sampling, None if wanted.type == "text" else JsonSchema(schema))
+        if body.top_logprobs or _WITH_LOGPROBS in body.include:
+            return replace(request, logprobs=body.top_logprobs or 0)
+        return request
+
+
+@wire.dialect.route("POST", "/v1/responses", "/responses")
+async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
+    """Answer a list of items."""
+    exchange, numbers = _Exchange(call, body), itertools.count()
+
+    def event(kind: str, **fields: Any) -> bytes:
+        return named_sse(kind, sequence_number=next(numbers), **fields)
+
+    def failure(problem: Problem) -> bytes:
+        error = {"code": wire.error_of(problem)["code"] or "server_error"}
+        failed = {"status": "failed", "error": error | {"message": problem.message}}
+        return event("response.failed", response=exchange.response | failed)
+
+    async def work(write: Write) -> None:
+        try:
+            await exchange.run(lambda kind, **fields: write(event(kind, **fields)))
+        except PromptTooLong as error:
+            # Codex compacts its history only if it hears of this within the stream.
+            if not call.http.headers.get("originator", "").startswith("codex"):
+                raise
+            write(failure(call.service.problem(error)))
+
+    if body.stream:
+        return Stream(work, failure)
+    await exchange.run(lambda *_, **__: None)
+    return exchange.response
+
+
+@wire.dialect.route("POST", "/v1/responses/input_tokens", "/responses/input_tokens")
+async def input_tokens(call: Call, body: ResponseBody) -> dict[str, Any]:
+    """Count the tokens of a response's prompt."""
+    exchange = _Exchange(call, body)
+    prompt = await call.service.runtime.render(exchange.spec, exchange.request)
+    return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+
+
+@wire.dialect.route("GET", "/v1/responses/{id}", local=True)
+async def retrieve(call: Call) -> Any:
+    """A stored response."""
+    return _recall(call.service, call.http.path_params["id"])["response"]
+
+
+@wire.dialect.route("GET", "/v1/responses/{id}/input_items", local=True)
+async def input_items(call: Call) -> dict[str, Any]:
+    """All that went into a stored response, newest first unless `order` is `asc`."""
+    own_id = call.http.path_params["id"]
+    data = []
+    for at, item in enumerate(_recall(call.service, own_id)["input"]):
+        if isinstance(text := item.get("content"), str):
+            kind = "output_text" if item.get("role") == "assistant" else "input_text"
+            item["content"] = [{"type": kind, "text": text}]
+        data.append({"id": f"{own_id}_{at}", "type": "message"} | item)
+    if call.http.query_params.get("order") != "asc":
+        data.reverse()
+    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {}
+    return {"object": "list", "data": data, "has_more": False, **ends}
+
+
+@wire.dialect.route("DELETE", "/v1/responses/{id}", local=True)
+async def delete(call: Call) -> dict[str, Any]:
+    """Forget a stored response."""
+    _recall(call.service, own_id := call.http.path_params["id"])
+    assert call.service.archive
+    call.service.archive.remove(own_id)
+    return {"id": own_id, "object": "response", "deleted": True}
+
+
+def _recall(service: Service, own_id: str, name: str = "id") -> Any:
+    if service.archive is None:
+        raise Unsupported(f"{name} is not supported on a cluster. Send the whole input.", name)
+    if not (found := service.archive.get(own_id)):
+        raise HttpError(
+            404,
+            f"No response is stored under that {name}. The server keeps only the most recent "
+            "ones, until it stops. Send the whole input.",
+        )
+    return found
+
+
+def _tool_choice(choice: Literal["auto", "none", "required"] | dict[str, Any]) -> ToolChoice:
+    match choice:
+        case str(mode):
+            return mode
+        case {"type": "function" | "custom", "name": str(name)}:
+            return NamedTool(items.full_name(name, choice.get("namespace")))
+    raise Unsupported(
+        "tool_choice should be auto, none, required, or one function or custom tool.", "tool_choice"
+    )

@@ -1,0 +1,88 @@
+"""Embeddings, and reranking in the shape that Cohere, Jina and llama-server share."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any, Literal
+
+from pydantic import Field, StrictInt
+
+from corral.core.errors import InvalidRequest
+from corral.core.sampling import Integer
+from corral.server.bodies import Body
+from corral.server.dialect import Call
+from corral.server.dialects.openai import wire
+from corral.server.service import shown
+
+Inputs = str | list[str] | list[StrictInt] | list[list[StrictInt]]
+RERANK_PATHS = ("/v1/rerank", "/v1/reranking", "/rerank", "/reranking")
+
+
+def as_batch(inputs: Inputs) -> list[Any]:
+    if not inputs:
+        raise InvalidRequest("input is empty.", "input")
+    return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
+
+
+class EmbeddingsBody(Body):
+    IGNORED = wire.BOOKKEEPING
+
+    model: str | None = None
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = None
+    truncate: bool = False
+
+
+@wire.dialect.route("POST", "/v1/embeddings")
+async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
+    """A unit vector for each text."""
+    spec = call.service.find(body.model)
+    found = await call.service.runtime.embed(
+        spec, as_batch(body.input), dimensions=body.dimensions, truncate=body.truncate
+    )
+    packed = body.encoding_format == "base64"
+    rows = (
+        base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row
+        for row in found.rows
+    )
+    return {
+        "object": "list",
+        "model": body.model or shown(spec.name),
+        "data": [
+            {"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(rows)
+        ],
+        "usage": {"prompt_tokens": found.tokens, "total_tokens": found.tokens},
+    }
+
+
+class Document(Body):
+    text: str
+
+
+class RerankBody(Body):
+    model: str | None = None
+    query: str
+    documents: list[str | Document]
+    top_n: Integer | None = Field(default=None, ge=1)
+    return_documents: bool = False
+    truncate: bool = False
+
+
+@wire.dialect.route("POST", *RERANK_PATHS)
+async def rerank(call: Call, body: RerankBody) -> dict[str, Any]:
+    """Sort `documents` by their relevance to a query."""
+    spec = call.service.find(body.model)
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    found = await call.service.runtime.rerank(spec, body.query, texts, truncate=body.truncate)
+    results = [
+        {"index": at, "relevance_score": score}
+        | ({"document": {"text": texts[at]}} if body.return_documents else {})
+        for at, score in found.ranking()[: body.top_n]
+    ]
+    return {
+        "object": "list",
+        "model": body.model or shown(spec.name),
+        "results": results,
+        "usage": {"prompt_tokens": found.tokens, "total_tokens": found.tokens},
+    }

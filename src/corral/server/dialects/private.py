@@ -1,0 +1,92 @@
+"""Routes for Corral's own command line and console. They may change with any release."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from pydantic import Field
+from starlette.responses import Response
+
+from corral.core.errors import PromptTooLong
+from corral.core.events import Chunk, Event
+from corral.core.progress import silent
+from corral.core.tasks import watched
+from corral.library.options import chat_request, completion_request
+from corral.planner.hardware import free_ram_bytes, total_ram_bytes
+from corral.server.bodies import Body
+from corral.server.chunks import encode_chunk
+from corral.server.dialect import NDJSON, Call, Dialect, Stream, Write, json_response, line
+from corral.server.problems import Problem, without_paths
+from corral.server.service import shown
+
+
+def _error(problem: Problem) -> dict[str, Any]:
+    fields = {"error": problem.message, "kind": type(error := problem.error).__name__}
+    counts = {"counts": [error.tokens, error.limit]} if isinstance(error, PromptTooLong) else {}
+    return fields | counts
+
+
+def _error_response(problem: Problem) -> Response:
+    return json_response(_error(problem), problem.status)
+
+
+dialect = Dialect("private", _error_response)
+
+
+class GenerateBody(Body):
+    model: str | None = None
+    prompt: str | list[Any]
+    raw: bool = False
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class FitBody(Body):
+    model: str
+
+
+@dialect.route("POST", "/_corral/generate")
+async def generate(call: Call, body: GenerateBody) -> Stream:
+    """The library's `stream` or `stream_complete`, as a line for each chunk."""
+    spec = call.service.find(body.model)
+    build: Any = completion_request if body.raw else partial(chat_request, paths=False)
+    request = build(body.prompt, body.options)
+
+    async def work(write: Write) -> None:
+        def emit(event: Event) -> None:
+            if isinstance(event, Chunk):
+                write(line(encode_chunk(event)))
+
+        await call.service.generate(spec, request, emit)
+
+    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
+
+
+@dialect.route("POST", "/_corral/fit", local=True)
+async def fit(call: Call, body: FitBody) -> dict[str, Any]:
+    """How a model would load, before it is pulled."""
+    plan = partial(call.service.runtime.sizing.fit, body.model, {}, paths=False)
+    found = await watched(plan, silent)
+    return asdict(found) | {"reason": found.reason and without_paths(found.reason)}
+
+
+@dialect.route("GET", "/_corral/status", local=True)
+async def status(call: Call) -> dict[str, Any]:
+    """What the console's live view shows."""
+    service = call.service
+    return {
+        "loaded": [asdict(r.status) | {"model": shown(r.spec.name)} for r in service.residents()],
+        "queued": service.runtime.queued,
+        "tokens": service.metrics.totals(),
+        "ram": {"total_bytes": total_ram_bytes(), "free_bytes": free_ram_bytes()},
+    }
+
+
+@dialect.route("GET", "/_corral/models")
+async def models(call: Call) -> list[dict[str, Any]]:
+    """The models, the default one first."""
+    return [
+        {"name": shown(model.name), "size_bytes": model.size_bytes, **asdict(model.summary())}
+        for model in call.service.models()
+    ]
