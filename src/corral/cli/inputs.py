@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import io
 import json
@@ -44,6 +45,23 @@ def piped(*, required: bool) -> str:
 
 def read_text(path: Path) -> str:
     return _decoded(path.read_bytes(), str(path))
+
+
+def read_image(path: Path) -> str:
+    """As a data URL, which a server or a saved chat can take."""
+    if not path.is_file():
+        raise InvalidRequest(f"Cannot read the image {path}: there is no such file.")
+    if path.stat().st_size > limits.IMAGE_BYTES:
+        raise InvalidRequest(f"The image {path} is over {format_bytes(limits.IMAGE_BYTES)}.")
+    return f"data:;base64,{base64.b64encode(path.read_bytes()).decode()}"
+
+
+def parse_reasoning(text: str) -> bool | int:
+    if text.isdecimal():
+        return int(text)
+    if text.lower() not in ("on", "off"):
+        raise InvalidRequest("reasoning should be on, off or a number of tokens.")
+    return text.lower() == "on"
 
 
 def read_json(given: str) -> Any:

@@ -10,9 +10,24 @@ from typing import Annotated, Any
 
 import typer
 
+
+def stored_names(incomplete: str) -> list[str]:
+    """For the shell's completion."""
+    from corral.core.home import find_home
+    from corral.store.store import Store
+
+    return [
+        model.name for model in Store(find_home()).models() if model.name.startswith(incomplete)
+    ]
+
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[
-    str, typer.Argument(help="A stored name, a path, or a model on Hugging Face or in a registry.")
+    str,
+    typer.Argument(
+        help="A stored name, a path, or a model on Hugging Face or in a registry.",
+        autocompletion=stored_names,
+    ),
 ]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json as jsonlib
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,15 +11,15 @@ from typer import Argument, Option
 
 import corral
 from corral.cli import inputs
+from corral.cli.opening import opened
 from corral.cli.output import ModelArgument, tell
-
-_SWITCH = {"on": True, "off": False}
 
 
 def run(
     model: ModelArgument,
     prompt: Annotated[
-        list[str] | None, Argument(help="The message. Piped text is added after it.")
+        list[str] | None,
+        Argument(help="The message. Piped text is added after it. [default: start a chat]"),
     ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     image: Annotated[list[Path] | None, Option(help="An image to look at. Repeatable.")] = None,
@@ -59,7 +60,7 @@ def run(
     ] = False,
     stats: Annotated[bool, Option("--stats", help="Show token counts and speed.")] = False,
 ) -> None:
-    """Answer a prompt, pulling the model first if need be."""
+    """Answer a prompt, or start a chat. The model is pulled first if need be."""
     from corral.cli import replies
     from corral.core.reply import collect
     from corral.library.options import chat_request, completion_request
@@ -67,7 +68,7 @@ def run(
 
     options: Any = {
         "system": system,
-        "images": image or None,
+        "images": [inputs.read_image(path) for path in image or ()] or None,
         "suffix": suffix,
         "max_tokens": max_tokens,
         "temperature": temperature,
@@ -76,35 +77,45 @@ def run(
         "min_p": min_p,
         "seed": seed,
         "stop": stop or None,
-        "json": format == "json",
+        "json": format == "json" or None,
         "schema": schema and inputs.read_json(schema),
         "regex": regex,
         "choices": choice or None,
         "grammar": grammar and inputs.read_text(grammar),
         "tools": tools and _as_list(inputs.read_json(tools)),
         "tool_choice": tool_choice,
-        "reasoning": reasoning and parse_reasoning(reasoning),
-        "n": n,
+        "reasoning": reasoning and inputs.parse_reasoning(reasoning),
+        "n": None if n == 1 else n,
         "logprobs": logprobs,
         "prompt_logprobs": prompt_logprobs,
     }
+    options = {name: value for name, value in options.items() if value is not None}
+    settings = {
+        "ctx": ctx,
+        "template": template,
+        "projector": projector,
+        "adapters": adapter or None,
+    }
+    as_json = json or logprobs is not None or prompt_logprobs is not None
+    is_raw = raw or suffix is not None
+    if not prompt and sys.stdin and sys.stdin.isatty():
+        if as_json or is_raw or tools or n != 1:
+            raise corral.InvalidRequest("--json, --raw, --tools, -n and logprobs need a prompt.")
+        from corral.cli.chat.session import Session
+
+        check_request(chat_request("Hello", options))
+        with opened(model, 1, **settings) as loaded:
+            Session(loaded, options, stats=stats).run()
+        return
+
     text = "\n\n".join(filter(None, [" ".join(prompt or ()), inputs.piped(required=not prompt)]))
     if not text.strip():
         raise corral.InvalidRequest("There is no prompt. Give one as an argument, or pipe it in.")
-    build = completion_request if raw or suffix is not None else chat_request
-    request = build(text, options)
+    # A mistake should not cost a download.
+    request = (completion_request if is_raw else chat_request)(text, options)
     check_request(request)
-
-    as_json = json or logprobs is not None or prompt_logprobs is not None
-    with corral.load(
-        model,
-        slots=min(n, 8),
-        ctx=ctx,
-        template=template,
-        projector=projector,
-        adapters=adapter or None,
-    ) as loaded:
-        chunks = loaded._stream(request)
+    with opened(model, min(n, 8), **settings) as loaded:
+        chunks = (loaded.stream_complete if is_raw else loaded.stream)(text, **options)
         if as_json:
             written = collect(chunks)
         else:
@@ -116,14 +127,6 @@ def run(
             tell(f"The reply was cut after {reply.usage.completion_tokens} tokens.")
         if stats:
             tell(replies.describe_speed(reply))
-
-
-def parse_reasoning(text: str) -> bool | int:
-    if text.isdecimal():
-        return int(text)
-    if text.lower() not in _SWITCH:
-        raise corral.InvalidRequest("reasoning should be on, off or a number of tokens.")
-    return _SWITCH[text.lower()]
 
 
 def _as_list(value: Any) -> Any:

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import corral
-from corral.cli.output import JsonFlag, ModelArgument, harmless, print_json, print_table, tell
+from corral.cli.output import (
+    JsonFlag,
+    ModelArgument,
+    harmless,
+    print_json,
+    print_table,
+    stored_names,
+    tell,
+)
 from corral.core.units import format_bytes
 
 if TYPE_CHECKING:
@@ -74,7 +82,9 @@ def show(
         print_table([row for row in rows if row[1]])
 
 
-def remove(models: Annotated[list[str], Argument(help="Stored names.")]) -> None:
+def remove(
+    models: Annotated[list[str], Argument(help="Stored names.", autocompletion=stored_names)],
+) -> None:
     """Remove models. Files that Corral does not own stay, and a running model runs on."""
     store = _store()
     for model in [store.entry(name) for name in models]:

@@ -6,16 +6,14 @@ import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 import corral
 from corral.cli import inputs
+from corral.cli.opening import Opened, opened
 from corral.cli.output import JsonFlag, ModelArgument, print_json, print_table
-
-if TYPE_CHECKING:
-    from corral.library.model import Model
 
 File = Annotated[
     Path | None, Argument(help="One text a line, or JSON Lines. [default: standard input]")
@@ -38,7 +36,7 @@ def embed(
     batches = _batches(inputs.records(file, field))
     # A file that cannot be read should not cost a download.
     first = list(itertools.islice(batches, 1))
-    with corral.load(model) as loaded:
+    with opened(model) as loaded:
         for batch in itertools.chain(first, batches):
             _embed_batch(loaded, batch, dimensions, truncate)
 
@@ -54,7 +52,7 @@ def rerank(
 ) -> None:
     """Sort documents by their relevance to a query."""
     records = list(inputs.records(file, field))
-    with corral.load(model) as loaded:
+    with opened(model) as loaded:
         ranked = loaded.rerank(query, [record.text for record in records], truncate=truncate)[:top]
     if json:
         print_json(
@@ -72,7 +70,7 @@ def tokenize(
 ) -> None:
     """Print a text's token ids."""
     content = inputs.piped(required=True) if text is None else text
-    with corral.load(model, slots=1) as loaded:
+    with opened(model, slots=1) as loaded:
         tokens = loaded.tokenize(content)
     if json:
         print_json({"count": len(tokens), "tokens": tokens})
@@ -86,7 +84,7 @@ def _batches(records: Iterator[inputs.Record]) -> Iterator[list[inputs.Record]]:
 
 
 def _embed_batch(
-    model: Model, batch: list[inputs.Record], dimensions: int | None, truncate: bool
+    model: Opened, batch: list[inputs.Record], dimensions: int | None, truncate: bool
 ) -> None:
     import orjson
 

@@ -12,7 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corral.core.errors import DoesNotFit, InvalidModel, InvalidRequest, ModelNotFound, StorageError
+from corral.core.errors import (
+    DoesNotFit,
+    DownloadFailed,
+    InvalidModel,
+    InvalidRequest,
+    ModelNotFound,
+    StorageError,
+)
 from corral.core.progress import Progress, silent
 from corral.store.disk import CHANGED, Disk
 from corral.store.files import sha256_of
@@ -131,6 +138,8 @@ class Store:
                     offered = True
                     return self._build(target, offer, progress, check)
             except Transient as error:
+                if not (offered or stored) and (hint := self.suggestion(reference)):
+                    raise DownloadFailed(f"{error}{hint}") from None
                 if offered or not here or not isinstance(target, HubReference):
                     raise
                 if "HF_HUB_OFFLINE" not in str(error):

@@ -42,6 +42,14 @@ class GenerateBody(Body):
     options: dict[str, Any] = Field(default_factory=dict)
 
 
+class TextsBody(Body):
+    model: str | None = None
+    texts: list[str] = Field(default_factory=list)
+    query: str = ""
+    dimensions: int | None = None
+    truncate: bool = False
+
+
 class FitBody(Body):
     model: str
 
@@ -61,6 +69,37 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
         await call.service.generate(spec, request, emit)
 
     return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
+
+
+@dialect.route("POST", "/_corral/load")
+async def load(call: Call, body: TextsBody) -> int:
+    """The context that the model has, once it is loaded."""
+    return (await call.service.runtime.load(call.service.find(body.model))).context
+
+
+@dialect.route("POST", "/_corral/embed")
+async def embed(call: Call, body: TextsBody) -> list[Any]:
+    """The library's `embed`."""
+    spec, options = (
+        call.service.find(body.model),
+        body.model_dump(include={"dimensions", "truncate"}),
+    )
+    return list((await call.service.runtime.embed(spec, body.texts, **options)).rows)
+
+
+@dialect.route("POST", "/_corral/rerank")
+async def rerank(call: Call, body: TextsBody) -> list[tuple[int, float]]:
+    """The library's `rerank`."""
+    spec = call.service.find(body.model)
+    found = await call.service.runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)
+    return found.ranking()
+
+
+@dialect.route("POST", "/_corral/tokenize")
+async def tokenize(call: Call, body: TextsBody) -> list[int]:
+    """The library's `tokenize`."""
+    spec = call.service.find(body.model)
+    return await call.service.runtime.tokenize(spec, "".join(body.texts), add_special=False)
 
 
 @dialect.route("POST", "/_corral/fit", local=True)

@@ -1,0 +1,168 @@
+"""The chat's loop, and its commands."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from corral.cli import inputs, replies
+from corral.cli.chat.conversation import SETTINGS, Conversation
+from corral.cli.chat.editor import Editor, split_images
+from corral.cli.chat.view import ReplyView
+from corral.cli.opening import Opened
+from corral.cli.output import harmless
+from corral.core.errors import CorralError, InvalidRequest, PromptTooLong, Unsupported
+from corral.core.events import Chunk
+from corral.core.home import find_home
+from corral.core.reply import collect
+from corral.core.validation import suggest
+
+_HELP = """\
+/system [TEXT]      Set the system message, or remove it
+/set [KEY [VALUE]]  Show the settings, or change or reset one
+/stats              Show or hide speed and cached tokens
+/clear              Start again, with the same settings
+/save FILE          Save the chat
+/load FILE          Go on with a saved chat
+/bye                Leave, as Ctrl-D does
+
+Ctrl-C stops a reply. Alt-Enter breaks a line, and so does Enter between \"\"\" and \"\"\".
+To show the model an image, write its path in your message."""
+
+
+class Session:
+    def __init__(self, model: Opened, options: dict[str, Any], *, stats: bool) -> None:
+        self._model, self._stats = model, stats
+        self._images: list[str] = options.pop("images", [])
+        self._chat = Conversation(options)
+        self._screen, self._aside = Console(), Console(stderr=True)
+        self._commands: dict[str, Callable[[str], str]] = {
+            "/system": self._set_system,
+            "/set": self._set,
+            "/stats": self._toggle_stats,
+            "/clear": self._clear,
+            "/save": self._save,
+            "/load": self._load,
+            "/help": lambda _: _HELP,
+            "/bye": self._leave,
+        }
+
+    def run(self) -> None:
+        editor = Editor(find_home(), self._commands)
+        self._note(f"Chatting with {self._model.name}. Ctrl-D leaves.")
+        while True:
+            try:
+                self._take(editor.read())
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                continue
+            except PromptTooLong as error:
+                self._note(f"{error} Shorten the message, or /clear the chat.", "red")
+            except CorralError as error:
+                self._note(str(error), "red")
+            except OSError as error:
+                self._note(f"{error.strerror}: {error.filename}.", "red")
+
+    def _take(self, text: str) -> None:
+        # A path, such as /tmp/cat.png, is no command.
+        if not (found := re.fullmatch(r"(/(?:[a-z]+|\?))(?:\s+(.*))?", text, re.DOTALL)):
+            if text:
+                self._send(text)
+            return
+        name = {"/?": "/help", "/exit": "/bye", "/quit": "/bye"}.get(found[1], found[1])
+        if name not in self._commands:
+            raise InvalidRequest(f"{name} is no command.{suggest(name, self._commands)} See /help.")
+        self._note(self._commands[name](found[2] or ""))
+
+    def _send(self, text: str) -> None:
+        rest, paths = split_images(text)
+        images, self._images = self._images + [inputs.read_image(path) for path in paths], []
+        try:
+            self._exchange(
+                {"role": "user", "content": rest} | ({"images": images} if images else {})
+            )
+        except Unsupported as error:
+            if not paths or "no projector" not in str(error):
+                raise
+            self._note(f"{error} It gets the path as text.")
+            self._exchange({"role": "user", "content": text})
+
+    def _exchange(self, message: dict[str, Any]) -> None:
+        """What the model wrote before a Ctrl-C or a failure stays in the chat."""
+        chunks: list[Chunk] = []
+
+        def noted(stream: Iterable[Chunk]) -> Iterator[Chunk]:
+            for chunk in stream:
+                chunks.append(chunk)
+                yield chunk
+
+        chat = self._chat
+        try:
+            with closing(self._model.stream([*chat.messages, message], **chat.options)) as stream:
+                self._show(noted(stream))
+        except KeyboardInterrupt:
+            self._note("Stopped.")
+            return
+        finally:
+            if text := "".join(chunk.text for chunk in chunks):
+                chat.messages += [message, {"role": "assistant", "content": text}]
+        (reply,) = collect(chunks)
+        if reply.finish_reason == "length":
+            self._note(f"The reply was cut after {reply.usage.completion_tokens} tokens.")
+        if self._stats:
+            self._note(replies.describe_speed(reply))
+
+    def _show(self, chunks: Iterable[Chunk]) -> None:
+        if not self._screen.is_terminal or self._screen.is_dumb_terminal:
+            replies.print_stream(chunks)
+            return
+        with ReplyView(self._screen) as view:
+            for chunk in chunks:
+                view.add(chunk)
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        self._aside.out(harmless(text), style=style, highlight=False, end="\n\n")
+
+    def _set_system(self, text: str) -> str:
+        self._chat.options["system"] = text or None
+        return "The system message is set." if text else "The system message is removed."
+
+    def _set(self, text: str) -> str:
+        # Ollama's chat has the word "parameter" before the key.
+        key, *value = re.split(r"\s*=\s*|\s+", text.removeprefix("parameter "), maxsplit=1)
+        if key:
+            self._chat.set(key.lower().replace("-", "_"), "".join(value))
+        given = [f"{k} = {v}" for k, v in self._chat.options.items() if v is not None]
+        return "\n".join(given) or f"Nothing is set. You can set: {', '.join(SETTINGS)}."
+
+    def _toggle_stats(self, _: str) -> str:
+        self._stats = not self._stats
+        return f"Speed and cached tokens are {'shown' if self._stats else 'hidden'}."
+
+    def _clear(self, _: str) -> str:
+        self._chat.messages = []
+        return "The chat is empty again."
+
+    def _save(self, text: str) -> str:
+        self._chat.save(path := _path(text))
+        return f"Saved {len(self._chat.messages)} messages in {path}."
+
+    def _load(self, text: str) -> str:
+        self._chat = Conversation.load(path := _path(text))
+        return f"Loaded {len(self._chat.messages)} messages from {path}."
+
+    def _leave(self, _: str) -> str:
+        raise EOFError
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise InvalidRequest("Name a file, such as chat.json.")
+    path = Path(text.strip("\"'"))
+    return path.expanduser() if path.parts[:1] == ("~",) else path

@@ -1,0 +1,48 @@
+"""Opens a model for a command: in this home's server if one runs, and otherwise right here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import corral
+
+if TYPE_CHECKING:
+    from corral.cli.remote import RemoteModel
+
+Opened: TypeAlias = "corral.Model | RemoteModel"
+
+
+@contextlib.contextmanager
+def opened(reference: str, slots: int | None = None, **settings: Any) -> Iterator[Opened]:
+    """`slots` is only a hint. Any of `settings` asks for a worker of the command's own."""
+    if not any(value is not None for value in settings.values()) and (remote := _served(reference)):
+        remote.load()
+        yield remote
+    else:
+        with corral.load(reference, slots=slots, **settings) as model:
+            yield model
+
+
+def _served(reference: str) -> RemoteModel | None:
+    from corral.core.home import find_home
+    from corral.core.settings import ModelSettings
+    from corral.server import beacon
+    from corral.store.store import Store
+
+    # The server would not see these.
+    if any(os.environ.get(f"CORRAL_{name.upper()}") for name in ModelSettings.model_fields):
+        return None
+    if not (server := beacon.find(home := find_home())):
+        return None
+    from corral.cli.remote import RemoteModel
+
+    found = Store(home).find(reference)
+    name = found.name if found and not found.problem else corral.pull(reference).name
+    # A server takes no path but the one that it was started with.
+    return (
+        RemoteModel(server, name) if name == server.model or not Path(name).is_absolute() else None
+    )
