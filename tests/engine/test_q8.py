@@ -23,8 +23,9 @@ UNTOUCHED = 12345
 
 @pytest.fixture(scope="module")
 def library(home):
-    if "avx512_vnni" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("needs a CPU with AVX-512 VNNI")
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if "avx512_vnni" not in flags and ("avx2" not in flags or "avx_vnni" in flags):
+        pytest.skip("needs a CPU with AVX-512 VNNI, or with AVX2 and no VNNI")
     return Kernels(home).library
 
 

@@ -8,6 +8,7 @@ import corral
 from corral.store import making
 from corral.store.package import Package
 from corral.store.store import Store
+from tests import gguf_files
 from tests.conftest import copy_home
 from tests.helpers import DATA, MARCO, MINILM, SMOL, SMOLVLM, serving
 from tests.tiny import tiny_model
@@ -15,7 +16,7 @@ from tests.tiny import tiny_model
 
 @pytest.fixture(scope="session")
 def server_home(home, tmp_path_factory):
-    """Besides the real models, it has `thinker`, and `tiny`, which writes without end."""
+    """Besides the real models, it has `thinker`, `seer`, and `tiny`, which writes without end."""
     for name in (MINILM, MARCO, SMOLVLM):
         corral.pull(name, progress=False)
     folder = tmp_path_factory.mktemp("server")
@@ -23,6 +24,10 @@ def server_home(home, tmp_path_factory):
     template = (DATA / "thinking.jinja").read_text()
     making.create(store, "thinker", store.get(SMOL), Package(template=template))
     making.create(store, "tiny", store.get(str(tiny_model(folder, "llama", layers=1))))
+    # As published, SmolVLM cuts every image into 17 tiles.
+    vision, one_tile = store.get(SMOLVLM), {"clip.vision.preproc_image_size": 512}
+    projector = gguf_files.edited(vision.projector, folder / "one-tile.gguf", numbers=one_tile)
+    making.create(store, "seer", vision, extras=[projector])
     return path
 
 

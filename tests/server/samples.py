@@ -24,16 +24,12 @@ def weather(city: Literal["Paris", "Rome"]) -> str:
 PLACE = Place.model_json_schema()
 FUNCTION = {"name": "weather", "description": "The weather in a city.", "parameters": PLACE}
 # A small model calls a tool unforced only once it has seen how.
+_CALL = {"id": "a", "type": "function"}
+_CALL["function"] = {"name": "weather", "arguments": {"city": "Rome"}}
 SHOWN_HOW = [
     {"role": "user", "content": "What is the weather in Rome?"},
-    {
-        "role": "assistant",
-        "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Rome"}}}],
-    },
-    {"role": "tool", "content": "Sunny"},
-    {"role": "assistant", "content": "It is sunny."},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     *WEATHER,
-    {"role": "assistant", "content": "<tool_call>"},
 ]
 
 

@@ -68,13 +68,12 @@ def test_each_stream_beats_in_a_silence_and_ends_with_its_own_error(own_home, tm
     path, env = tiny_model(tmp_path, "llama", layers=1), {"CORRAL_HEARTBEAT": "0.05"}
     with serving(tmp_path, "--model", path, env=env) as server:
         for route, (body, heartbeat, error) in STREAMS.items():
-            httpx2.post(f"{server.url}/models/load", json={}, timeout=60).raise_for_status()
-            (child,) = workers(server.process.pid)
             with httpx2.stream("POST", server.url + route, json=body, timeout=60) as response:
                 lines = filter(None, response.iter_lines())
                 # Only a request that has begun to write dies with its worker.
                 for _ in range(12):
                     next(line for line in lines if heartbeat not in line and "ping" not in line)
+                (child,) = workers(server.process.pid)
                 child.suspend()
                 assert any(heartbeat in line for line in lines)
                 child.kill()

@@ -42,6 +42,7 @@ def test_a_grammar_and_a_banned_token(http):
     )
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_infill_and_suffix(http, gpt, llama, tmp_path):
     marks = {f"tokenizer.ggml.fim_{p}_token_id": at for at, p in enumerate(("pre", "suf", "mid"))}
     path = gguf_files.edited(tiny_model(tmp_path, "llama", layers=1), tmp_path / "f", numbers=marks)

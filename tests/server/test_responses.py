@@ -105,8 +105,9 @@ def test_reasoning_is_an_item_of_its_own(http):
 
 def test_an_overflow_fails_unless_truncation_is_asked_for(gpt, http):
     ask = ASK | {"input": [*TOO_LONG, {"role": "assistant", "content": "Yes."}, *WEATHER]}
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="too long") as caught:
         gpt.responses.create(**ask, stream=True)
+    assert caught.value.code == "context_length_exceeded"
     codex = http.post("/v1/responses", json=ask | {"stream": True}, headers={"originator": "codex"})
     assert events(codex)[-1]["response"]["error"]["code"] == "context_length_exceeded"
     kept = gpt.responses.input_tokens.count(model=SMOL, input=WEATHER).input_tokens

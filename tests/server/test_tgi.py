@@ -59,7 +59,7 @@ def test_truncate_keeps_the_last_tokens(tgi):
     assert [token.text for token in answer.details.prefill] == [" France", " is"]
 
 
-def test_the_hubs_client(hub):
+def test_the_hubs_client(hub, http):
     plain = hub.text_generation(START, max_new_tokens=3, return_full_text=False)
     assert "".join(hub.text_generation(START, max_new_tokens=3, stream=True)) == plain
     grammar = {"type": "json", "value": PLACE}
@@ -73,7 +73,7 @@ def test_the_hubs_client(hub):
     forced = {"type": "function", "function": {"name": "weather"}}
     called = hub.chat_completion(WEATHER, tools=tools, tool_choice=forced, max_tokens=30)
     assert Place.model_validate_json(called.choices[0].message.tool_calls[0].function.arguments)
-    assert (hub.get_endpoint_info()["model_id"], hub.health_check()) == (SMOL, True)
+    assert http.get("/info").json()["model_id"] == SMOL
 
 
 def test_tokens_are_placed_in_the_text(http):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from langchain_ollama import ChatOllama, OllamaEmbeddings
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
-from tests.helpers import FRANCE, MINILM, SMOL, SMOLVLM, serving, wait_until
+from tests.helpers import FRANCE, MINILM, SMOL, serving, wait_until
 from tests.library.test_vision import circle
 from tests.server.samples import QUESTION, SHOWN_HOW, Place, weather
 from tests.tiny import tiny_model
@@ -38,15 +38,17 @@ def test_each_dialect_shows_the_model_the_same_image(gpt, claude, llama):
     data, question = base64.b64encode(circle("red")).decode(), "What colour is the circle?"
     source = {"type": "base64", "media_type": "image/png", "data": data}
     blocks = [{"type": "image", "source": source}, {"type": "text", "text": question}]
-    ask = {"model": SMOLVLM, "messages": [{"role": "user", "content": blocks}], "max_tokens": 8}
+    ask = {"model": "seer", "messages": [{"role": "user", "content": blocks}], "max_tokens": 8}
     text = claude.messages.create(**ask, extra_body={"temperature": 0}).content[0].text
     assert "red" in text.lower()
-    options = {"temperature": 0, "num_predict": 8}
-    assert llama.generate(SMOLVLM, question, images=[data], options=options).response == text
+    messages = [{"role": "user", "content": question, "images": [data]}]
+    answer = llama.chat("seer", messages, options={"temperature": 0, "num_predict": 8})
+    assert answer.message.content == text
     parts = [{"type": "input_image", "image_url": f"data:image/png;base64,{data}"}]
     items = [{"role": "user", "content": [*parts, {"type": "input_text", "text": question}]}]
-    ask = {"model": SMOLVLM, "input": items, "temperature": 0, "max_output_tokens": 8}
-    assert gpt.responses.create(**ask).output_text == text
+    response = gpt.responses.create(model="seer", input=items, temperature=0, max_output_tokens=8)
+    assert response.output_text == text
+    assert response.usage.input_tokens_details.cached_tokens > 64
 
 
 @pytest.mark.parametrize("dialect", ["ollama", "openai"])
@@ -59,10 +61,7 @@ def test_langchain(server, dialect):
         chat = ChatOpenAI(**place, model=SMOL, temperature=0, max_tokens=30)
         embedder = OpenAIEmbeddings(**place, model=MINILM, check_embedding_ctx_length=False)
     assert "Paris" in "".join(chunk.content for chunk in chat.stream(FRANCE))
-    call = SHOWN_HOW[1]["tool_calls"][0] | {"id": "a", "type": "function"}
-    shown = [SHOWN_HOW[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
-    shown += [SHOWN_HOW[2] | {"tool_call_id": "a"}, *SHOWN_HOW[3:]]
-    assert Place(**chat.bind_tools([weather]).invoke(shown).tool_calls[0]["args"])
+    assert Place(**chat.bind_tools([weather]).invoke(SHOWN_HOW).tool_calls[0]["args"])
     assert [len(vector) for vector in embedder.embed_documents(["A cat", "A dog"])] == [384, 384]
 
 

@@ -1,11 +1,11 @@
-// Q8_0 x Q8_0 matrix products with AVX-512 VNNI.
+// Q8_0 x Q8_0 matrix products with AVX-512 VNNI, or with AVX2 where there is no VNNI at all.
 //
 // ggml-cpu offers each product to llamafile_sgemm. Loaded ahead of it, this library takes those of
-// two or more Q8_0 columns and passes on the rest. On other CPUs it compiles to nothing.
+// several Q8_0 columns and passes on the rest. On other CPUs it compiles to nothing.
 //
 // The weights are transposed, a panel at a time, so that each lane of a vector belongs to one row.
-// Four bytes of a column then advance 16 dot products in one instruction, and nothing is summed
-// across lanes. Each result adds its blocks in order, whatever the thread or column count.
+// Four bytes of a column then advance a dot product in every lane, and nothing is summed across
+// lanes. Each result adds its blocks in order, whatever the thread or column count.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,6 +14,12 @@
 #include <string.h>
 
 #if defined(__AVX512VNNI__) && defined(__AVX512DQ__) && defined(__F16C__)
+#define VECTOR_BITS 512
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && !defined(__AVXVNNI__)
+#define VECTOR_BITS 256
+#endif
+
+#ifdef VECTOR_BITS
 #include <immintrin.h>
 
 #include "ggml-cpu-impl.h"
@@ -23,13 +29,13 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 enum {
-    LANES = 16,
+    LANES = VECTOR_BITS / 32,
     QUADS = 8,  // Groups of four values in a block.
     BANDS = 2,  // Vectors of rows in a panel.
     ROWS = BANDS * LANES,
-    DEPTH = 64,     // Blocks in a panel. It lives on the stack, and stays in the L2 cache.
-    COLUMNS = 128,  // Columns that share one transposition.
-    TILE = 4,       // Columns whose sums are held in registers together.
+    DEPTH = 4 * LANES,    // Blocks in a panel. It lives on the stack, and stays in the L2 cache.
+    COLUMNS = 8 * LANES,  // Columns that share one transposition.
+    TILE = 4,             // Columns whose sums are held in registers together.
     CACHE_LINE = 64,
 };
 
@@ -38,9 +44,21 @@ typedef struct {
     int8_t values[4 * QUADS];
 } Block;
 
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE __m256i load_values(const Block *block) {
+    return _mm256_loadu_si256((const __m256i *)block->values);
+}
+
+#if VECTOR_BITS == 512
+
+typedef __m512i Ints;
+typedef __m512 Floats;
+enum { STEPS = QUADS };
+
 // One block from each of 16 rows. VNNI wants one side unsigned, so the values are raised by 128.
 typedef struct {
-    __m512i quads[QUADS];
+    Ints steps[STEPS];
     uint16_t scales[LANES];
 } Band;
 
@@ -50,35 +68,12 @@ typedef struct {
     int32_t offset;
 } Header;
 
-// Part of a product: at most ROWS x DEPTH blocks of weights, and the columns that they meet.
-typedef struct {
-    Band panel[DEPTH][BANDS];
-    Header headers[COLUMNS][DEPTH];
-    const Block *inputs;
-    float *outputs;
-    int64_t input_stride, output_stride;
-    int rows, columns, depth;
-    bool resumes;  // The outputs already hold the sums of earlier blocks.
-} Part;
-
-INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-
-INLINE __m256i load_values(const Block *block) {
-    return _mm256_loadu_si256((const __m256i *)block->values);
-}
-
-static void fill_headers(Part *part) {
+INLINE void fill_header(Header *header, const Block *block) {
     const __m256i raise = _mm256_set1_epi8(-128), zero = _mm256_setzero_si256();
-    for (int column = 0; column < part->columns; column++) {
-        for (int b = 0; b < part->depth; b++) {
-            const Block *block = part->inputs + column * part->input_stride + b;
-            __m256i four = _mm256_sad_epu8(_mm256_xor_si256(load_values(block), raise), zero);
-            __m128i two = _mm_add_epi32(_mm256_castsi256_si128(four),
-                                        _mm256_extracti128_si256(four, 1));
-            int32_t sum = _mm_cvtsi128_si32(two) + _mm_extract_epi32(two, 2) - 128 * 4 * QUADS;
-            part->headers[column][b] = (Header){_cvtsh_ss(block->scale), -128 * sum};
-        }
-    }
+    __m256i four = _mm256_sad_epu8(_mm256_xor_si256(load_values(block), raise), zero);
+    __m128i two = _mm_add_epi32(_mm256_castsi256_si128(four), _mm256_extracti128_si256(four, 1));
+    int32_t sum = _mm_cvtsi128_si32(two) + _mm_extract_epi32(two, 2) - 128 * 4 * QUADS;
+    *header = (Header){_cvtsh_ss(block->scale), -128 * sum};
 }
 
 INLINE void transpose(Band *band, const Block *const rows[LANES], int b) {
@@ -103,7 +98,134 @@ INLINE void transpose(Band *band, const Block *const rows[LANES], int b) {
         UNROLL for (int i = 0; i < QUADS; i++) quads[i] = dealt[i];
     }
     UNROLL for (int i = 0; i < QUADS; i++)
-        band->quads[i] = _mm512_xor_si512(quads[i], _mm512_set1_epi8(-128));
+        band->steps[i] = _mm512_xor_si512(quads[i], _mm512_set1_epi8(-128));
+}
+
+INLINE Ints first_dots(const Header *header) { return _mm512_set1_epi32(header->offset); }
+
+INLINE Ints spread(const Header *header, const Block *block, int step) {
+    int32_t quad;
+    memcpy(&quad, block->values + 4 * step, sizeof quad);
+    return _mm512_set1_epi32(quad);
+}
+
+INLINE Ints advance(Ints dots, Ints weights, Ints inputs) {
+    return _mm512_dpbusd_epi32(dots, weights, inputs);
+}
+
+INLINE Floats add_scaled(Floats sums, Ints dots, const Band *band, float scale) {
+    const Floats scales = _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)band->scales));
+    const Floats both = _mm512_mul_ps(scales, _mm512_set1_ps(scale));
+    return _mm512_fmadd_ps(_mm512_cvtepi32_ps(dots), both, sums);
+}
+
+INLINE Floats load_live(const float *at, uint32_t live) { return _mm512_maskz_loadu_ps(live, at); }
+
+INLINE void store_live(float *at, uint32_t live, Floats sums) {
+    _mm512_mask_storeu_ps(at, live, sums);
+}
+
+#else
+
+typedef __m256i Ints;
+typedef __m256 Floats;
+enum { STEPS = 2 * QUADS };
+
+// AVX2's products of bytes saturate, so both sides are widened to 16 bits. A quad then takes two
+// steps: one for its even values, and one for its odd ones.
+typedef struct {
+    Ints steps[STEPS];
+    float scales[LANES];
+} Band;
+
+typedef struct {
+    float scale;
+    int32_t steps[STEPS];
+} Header;
+
+INLINE Ints evens(Ints quads) { return _mm256_srai_epi16(_mm256_slli_epi16(quads, 8), 8); }
+INLINE Ints odds(Ints quads) { return _mm256_srai_epi16(quads, 8); }
+
+INLINE void fill_header(Header *header, const Block *block) {
+    header->scale = _cvtsh_ss(block->scale);
+    _mm256_storeu_si256((Ints *)header->steps, evens(load_values(block)));
+    _mm256_storeu_si256((Ints *)(header->steps + QUADS), odds(load_values(block)));
+}
+
+INLINE void transpose(Band *band, const Block *const rows[LANES], int b) {
+    // Rows i and i + 4 share a vector, so that no shuffle has to cross its halves.
+    UNROLL for (int half = 0; half < 2; half++) {
+        Ints in[4], pairs[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            in[i] = _mm256_loadu2_m128i((const __m128i *)rows[i + 4][b].values + half,
+                                        (const __m128i *)rows[i][b].values + half);
+        UNROLL for (int i = 0; i < 2; i++) {
+            pairs[i] = _mm256_unpacklo_epi32(in[2 * i], in[2 * i + 1]);
+            pairs[i + 2] = _mm256_unpackhi_epi32(in[2 * i], in[2 * i + 1]);
+        }
+        UNROLL for (int i = 0; i < 4; i++) {
+            const Ints quads = i % 2 ? _mm256_unpackhi_epi64(pairs[i - 1], pairs[i])
+                                     : _mm256_unpacklo_epi64(pairs[i], pairs[i + 1]);
+            band->steps[4 * half + i] = evens(quads);
+            band->steps[4 * half + i + QUADS] = odds(quads);
+        }
+    }
+    const __m128i scales =
+        _mm_setr_epi16(rows[0][b].scale, rows[1][b].scale, rows[2][b].scale, rows[3][b].scale,
+                       rows[4][b].scale, rows[5][b].scale, rows[6][b].scale, rows[7][b].scale);
+    _mm256_storeu_ps(band->scales, _mm256_cvtph_ps(scales));
+}
+
+INLINE Ints first_dots(const Header *header) { return _mm256_setzero_si256(); }
+
+INLINE Ints spread(const Header *header, const Block *block, int step) {
+    return _mm256_set1_epi32(header->steps[step]);
+}
+
+INLINE Ints advance(Ints dots, Ints weights, Ints inputs) {
+    dots = _mm256_add_epi32(dots, _mm256_madd_epi16(weights, inputs));
+    // Left alone, compilers reorder these sums and run out of registers.
+    __asm__("" : "+x"(dots));
+    return dots;
+}
+
+INLINE Floats add_scaled(Floats sums, Ints dots, const Band *band, float scale) {
+    const Floats both = _mm256_mul_ps(_mm256_loadu_ps(band->scales), _mm256_set1_ps(scale));
+    return _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), both, sums);
+}
+
+INLINE Ints lanes_of(uint32_t live) {
+    const Ints to_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+    return _mm256_sllv_epi32(_mm256_set1_epi32(live), to_sign);
+}
+
+INLINE Floats load_live(const float *at, uint32_t live) {
+    return live ? _mm256_maskload_ps(at, lanes_of(live)) : _mm256_setzero_ps();
+}
+
+INLINE void store_live(float *at, uint32_t live, Floats sums) {
+    // A masked store is slow on AMD.
+    if ((uint8_t)live == UINT8_MAX) _mm256_storeu_ps(at, sums);
+    else _mm256_maskstore_ps(at, lanes_of(live), sums);
+}
+
+#endif
+
+// Part of a product: at most ROWS x DEPTH blocks of weights, and the columns that they meet.
+typedef struct {
+    Band panel[DEPTH][BANDS];
+    Header headers[COLUMNS][DEPTH];
+    const Block *inputs;
+    float *outputs;
+    int64_t input_stride, output_stride;
+    int rows, columns, depth;
+    bool resumes;  // The outputs already hold the sums of earlier blocks.
+} Part;
+
+static void fill_headers(Part *part) {
+    for (int column = 0; column < part->columns; column++)
+        for (int b = 0; b < part->depth; b++)
+            fill_header(&part->headers[column][b], part->inputs + column * part->input_stride + b);
 }
 
 static void fill_panel(Part *part, const Block *weights, int64_t stride) {
@@ -116,7 +238,7 @@ static void fill_panel(Part *part, const Block *weights, int64_t stride) {
     }
 }
 
-// The hardware cannot foresee 32 short rows, so the next panel is requested during the arithmetic.
+// The hardware cannot foresee many short rows, so the next panel is requested during the arithmetic.
 typedef struct {
     uintptr_t row;
     int64_t stride_bytes;
@@ -139,38 +261,30 @@ INLINE void look_ahead(Lookahead *next) {
 INLINE void multiply_tile(const Part *part, int first, int width, Lookahead *next) {
     const Block *inputs = part->inputs + first * part->input_stride;
     float *outputs = part->outputs + first * part->output_stride;
-    const uint32_t live = UINT32_MAX >> (ROWS - part->rows), resumed = part->resumes ? live : 0;
-    __m512 sums[TILE][BANDS];
+    const uint32_t live = UINT32_MAX >> (32 - part->rows), resumed = part->resumes ? live : 0;
+    Floats sums[TILE][BANDS];
     UNROLL for (int c = 0; c < width; c++) UNROLL for (int r = 0; r < BANDS; r++)
-        sums[c][r] = _mm512_maskz_loadu_ps(resumed >> r * LANES,
-                                           outputs + c * part->output_stride + r * LANES);
+        sums[c][r] = load_live(outputs + c * part->output_stride + r * LANES, resumed >> r * LANES);
 
     for (int b = 0; b < part->depth; b++) {
         look_ahead(next);
         const Band *bands = part->panel[b];
-        __m512i dots[TILE][BANDS];
+        Ints dots[TILE][BANDS];
         UNROLL for (int c = 0; c < width; c++) UNROLL for (int r = 0; r < BANDS; r++)
-            dots[c][r] = _mm512_set1_epi32(part->headers[first + c][b].offset);
-        UNROLL for (int q = 0; q < QUADS; q++) UNROLL for (int c = 0; c < width; c++) {
-            int32_t quad;
-            memcpy(&quad, inputs[c * part->input_stride + b].values + 4 * q, sizeof quad);
-            const __m512i spread = _mm512_set1_epi32(quad);
+            dots[c][r] = first_dots(&part->headers[first + c][b]);
+        UNROLL for (int step = 0; step < STEPS; step++) UNROLL for (int c = 0; c < width; c++) {
+            const Ints column =
+                spread(&part->headers[first + c][b], inputs + c * part->input_stride + b, step);
             UNROLL for (int r = 0; r < BANDS; r++)
-                dots[c][r] = _mm512_dpbusd_epi32(dots[c][r], bands[r].quads[q], spread);
+                dots[c][r] = advance(dots[c][r], bands[r].steps[step], column);
         }
-        UNROLL for (int r = 0; r < BANDS; r++) {
-            __m512 scales = _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)bands[r].scales));
-            UNROLL for (int c = 0; c < width; c++) {
-                const float scale = part->headers[first + c][b].scale;
-                const __m512 both = _mm512_mul_ps(scales, _mm512_set1_ps(scale));
-                sums[c][r] = _mm512_fmadd_ps(_mm512_cvtepi32_ps(dots[c][r]), both, sums[c][r]);
-            }
-        }
+        UNROLL for (int r = 0; r < BANDS; r++) UNROLL for (int c = 0; c < width; c++)
+            sums[c][r] =
+                add_scaled(sums[c][r], dots[c][r], &bands[r], part->headers[first + c][b].scale);
     }
 
     UNROLL for (int c = 0; c < width; c++) UNROLL for (int r = 0; r < BANDS; r++)
-        _mm512_mask_storeu_ps(outputs + c * part->output_stride + r * LANES, live >> r * LANES,
-                              sums[c][r]);
+        store_live(outputs + c * part->output_stride + r * LANES, live >> r * LANES, sums[c][r]);
 }
 
 static void multiply_panel(const Part *part, const Block *weights, int64_t stride, int next_rows) {

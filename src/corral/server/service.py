@@ -30,7 +30,7 @@ from corral.store.package import Package
 log = logging.getLogger("corral.server")
 
 # What TGI's clients write where a model's name would be.
-_PLACEHOLDER = "tgi"
+_PLACEHOLDERS = ("tgi", "dummy")
 
 
 def shown(name: str) -> str:
@@ -70,7 +70,7 @@ class Service:
 
     def model(self, name: str | None) -> LocalModel:
         store, default = self.runtime.store, self.default
-        if default and self._means_default(name or _PLACEHOLDER, default):
+        if default and self._means_default(name, default):
             return store.get(default)
         if not name:
             raise InvalidRequest(
@@ -154,11 +154,10 @@ class Service:
     def problem(self, error: Exception) -> Problem:
         return Problem.of(error, self._secrets)
 
-    def _means_default(self, name: str, default: str) -> bool:
-        name = name.removesuffix(":latest")
-        if name == _PLACEHOLDER:
+    def _means_default(self, name: str | None, default: str) -> bool:
+        if name in _PLACEHOLDERS:
             return not self.runtime.store.find(name, paths=False)
-        return name.lower() == shown(default).lower()
+        return not name or name.lower().removesuffix(":latest") == shown(default).lower()
 
 
 def _without_output(emit: Emit) -> Emit:
