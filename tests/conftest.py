@@ -10,9 +10,9 @@ import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
 from corral.engine.engines import Engines
-from tests.helpers import DATA, SMOL, free_port
+from tests.helpers import DATA, SMOL, copy_home, free_port
 
-pytest_plugins = ["tests.registry"]
+pytest_plugins = ["tests.registry", "tests.served"]
 
 settings.register_profile(
     "seeded",
@@ -53,12 +53,6 @@ def home(_isolated):
     shutil.copytree(kept / "engines", path / "engines", symlinks=True, dirs_exist_ok=True)
     corral.pull(SMOL, progress=False)
     return path
-
-
-def copy_home(source, target):
-    shutil.copytree(source / "engines", target / "engines", symlinks=True)
-    shutil.copytree(source / "models", target / "models", symlinks=True, copy_function=os.link)
-    return target
 
 
 @pytest.fixture

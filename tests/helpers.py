@@ -57,6 +57,12 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"needs the program {name}")
 
 
+def copy_home(source, target):
+    shutil.copytree(source / "engines", target / "engines", symlinks=True)
+    shutil.copytree(source / "models", target / "models", symlinks=True, copy_function=os.link)
+    return target
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

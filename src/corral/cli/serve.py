@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
+from corral.core.errors import InvalidSetting
+
 
 def serve(
     host: Annotated[
@@ -26,10 +28,25 @@ def serve(
     ] = False,
     tls_cert: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate.")] = None,
     tls_key: Annotated[Path | None, Option(help="The certificate's private key.")] = None,
+    ray: Annotated[
+        str | None, Option(help="Run on this Ray cluster: HOST:PORT, auto, or local to start one.")
+    ] = None,
+    replicas: Annotated[
+        str | None, Option(help="With --ray: a count, or a range such as 1-4. [default: 1]")
+    ] = None,
 ) -> None:
     """Serve the OpenAI, Anthropic, Ollama, TGI, Docker Model Runner and llama-server APIs."""
     from corral.core.config import Config
-    from corral.server.main import serve
 
     flags = {"host": host, "port": port, "api_key": api_key or None, "no_auth": no_auth or None}
-    serve(Config(flags=flags | {"tls_cert": tls_cert, "tls_key": tls_key}), model)
+    config = Config(flags=flags | {"tls_cert": tls_cert, "tls_key": tls_key})
+    if ray:
+        from corral.cluster.main import serve_on_ray
+
+        serve_on_ray(config, model, ray, replicas or "1")
+    elif replicas:
+        raise InvalidSetting("--replicas needs --ray.")
+    else:
+        from corral.server.main import serve
+
+        serve(config, model)

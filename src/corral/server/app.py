@@ -21,6 +21,9 @@ from corral.server.service import Service
 
 log = logging.getLogger("corral.server")
 
+# The key under which a stream's first ASGI message carries its `error_event`.
+ERROR_EVENT = "corral.error_event"
+
 
 class App:
     """It trusts its callers, so it belongs behind a `Guard`."""
@@ -107,6 +110,7 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
             working.result()
     finally:
         leaving.cancel()
+        working.cancel()
 
 
 def _opening(stream: Stream, call: Call) -> Message:
@@ -116,7 +120,12 @@ def _opening(stream: Stream, call: Call) -> Message:
         "x-accel-buffering": "no",
     }
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-    return {"type": "http.response.start", "status": 200, "headers": encoded}
+    return {
+        "type": "http.response.start",
+        "status": 200,
+        "headers": encoded,
+        ERROR_EVENT: stream.error_event,
+    }
 
 
 def _with_heartbeat(stream: Stream, seconds: float) -> Stream:

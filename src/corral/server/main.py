@@ -8,11 +8,14 @@ import logging
 import secrets
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from corral.core.config import Config
+from corral.core.settings import Settings
 from corral.library.bars import Bars
 from corral.runtime.runtime import Runtime
 from corral.server import beacon, listening, succession
@@ -28,21 +31,31 @@ _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(config: Config, model: str | None) -> None:
+    with listening_socket(config) as listener:
+        asyncio.run(_serve(config, model, listener))
+
+
+def listening_socket(config: Config) -> socket.socket:
+    """It comes first, so that a taken port or a bad certificate costs no download."""
     root = logging.getLogger("corral")
     root.setLevel(min(root.getEffectiveLevel(), logging.INFO))
     config.settings = succession.with_ollamas_defaults(config.settings)
     listening.check_tls(config.settings)
-    with listening.bind(config.settings) as listener:
-        asyncio.run(_serve(config, model, listener))
+    return listening.bind(config.settings)
 
 
-class _Server(uvicorn.Server):
-    """Drains the runtime before it closes connections, so that a cut reply gets its error."""
+class Server(uvicorn.Server):
+    """Calls `close` before it closes connections, so that a reply that is cut gets its error."""
 
-    def __init__(self, service: Service, token: str) -> None:
-        settings = service.settings
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        close: Callable[[float], Coroutine[Any, Any, None]],
+        token: str | None = None,
+    ) -> None:
         config = uvicorn.Config(
-            Guard(App(service), settings, token),
+            Guard(app, settings, token),
             http=listening.impatient(settings.client_timeout),
             ws="none",
             ssl_certfile=settings.tls_cert,
@@ -56,24 +69,28 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
-        self._runtime = service.runtime
-        # Uvicorn's own handlers would raise the signal again, and a drain is a clean exit.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
+        self._close, self._settings = close, settings
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
+        # Uvicorn's own would raise the signal again at the end, and a drain is a clean exit.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
         yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            log.info("Listening on %s://%s", "https" if self.config.is_ssl else "http", address)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Shutting down. Running requests may finish; Ctrl-C again ends them.")
-        drain = asyncio.create_task(
-            self._runtime.close(self._runtime.config.settings.drain_timeout)
-        )
+        drain = asyncio.create_task(self._close(self._settings.drain_timeout))
         while not drain.done() and not self.force_exit:
             await asyncio.wait([drain], timeout=0.1)
         drain.cancel()
-        await self._runtime.close()
+        await self._close(0)
         await super().shutdown(sockets)
 
 
@@ -100,10 +117,7 @@ async def _serve(config: Config, model: str | None, listener: socket.socket) -> 
         own = beacon.Beacon(
             _OWN_ADDRESS.get(host, host), port, secrets.token_hex(16), certificate, service.default
         )
-        server = _Server(service, own.token)
         with beacon.lit(config.home, own):
-            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            log.info("Listening on %s://%s", "https" if certificate else "http", address)
-            await server.serve([listener])
+            await Server(App(service), settings, runtime.close, own.token).serve([listener])
     finally:
         await runtime.close()

@@ -12,6 +12,10 @@ from corral.core.errors import InvalidRequest, Unsupported
 _BILLING_STAMP = re.compile(r"\A\s*x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*")
 
 
+def without_stamp(text: str) -> str:
+    return _BILLING_STAMP.sub("", text)
+
+
 def as_messages(system: object, messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[dict[str, Any]] = []
@@ -46,7 +50,7 @@ def _turns(message: dict[str, Any], where: str) -> list[dict[str, Any]]:
                     {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
                 )
             case {"type": "text", "text": str(text)} if role == "system":
-                own["content"].append(_BILLING_STAMP.sub("", text))
+                own["content"].append(without_stamp(text))
             case _:
                 own["content"].append(_part(block, where))
     is_empty = not (any(own["content"]) or own["tool_calls"] or own["reasoning"])

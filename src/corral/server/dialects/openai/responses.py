@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -167,15 +166,19 @@ class _Exchange:
 @wire.dialect.route("POST", "/v1/responses", "/responses")
 async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
     """Answer a list of items."""
-    exchange, numbers = _Exchange(call, body), itertools.count()
+    exchange, sent = _Exchange(call, body), 0
 
     def event(kind: str, **fields: Any) -> bytes:
-        return named_sse(kind, sequence_number=next(numbers), **fields)
+        nonlocal sent
+        sent += 1
+        return named_sse(kind, sequence_number=sent - 1, **fields)
 
     def failure(problem: Problem) -> bytes:
         error = {"code": wire.error_of(problem)["code"] or "server_error"}
         failed = {"status": "failed", "error": error | {"message": problem.message}}
-        return event("response.failed", response=exchange.response | failed)
+        return named_sse(
+            "response.failed", sequence_number=sent, response=exchange.response | failed
+        )
 
     async def work(write: Write) -> None:
         try:

@@ -1,3 +1,5 @@
+"""One server that many tests share, and a client for each of its dialects."""
+
 import anthropic
 import httpx2
 import ollama
@@ -9,8 +11,7 @@ from corral.store import making
 from corral.store.package import Package
 from corral.store.store import Store
 from tests import gguf_files
-from tests.conftest import copy_home
-from tests.helpers import DATA, MARCO, MINILM, SMOL, SMOLVLM, serving
+from tests.helpers import DATA, MARCO, MINILM, SMOL, SMOLVLM, copy_home, serving
 from tests.tiny import tiny_model
 
 

@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from corral.runtime import roster
+from tests.cluster.nodes import two_nodes
+from tests.helpers import SMOL, copy_home, failing, free_port, serving, wait_until
+from tests.server.samples import QUESTION
+
+ASK = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 7}
+ENDLESS = ASK | {"max_tokens": 3000, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def cluster(home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with two_nodes(CORRAL_HOME=str(copy_home(home, folder / "home"))) as address:
+        yield address, folder
+
+
+def busy(folder):
+    return [status for status in roster.loaded(folder / "home").values() if status.busy_slots]
+
+
+def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
+    address, folder = cluster
+    flags = ("--ray", address, "--replicas", "2", "--model", SMOL, "--api-key", "key")
+    with serving(folder, *flags) as server:
+        gpt = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
+        chat = gpt.chat.completions
+        assert httpx2.get(f"{server.url}/v1/models").status_code == 401
+        refused = httpx2.get(f"{server.url}/api/ps", headers={"x-api-key": "key"})
+        assert "/api/ps is about one machine" in refused.json()["error"]
+        with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+            gpt.responses.create(model=SMOL, input="a", previous_response_id="resp_1")
+
+        # While one replica is busy, a new conversation goes to the other.
+        other = chat.create(**ENDLESS | {"messages": [{"role": "user", "content": "A story"}]})
+        first = chat.create(**ASK, stream=True)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in first)
+        own, others = (each.response.headers["x-corral-replica"] for each in (first, other))
+        assert ("Paris" in text, own != others) == (True, True)
+        other.close()
+        wait_until(lambda: not busy(folder))
+
+        turns = [*QUESTION, {"role": "assistant", "content": text}]
+        for number in range(6):
+            follow_up = [*turns, {"role": "user", "content": f"And {number}?"}]
+            raw = chat.with_raw_response.create(**ASK | {"messages": follow_up, "max_tokens": 1})
+            assert raw.headers["x-corral-replica"] == own
+            assert raw.parse().usage.prompt_tokens_details.cached_tokens > 37
+
+        wait_until(lambda: not busy(folder))
+        doomed = chat.create(**ENDLESS)
+        (status,) = wait_until(lambda: busy(folder))
+        psutil.Process(status.pid).parent().kill()
+        with pytest.raises(openai.APIError, match="replica that served this request has stopped"):
+            list(doomed)
+        for _ in range(3):
+            assert "Paris" in chat.create(**ASK).choices[0].message.content
+    assert server.process.returncode == 0
+    wait_until(lambda: not roster.loaded(folder / "home"))
+
+
+def test_rays_own_command_deploys_the_application(cluster):
+    (address, folder), port = cluster, free_port()
+    ray_serve = Path(sys.executable).with_name("serve")
+    start = [
+        "start",
+        "--address",
+        address,
+        "--http-port",
+        str(port),
+        "--proxy-location",
+        "HeadOnly",
+    ]
+    run = ["run", "--address", address, "--non-blocking", "corral.cluster:app", f"model={SMOL}"]
+    for arguments in (start, run):
+        env = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+        subprocess.run([ray_serve, *arguments], check=True, cwd=folder, env=env, timeout=300)
+    gpt = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+    chunks = gpt.chat.completions.create(**ASK, stream=True)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    with gpt.chat.completions.create(**ENDLESS):
+        wait_until(lambda: busy(folder))
+    wait_until(lambda: not busy(folder))
+
+
+def test_a_bad_count_of_replicas():
+    assert "range such as 1-4" in failing("serve", "--ray", "local", "--replicas", "4-1")
