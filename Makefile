@@ -10,7 +10,7 @@ run: .venv/run.stamp
 	$(BIN)/corral run "$(MODEL)" "$(PROMPT)" </dev/null
 
 test: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --dist loadfile
 
 check: .venv/dev.stamp
 	$(BIN)/ruff check .

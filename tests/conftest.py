@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 
+import filelock
 import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,7 @@ import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
 from corral.engine.engines import Engines
+from corral.planner.cores import usable_cores
 from tests.helpers import DATA, SMOL, copy_home, free_port
 
 pytest_plugins = ["tests.registry", "tests.served"]
@@ -22,6 +24,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    return min(usable_cores(), 4) if hasattr(os, "sched_setaffinity") else 0
+
+
+def pytest_configure(config):
+    """Each process of a parallel run gets cores of its own, since engines that share one crawl."""
+    if worker := getattr(config, "workerinput", None):
+        cores, count = sorted(os.sched_getaffinity(0)), worker["workercount"]
+        own = cores[int(worker["workerid"].removeprefix("gw")) % count :: count]
+        os.sched_setaffinity(0, own[: max(usable_cores() // count, 1)] or cores)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,9 +61,10 @@ def home(_isolated):
     path = find_home()
     kept = platformdirs.user_cache_path("corral-tests")
     engines = Engines(kept, native=True)
-    if engines.kernels.library is None:
-        shutil.rmtree(engines.kernels.folder, ignore_errors=True)
-        engines.tune(silent)
+    with filelock.FileLock(kept / "kernels.lock"):
+        if engines.kernels.library is None:
+            shutil.rmtree(engines.kernels.folder, ignore_errors=True)
+            engines.tune(silent)
     shutil.copytree(kept / "engines", path / "engines", symlinks=True, dirs_exist_ok=True)
     corral.pull(SMOL, progress=False)
     return path

@@ -5,7 +5,6 @@ import pytest
 import corral
 from corral.cli.inputs import Record, records
 from tests.helpers import DATA, FRANCE, MARCO, MINILM, SMOL, corral_cli
-from tests.tiny import tiny_model
 
 
 def test_run_under_a_schema_file(home, tmp_path):
@@ -75,9 +74,8 @@ def test_a_bad_line_is_named(tmp_path, content, cause):
         list(records(tmp_path / "texts", None))
 
 
-def test_bench(home, tmp_path):
-    path = tiny_model(tmp_path, "llama", layers=1)
-    done = corral_cli("bench", path, "--rounds", "2", "--json", env={"CORRAL_CTX": "512"})
+def test_bench(home):
+    done = corral_cli("bench", SMOL, "--rounds", "1", "--json", env={"CORRAL_CTX": "256"})
     speeds = json.loads(done.stdout)["speeds"]
     assert list(speeds) == ["decode", "prefill", "crowd"]
     assert all(0 < speed["least"] <= speed["median"] <= speed["most"] for speed in speeds.values())

@@ -20,8 +20,8 @@ ENDLESS = ASK | {"max_tokens": 3000, "stream": True, "extra_body": {"ignore_eos"
 @pytest.fixture(scope="module")
 def cluster(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with two_nodes(CORRAL_HOME=str(copy_home(home, folder / "home"))) as address:
-        yield address, folder
+    with two_nodes(copy_home(home, folder / "home")) as (address, env):
+        yield address, env, folder
 
 
 def busy(folder):
@@ -29,9 +29,9 @@ def busy(folder):
 
 
 def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
-    address, folder = cluster
+    address, env, folder = cluster
     flags = ("--ray", address, "--replicas", "2", "--model", SMOL, "--api-key", "key")
-    with serving(folder, *flags) as server:
+    with serving(folder, *flags, env=env) as server:
         gpt = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
         chat = gpt.chat.completions
         assert httpx2.get(f"{server.url}/v1/models").status_code == 401
@@ -69,7 +69,7 @@ def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
 
 
 def test_rays_own_command_deploys_the_application(cluster):
-    (address, folder), port = cluster, free_port()
+    (address, env, folder), port = cluster, free_port()
     ray_serve = Path(sys.executable).with_name("serve")
     start = [
         "start",
@@ -82,8 +82,9 @@ def test_rays_own_command_deploys_the_application(cluster):
     ]
     run = ["run", "--address", address, "--non-blocking", "corral.cluster:app", f"model={SMOL}"]
     for arguments in (start, run):
-        env = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
-        subprocess.run([ray_serve, *arguments], check=True, cwd=folder, env=env, timeout=300)
+        subprocess.run(
+            [ray_serve, *arguments], check=True, cwd=folder, env=os.environ | env, timeout=300
+        )
     gpt = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
     chunks = gpt.chat.completions.create(**ASK, stream=True)
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)

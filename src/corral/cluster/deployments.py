@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
@@ -25,6 +24,10 @@ from corral.server.problems import HttpError, Problem
 # Requests in one replica. Those beyond its slots wait in its own queue, which shares prefixes.
 _MOST_REQUESTS = 64
 _TARGET_REQUESTS = 6
+_ROUTER = {
+    "request_router_class": "corral.cluster.router:PrefixRouter",
+    "request_routing_stats_period_s": 2,
+}
 
 
 class Arguments(BaseModel):
@@ -66,10 +69,7 @@ def replicas(arguments: Arguments) -> serve.Application:
         max_ongoing_requests=_MOST_REQUESTS,
         max_queued_requests=settings.max_queue,
         graceful_shutdown_wait_loop_s=0.2,
-        request_router_config=RequestRouterConfig(
-            request_router_class="corral.cluster.router:PrefixRouter",
-            request_routing_stats_period_s=2,
-        ),
+        request_router_config=_ROUTER,
         logging_config={"enable_access_log": False},
         **scaling,
     )

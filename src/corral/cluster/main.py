@@ -81,7 +81,7 @@ def _shares(replicas: int) -> dict[str, float]:
     per_node = math.ceil(replicas / len(nodes))
 
     def share(resource: str) -> float:
-        part = min(node.get(resource, 0) for node in nodes) / per_node
+        part: float = min(node.get(resource, 0) for node in nodes) / per_node
         # Ray takes a fraction only below one.
         return math.floor(part) or math.floor(part * 100) / 100
 
