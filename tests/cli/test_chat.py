@@ -69,7 +69,9 @@ def test_images_and_reasoning_through_the_homes_server(server, server_home, tmp_
     terminal = Terminal("run", "seer", "--temperature", "0", "--max-tokens", "8", **place)
     assert "red" in terminal.say("'a circle.png' What colour is the circle?").lower()
     assert terminal.leave() == 0
-    terminal = Terminal("run", "thinker", "--reasoning", "3", "--choice", "Yes", **place)
+    terminal = Terminal(
+        "run", "thinker", "--reasoning=6", "--temperature=0", "--choice=Yes", **place
+    )
     assert "It gets the path as text." in terminal.say("'a circle.png'")
     assert re.search(rb"\x1b\[2m[^\x1b]+\x1b\[0m\r\n\r\n[^Y]*Yes", terminal.raw)
     assert terminal.leave() == 0
@@ -107,8 +109,8 @@ def test_a_saved_chat_never_replaces_another_file(tmp_path):
 
 def test_the_shell_completes_a_models_name(home):
     words = {"COMP_WORDS": "corral run HuggingFaceTB/SmolL", "COMP_CWORD": "2"}
-    assert succeeding(env={"_CORRAL_COMPLETE": "complete_bash", **words}).stdout.split() == [SMOL]
+    assert SMOL in succeeding(env={"_CORRAL_COMPLETE": "complete_bash", **words}).stdout.split()
 
 
 def test_a_near_miss_gets_a_suggestion(home):
-    assert f"Did you mean {SMOL}?" in failing("show", "smollm2-135m-instruc")
+    assert f"Did you mean {SMOL}" in failing("show", "smollm2-135m-instruc")

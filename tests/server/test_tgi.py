@@ -1,3 +1,5 @@
+from statistics import fmean
+
 import huggingface_hub
 import pytest
 import text_generation
@@ -49,7 +51,7 @@ def test_a_stop_sequence_stays_and_the_prompt_may_too(tgi):
 def test_best_of_and_the_reported_seed(tgi):
     best = tgi.generate(START, do_sample=True, best_of=2, max_new_tokens=3).details
     (other,) = best.best_of_sequences
-    assert sum(t.logprob for t in best.tokens) >= sum(t.logprob for t in other.tokens)
+    assert fmean(t.logprob for t in best.tokens) >= fmean(t.logprob for t in other.tokens)
     again = tgi.generate(START, do_sample=True, seed=best.seed, max_new_tokens=1).details
     assert again.tokens[0].id == best.tokens[0].id
 

@@ -59,15 +59,16 @@ def _connected(address: str) -> Iterator[None]:
     # Ray's own handler would leave the replicas running.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        # Serve resets its logger's level, but not its filters.
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
-        logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if _NAME in serve.status().applications:
             raise InvalidSetting(f"This cluster already runs an application named {_NAME}.")
         try:
             yield
         finally:
             serve.delete(_NAME)
-            if not serve.status().applications:
+            if not own and not serve.status().applications:
                 serve.shutdown()
     finally:
         ray.shutdown()
@@ -89,7 +90,7 @@ def _shares(replicas: int) -> dict[str, float]:
 
 
 def _deploy(arguments: deployments.Arguments) -> DeploymentHandle[Any]:
-    log.info("Starting replicas of %g CPUs each. They wait until those are free.", arguments.cpus)
+    log.info("Starting the replicas, once each can reserve its share of CPUs (%g).", arguments.cpus)
     try:
         return serve.run(deployments.replicas(arguments), name=_NAME, route_prefix=None)
     except RuntimeError as error:

@@ -65,9 +65,11 @@ class ReplyView:
         if text.strip():
             self._live.update("")
             lines = self._console.render_lines(self._rendered(text), pad=False)
-            # Rich opens a list or a table with a blank line of its own.
-            start = next((at for at, line in enumerate(lines) if any(s.text for s in line)), 0)
-            self._console.print(SegmentLines([*lines[start:], []], True))
+            # Rich puts blank lines of its own around some blocks.
+            inked = [at for at, line in enumerate(lines) if any(s.text.strip() for s in line)] or [
+                0
+            ]
+            self._console.print(SegmentLines([*lines[inked[0] : inked[-1] + 1], []], True))
 
     def _rendered(self, text: str) -> Markdown | Text:
         if self._is_reasoning:
