@@ -72,10 +72,10 @@ def test_a_long_chat_is_trimmed_only_on_request(http):
     assert trimmed["prompt_eval_count"] == short["prompt_eval_count"]
 
 
-def test_a_small_num_ctx_neither_cuts_nor_reloads(llama):
+def test_a_small_num_ctx_and_an_absent_gpu_neither_cut_nor_reload(llama):
     llama.generate("tiny")
     before = loaded(llama)["tiny:latest"].context_length
-    answer = llama.generate("tiny", "a" * 300, options=GREEDY | {"num_ctx": 64})
+    answer = llama.generate("tiny", "a" * 300, options=GREEDY | {"num_ctx": 64, "num_gpu": 99})
     assert answer.prompt_eval_count > 300
     assert loaded(llama)["tiny:latest"].context_length == before
 

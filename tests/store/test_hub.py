@@ -266,3 +266,9 @@ def test_a_stalled_download_shows_progress_and_can_be_abandoned(
     store.pull("a/b", progress=steps.append)
     last = [step for step in steps if step.label == "Downloading m.gguf"][-1]
     assert last.done == last.total == len(data)
+
+
+def test_a_mirror_that_knows_only_branches(hub, store, gguf_bytes):
+    commit = hub.publish("acme/tiny", {"tiny.gguf": gguf_bytes["Q8_0"]})
+    del hub.repositories["acme/tiny"][1][commit]
+    assert store.pull("acme/tiny").weights[0].read_bytes() == gguf_bytes["Q8_0"]

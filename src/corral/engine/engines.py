@@ -21,8 +21,6 @@ from corral.engine.probe import probe_wheel, stamp
 from corral.engine.process import OutOfMemory
 from corral.engine.worker import Worker
 
-__all__ = ["Engine", "Engines"]
-
 log = logging.getLogger("corral")
 
 

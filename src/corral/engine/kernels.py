@@ -20,14 +20,13 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
-
 from corral.core.errors import CorralError, DownloadFailed, EngineError
 from corral.core.home import replace_file
 from corral.core.progress import Progress, Step
 from corral.engine import source
 from corral.engine.probe import describe_exit, probe_wheel
 from corral.planner.cores import read, usable_cores
+from corral.store.files import locked
 
 log = logging.getLogger("corral")
 
@@ -85,7 +84,8 @@ class Kernels:
         """Build, test and install them, unless another process just did. Records a failure."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _waiting(filelock.FileLock(self.folder / "lock"), progress):
+            waiting = Step("Waiting for another process to build kernels", 0, None, "items")
+            with locked(self.folder / "lock", lambda: progress(waiting)):
                 if again or self.untried:
                     self._build(progress)
         except (OSError, CorralError) as error:
@@ -204,16 +204,6 @@ def _run(command: list[str], failure: str, on_line: Callable[[str], None] | None
             raise
     if process.returncode:
         raise EngineError(f"{failure} (it {describe_exit(process.returncode)})", "".join(tail))
-
-
-def _waiting(
-    lock: filelock.BaseFileLock, progress: Progress
-) -> contextlib.AbstractContextManager[object]:
-    while True:
-        try:
-            return lock.acquire(timeout=0.5)
-        except filelock.Timeout:
-            progress(Step("Waiting for another process to build kernels", 0, None, "items"))
 
 
 def _wheel_is_pinned() -> bool:

@@ -174,12 +174,12 @@ def _memory(plan: Plan, settings: LoadSettings) -> Iterator[Option]:
         {"cache_type_k": kind, "cache_type_v": kind},
         {"--cache-type-k": plan.kv_type, "--cache-type-v": plan.kv_type},
     )
-    if (flash := plan.flash_attention) is not None:
-        yield Option(
-            "flash_attention",
-            {"flash_attn_type": _enum("llama_flash_attn_type", "enabled" if flash else "disabled")},
-            {"--flash-attn": "on" if flash else "off"},
-        )
+    flash = plan.flash_attention
+    yield Option(
+        "flash_attention",
+        {"flash_attn_type": _enum("llama_flash_attn_type", "enabled" if flash else "disabled")},
+        {"--flash-attn": "on" if flash else "off"},
+    )
     ways = ["mmap"] * plan.mmap + ["mlock"] * bool(settings.mlock) or ["none"]
     older: Flags = {} if plan.mmap else {"--no-mmap": None}
     yield Option(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from corral.engine.engines import Engines
 from corral.engine.probe import Probe, list_devices, probe_wheel
 from corral.engine.vendors import advise, find_vendors
 from corral.planner.cores import usable_cores
+from corral.store.files import used_bytes
 
 
 def report(home: Path, *, native: bool) -> dict[str, Any]:
@@ -56,19 +56,10 @@ def report(home: Path, *, native: bool) -> dict[str, Any]:
                 "name": binary.name,
                 "version": binary.version,
                 "program": binary.program,
-                "disk_bytes": _disk_bytes(engines.binaries.folder(binary.name)),
+                "disk_bytes": used_bytes(engines.binaries.folder(binary.name)),
             }
             for binary in engines.binaries.all()
         ],
-        "disk_bytes": _disk_bytes(home / "engines"),
+        "disk_bytes": used_bytes(home / "engines"),
         "advice": None if sees_gpu else advise(find_vendors()),
     }
-
-
-def _disk_bytes(folder: Path) -> int:
-    total = 0
-    # A build or an update may be removing files.
-    with contextlib.suppress(OSError):
-        for path in folder.rglob("*"):
-            total += 0 if path.is_dir() else path.lstat().st_size
-    return total

@@ -9,7 +9,8 @@ from dataclasses import replace
 from corral.core.errors import DoesNotFit, EngineError
 from corral.core.settings import Settings
 from corral.core.units import format_bytes
-from corral.engine.engines import Engine, Engines
+from corral.engine.engine import Engine
+from corral.engine.engines import Engines
 from corral.engine.launch import Files, Launch
 from corral.engine.process import OutOfMemory
 from corral.engine.worker import Worker

@@ -29,6 +29,8 @@ from corral.runtime.writer import first_prompt, write
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
+_ABOUT_GPUS = {"gpu_layers", "main_gpu"}
+
 
 class Runtime:
     """With `bounded`, requests beyond `max_queue` are refused; a program's own just wait."""
@@ -79,7 +81,8 @@ class Runtime:
         self, model: LocalModel, overrides: Mapping[str, Any] | None = None, *, apart: bool = True
     ) -> Spec:
         """Overrides that shape a worker get one `apart`, or else replace the model's usual one."""
-        settings = self.config.for_model(model.name, overrides, model.package.settings)
+        packaged = self.within_reach(model.package.settings)
+        settings = self.config.for_model(model.name, overrides, packaged)
         load = settings.load
         shaping = type(load).model_fields.keys() & (overrides or ()) if apart else ()
         own = {name: getattr(load, name) for name in shaping}
@@ -92,6 +95,12 @@ class Runtime:
             draft,
             model.package.context,
         )
+
+    def within_reach(self, wishes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For settings that were not written for this machine: with no GPU, none about GPUs."""
+        if not wishes.keys() & _ABOUT_GPUS or self.engines.chain()[0].may_use_gpus:
+            return wishes
+        return {name: value for name, value in wishes.items() if name not in _ABOUT_GPUS}
 
     async def load(self, spec: Spec) -> Plan:
         with self._working():

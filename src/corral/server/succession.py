@@ -47,6 +47,13 @@ def ollamas_keep_alive() -> float | None:
 
 def adopt_ollamas_models(config: Config, store: Store) -> None:
     """Each is offered once, so one that the user removes here stays removed."""
+    try:
+        _adopt_unseen(config, store)
+    except (OSError, CorralError) as error:
+        log.warning("Ollama's models could not be adopted: %s", error)
+
+
+def _adopt_unseen(config: Config, store: Store) -> None:
     record, seen = config.home / "ollama-seen.json", set[str]()
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         seen = set(json.loads(record.read_bytes())["names"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,12 +55,13 @@ class Repository:
         transfers: Transfers,
         progress: Progress,
         *,
+        branch: str | None = None,
         unreachable: DownloadFailed | None = None,
     ) -> None:
         self.name = name
         self.location = f"hf://{name}@{commit}"
         self.files = files
-        self._commit = commit
+        self._commit, self._branch = commit, branch or commit
         self._transfers = transfers
         self._progress = progress
         self._unreachable = unreachable
@@ -84,23 +85,24 @@ class Repository:
         return data
 
     def _remote(self, name: str) -> Remote:
-        url = hf_hub_url(self.name, name, revision=self._commit)
-
         @contextmanager
         def get(headers: dict[str, str]) -> Iterator[httpx2.Response]:
-            # The client drops the token at a redirect to another origin.
-            with (
-                _explained(self.name, self._commit),
-                get_session().stream(
-                    "GET",
-                    url,
-                    headers=build_hf_headers() | {"Accept-Encoding": "identity"} | headers,
-                    follow_redirects=True,
-                    timeout=self._transfers.stall_seconds,
-                ) as response,
-            ):
-                hf_raise_for_status(response)
-                yield response
+            sent = build_hf_headers() | {"Accept-Encoding": "identity"} | headers
+            with _explained(self.name, self._commit), ExitStack() as stack:
+
+                def ask(revision: str) -> httpx2.Response:
+                    # The client drops the token at a redirect to another origin.
+                    asking = get_session().stream(
+                        "GET",
+                        hf_hub_url(self.name, name, revision=revision),
+                        headers=sent,
+                        follow_redirects=True,
+                        timeout=self._transfers.stall_seconds,
+                    )
+                    hf_raise_for_status(response := stack.enter_context(asking))
+                    return response
+
+                yield _pinned(ask, self._commit, self._branch)
 
         return Remote(name, self.files[name].size_bytes, get)
 
@@ -122,16 +124,15 @@ class Repository:
                 self._remote(name), file.sha256, blob, self._progress_for(name)
             )
 
+        def download(revision: str) -> str:
+            replace = bool(cached and not file.sha256)
+            return hf_hub_download(
+                self.name, name, revision=revision, force_download=replace, tqdm_class=_NoBar
+            )
+
         def link() -> str:
             with _explained(self.name, self._commit):
-                replace = bool(cached and not file.sha256)
-                return hf_hub_download(
-                    self.name,
-                    name,
-                    revision=self._commit,
-                    force_download=replace,
-                    tqdm_class=_NoBar,
-                )
+                return _pinned(download, self._commit, self._branch)
 
         done = Step(f"Downloading {name}", file.size_bytes if file.sha256 else 0, file.size_bytes)
         return Path(_watch(link, lambda: self._progress_for(name)(done)))
@@ -173,9 +174,13 @@ def open_repository(
             ).id
             # This records the commit in the cache, where offline mode will look for it.
             commit = api.resolve_revision(name, revision=revision).resolved
-            entries = api.list_repo_tree(name, revision=commit, recursive=True)
+            entries = _pinned(
+                lambda at: list(api.list_repo_tree(name, revision=at, recursive=True)),
+                commit,
+                revision,
+            )
             files = {e.path: _describe_entry(e) for e in entries if isinstance(e, RepoFile)}
-        return Repository(name, commit, files, transfers, progress)
+        return Repository(name, commit, files, transfers, progress, branch=revision)
 
     label = f"Looking up {reference.repository}"
     repository = _watch(
@@ -194,6 +199,16 @@ def open_cached(reference: HubReference, progress: Progress, why: DownloadFailed
             arguments = (found.name, found.commit, found.files, Transfers(), progress)
             return Repository(*arguments, unreachable=why)
     raise why
+
+
+def _pinned(work: Callable[[str], T], commit: str, branch: str) -> T:
+    """By the commit, so that a push cannot mix two versions. Some mirrors know only branches."""
+    try:
+        return work(commit)
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 404 or branch == commit:
+            raise
+    return work(branch)
 
 
 def _describe_entry(entry: RepoFile) -> SourceFile:

@@ -18,7 +18,7 @@ from corral.core.reply import Reply
 from corral.core.request import Chat, JsonSchema, NamedTool, Request, Tool, ToolChoice, read_tool
 from corral.core.sampling import Integer, Number
 from corral.server.bodies import Body, Neutral, read_effort, read_sampling
-from corral.server.dialect import Call, Dialect, Stream, Write, json_response, named_sse
+from corral.server.dialect import Call, Dialect, Stream, Write, dumps, json_response, named_sse
 from corral.server.dialects.anthropic.blocks import as_messages
 from corral.server.problems import Problem
 from corral.server.service import shown
@@ -131,6 +131,8 @@ def _tool(item: dict[str, Any]) -> Tool:
             "tools",
         )
     named = {key: item.get(key) for key in ("name", "description")}
+    if examples := item.get("input_examples"):
+        named["description"] = f"{named['description'] or ''}\nExamples: {dumps(examples).decode()}"
     return read_tool(named | {"parameters": item.get("input_schema")})
 
 

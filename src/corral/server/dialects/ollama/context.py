@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from dataclasses import replace
 
-from corral.core.errors import Unsupported
+from corral.core.errors import Unavailable, Unsupported
 from corral.core.messages import Message
 from corral.core.request import Chat, Completion, Request
 from corral.runtime.runtime import Runtime
@@ -34,7 +34,12 @@ async def resumed(runtime: Runtime, spec: Spec, context: list[int], chat: Chat) 
 
 
 async def after(runtime: Runtime, spec: Spec, prompt: Chat | Completion, reply: str) -> list[int]:
-    """Empty for a prompt with images, which token ids cannot hold."""
-    before = (await runtime.render(lingering(spec), Request(prompt))).tokens
-    written = await runtime.tokenize(spec, reply, add_special=False, parse_special=False)
+    """Empty for a prompt with images, which token ids cannot hold. Reasoning is left out."""
+    plain = replace(prompt, reasoning=False) if isinstance(prompt, Chat) else prompt
+    try:
+        before = (await runtime.render(lingering(spec), Request(plain))).tokens
+        written = await runtime.tokenize(spec, reply, add_special=False, parse_special=False)
+    except Unavailable:
+        # A shutdown or a full queue should not fail a reply that is already written.
+        return []
     return before + written if min(before) >= 0 else []
