@@ -66,9 +66,14 @@ def _options(
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         # A model may write any character, whatever the terminal can show.
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+        encoding = "utf-8" if stream.encoding == "ascii" else None
+        stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
+    command = typer.main.get_command(app)
+    for flag in command.params:
+        # For a default of None, which its completion flags have, Typer would import pydantic.
+        flag.default = False
     try:
-        app(prog_name="corral")
+        command(prog_name="corral")
     except corral.CorralError as error:
         complain(str(error))
         sys.exit(1)

@@ -119,7 +119,7 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
 def _parse(source: str, home: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     document = tomllib.loads(source)
     version = document.pop(spelling(document, "version"), FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"version is {version!r}; this Corral reads version {FORMAT_VERSION}.")
     models = document.pop(spelling(document, "models"), {})
     if not isinstance(models, dict) or not all(isinstance(t, dict) for t in models.values()):

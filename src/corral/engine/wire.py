@@ -42,10 +42,16 @@ class Wire:
         )
         loop = asyncio.get_running_loop()
         exchange = _Exchange(loop.create_future(), listener)
-        if isinstance(self._address, str):
-            transport, _ = await loop.create_unix_connection(lambda: exchange, self._address)
-        else:
-            transport, _ = await loop.create_connection(lambda: exchange, *self._address)
+        try:
+            if isinstance(self._address, str):
+                transport, _ = await loop.create_unix_connection(lambda: exchange, self._address)
+            else:
+                transport, _ = await loop.create_connection(lambda: exchange, *self._address)
+        except asyncio.CancelledError:
+            # The half-made connection is closed, and nobody would hear of its loss.
+            if not exchange.outcome.cancel():
+                exchange.outcome.exception()
+            raise
         try:
             transport.write(head.encode() + content)
             return await exchange.outcome
