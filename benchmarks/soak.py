@@ -52,9 +52,11 @@ async def ask(client, body, patience):
         "[DONE]\n\n"
     ):
         return "answered"
-    for cause, outcome in (("temperature", "refused"), ("SIGKILL", "failed"), ("hung", "failed")):
-        if cause in response.text:
-            return outcome
+    if "temperature" in response.text:
+        return "refused"
+    # Killed, frozen in mid-reply, or frozen as it loaded.
+    if any(cause in response.text for cause in ("SIGKILL", "hung", "neither computed")):
+        return "failed"
     return f"UNEXPLAINED {response.status_code} {response.text[-200:]}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,8 @@ class Launch:
     files: Files
     settings: LoadSettings
     plan: Plan
+    stall_seconds: float = math.inf
+    """The setting `stall_timeout`, which also bounds how long a load may do nothing."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,7 +125,7 @@ class Process:
         gpus = tuple(gpu.name for gpu in await asyncio.to_thread(engine.gpus)) if on_gpus else ()
         key = secrets.token_urlsafe(32)
         place = Place(host, key, self._folders[0].path, self.slot_folder, gpus)
-        watchdog = asyncio.create_task(self._kill_if_stalled())
+        watchdog = asyncio.create_task(self._kill_if_stalled(launch))
         try:
             load = self._load_binary if engine.program else self._load_wheel
             if not await load(engine, launch, place):
@@ -160,9 +160,9 @@ class Process:
             await asyncio.sleep(pause := min(pause * 1.1, 0.25))
         return False
 
-    async def _kill_if_stalled(self) -> None:
-        await stalled(self.pid, _STALL_SECONDS)
-        self.kill(f"The engine neither computed nor read anything for {_STALL_SECONDS:g} seconds.")
+    async def _kill_if_stalled(self, launch: Launch) -> None:
+        await stalled(self.pid, seconds := min(_STALL_SECONDS, launch.stall_seconds))
+        self.kill(f"The engine neither computed nor read anything for {seconds:g} seconds.")
 
     async def _load_failure(self, engine: Engine) -> EngineError:
         failure = await self.failure()

@@ -92,7 +92,8 @@ class Loader:
         while True:
             log.info("Loading %s: %s.", spec.name, _describe(plan))
             try:
-                return await self._engines.start(engine, Launch(files, spec.load, plan))
+                launch = Launch(files, spec.load, plan, self._settings.stall_timeout)
+                return await self._engines.start(engine, launch)
             except OutOfMemory as error:
                 machine = _smaller(machine, plan)
                 if not (tries := tries - 1):
