@@ -52,7 +52,7 @@ def push(
     from corral.library.bars import Bars
 
     store = open_store()
-    store.require_intact(found := store.get(model))
+    found = store.get(model)
     with Bars() as bars:
         digest = store.push(found, target or found.name, progress=bars, plain_http=plain_http)
     tell(f"Pushed {target or found.name}.")
@@ -64,8 +64,7 @@ def copy(model: ModelArgument, name: NewName) -> None:
     from corral.store import making
 
     store = open_store()
-    store.require_intact(base := store.get(model))
-    _report(making.create(store, name, base))
+    _report(making.create(store, name, store.get(model)))
 
 
 def create(
@@ -81,7 +80,7 @@ def create(
     making.check_name(name)
     store, modelfile = open_store(), read_modelfile(file)
     reference, *projectors = modelfile.bases
-    store.require_intact(base := store.find(reference) or fetch(reference))
+    base = store.find(reference) or fetch(reference)
     extras = [*map(Path, projectors), *modelfile.adapters]
     with Bars() as bars:
         made = making.create(store, name, base, modelfile.package, extras, bars)

@@ -131,15 +131,12 @@ class Service:
     async def copy(
         self, model: LocalModel, name: str, package: Package | None = None
     ) -> LocalModel:
-        await asyncio.to_thread(self.runtime.store.require_intact, model)
         return await asyncio.to_thread(making.create, self.runtime.store, name, model, package)
 
     async def push(
         self, model: LocalModel, progress: Progress, *, plain_http: bool = False
     ) -> None:
-        store = self.runtime.store
-        await asyncio.to_thread(store.require_intact, model)
-        push = partial(store.push, model, shown(model.name), plain_http=plain_http)
+        push = partial(self.runtime.store.push, model, shown(model.name), plain_http=plain_http)
         await watched(lambda report: push(progress=report), progress)
 
     async def remove(self, model: LocalModel) -> None:

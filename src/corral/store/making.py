@@ -38,6 +38,8 @@ def create(
 
     `extras` are adapters and a projector. They are small and may change, so they are copied.
     """
+    # A new manifest would vouch for whatever the files hold now.
+    store.require_intact(base)
     with _writing(store, name, progress) as (target, work):
         layers = list(base.manifest.layers if base.manifest else layers_in_place(base))
         if not all(map(work.keep, layers)):

@@ -181,6 +181,7 @@ class Store:
         """Returns the digest of the manifest."""
         from corral.store.pushing import push
 
+        self.require_intact(model)
         target = None if Path(name).is_absolute() else parse_name(name)
         if not isinstance(target, RegistryReference) or target.is_ollamas or target.image.digest:
             raise InvalidRequest(
