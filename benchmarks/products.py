@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import tools
 from corral.core.home import find_home
-from corral.engine.wire import Refused, Wire
+from corral.engine.client.wire import Refused, Wire
 from corral.planner.cores import usable_cores
 from tests.helpers import MINILM
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import corral
 from benchmarks.tools import SMOL
 from corral.core.home import find_home
-from corral.engine.wire import Wire
+from corral.engine.client.wire import Wire
 from corral.library.bench import prose
 from tests.cluster.nodes import two_nodes
 from tests.helpers import copy_home, serving

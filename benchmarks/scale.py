@@ -14,10 +14,10 @@ import psutil
 
 from benchmarks.memory import peak_bytes
 from corral.core.units import GIB, MIB
-from corral.engine.wire import Wire
+from corral.engine.client.wire import Wire
 from corral.library.bench import prose
-from corral.runtime.prefix_cache import PrefixCache
-from corral.runtime.prefixes import State, pack
+from corral.runtime.cache.prefix_cache import PrefixCache
+from corral.runtime.cache.prefixes import State, pack
 from tests.helpers import serving
 from tests.tiny import tiny_model
 

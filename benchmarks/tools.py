@@ -9,8 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
-from corral.engine import source
-from corral.engine.kernels import compile_target
+from corral.engine.builds import source
+from corral.engine.kernels.build import compile_target
 from corral.library.bars import Bars
 
 CACHE = platformdirs.user_cache_path("corral-benchmarks")

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
-from corral.engine.engines import Engines
+from corral.engine.builds.engines import Engines
 from corral.planner.cores import usable_cores
 from tests.helpers import DATA, SMOL, copy_home, free_port
 

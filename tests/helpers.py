@@ -94,7 +94,7 @@ def workers(parent=None):
 
 def worker_of(model):
     handle = getattr(model, "_async", model)._handle
-    return handle.runtime.pool.residents[handle.spec.key].worker
+    return handle.runtime.pool.models[handle.spec.key].worker
 
 
 def ask_engine(model, path):

@@ -14,7 +14,7 @@ import corral
 from corral import cli
 from corral.core.config import NAMES
 from corral.library import options
-from corral.server.routes import DIALECTS
+from corral.server.http.routes import DIALECTS
 from tests.helpers import DATA
 
 RECORD = DATA / "surface.txt"

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from corral.runtime import roster
+from corral.runtime.workers import status_files
 from tests.cluster.nodes import two_nodes
 from tests.helpers import SMOL, copy_home, failing, free_port, serving, wait_until
 from tests.server.samples import QUESTION
@@ -25,7 +25,7 @@ def cluster(home, tmp_path_factory):
 
 
 def busy(folder):
-    return [status for status in roster.loaded(folder / "home").values() if status.busy_slots]
+    return [status for status in status_files.loaded(folder / "home").values() if status.busy_slots]
 
 
 def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
@@ -65,7 +65,7 @@ def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
         for _ in range(3):
             assert "Paris" in chat.create(**ASK).choices[0].message.content
     assert server.process.returncode == 0
-    wait_until(lambda: not roster.loaded(folder / "home"))
+    wait_until(lambda: not status_files.loaded(folder / "home"))
 
 
 def test_rays_own_command_deploys_the_application(cluster):

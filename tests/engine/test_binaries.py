@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import corral
-from corral.engine.binaries import Binaries
-from corral.engine.engines import Engines
-from corral.engine.update import this_platform
+from corral.engine.builds.binaries import Binaries
+from corral.engine.builds.engines import Engines
+from corral.engine.builds.update import this_platform
 from tests import gguf_files
 from tests.helpers import (
     DATA,

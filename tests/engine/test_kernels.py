@@ -8,8 +8,9 @@ import pytest
 
 from corral.core.errors import DownloadFailed, EngineError
 from corral.core.progress import silent
-from corral.engine import kernels, source
-from corral.engine.kernels import Kernels
+from corral.engine.builds import source
+from corral.engine.kernels import build
+from corral.engine.kernels.build import Kernels
 from tests.helpers import FRANCE, SMOL, corral_cli
 
 pytestmark = pytest.mark.skipif(
@@ -79,7 +80,7 @@ def test_kernels_that_compute_nothing_fail_the_self_test(home, tmp_path, monkeyp
         return build
 
     monkeypatch.setattr(source, "fetch_source", lambda into, progress: into)
-    monkeypatch.setattr(kernels, "compile_target", broken_build)
+    monkeypatch.setattr(build, "compile_target", broken_build)
     built = Kernels(tmp_path)
     with pytest.raises(EngineError, match="products are off"):
         built.build(silent)

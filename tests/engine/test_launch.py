@@ -7,11 +7,12 @@ import pytest
 import corral
 from corral.core.errors import EngineError, InvalidSetting
 from corral.core.settings import LoadSettings
-from corral.engine import process, vendors
-from corral.engine.engine import Engine
-from corral.engine.engines import Engines
-from corral.engine.launch import Files, Launch, Place, binary_command, wheel_params
-from corral.engine.probe import read_flags
+from corral.engine.builds import vendors
+from corral.engine.builds.engine import Engine
+from corral.engine.builds.engines import Engines
+from corral.engine.builds.probe import read_flags
+from corral.engine.process import process
+from corral.engine.process.launch import Endpoint, Files, Launch, binary_command, wheel_params
 from corral.gguf.header import read_header
 from corral.planner.plan import Plan
 from tests import gguf_files
@@ -126,8 +127,8 @@ def test_what_a_binary_lacks(home, binary, files):
 def test_placement_on_gpus(binary, files, tmp_path):
     def spelled(**fields):
         launch = Launch(files, LoadSettings(), replace(PLAN, **fields))
-        place = Place("s.sock", "secret", tmp_path, tmp_path, ("CUDA0", "CUDA1"))
-        return wheel_params(launch, place), " ".join(binary_command(binary, launch, place))
+        endpoint = Endpoint("s.sock", "secret", tmp_path, tmp_path, ("CUDA0", "CUDA1"))
+        return wheel_params(launch, endpoint), " ".join(binary_command(binary, launch, endpoint))
 
     params, command = spelled()
     assert (params["n_gpu_layers"], params["main_gpu"], params["mmproj_use_gpu"]) == (0, -1, False)

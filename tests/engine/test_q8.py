@@ -11,9 +11,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from corral.core.progress import silent
-from corral.engine import kernels, source
-from corral.engine.kernels import Kernels
-from corral.engine.probe import CHILD_COMMAND, order
+from corral.engine.builds import source
+from corral.engine.builds.probe import CHILD_COMMAND, order
+from corral.engine.kernels import build
+from corral.engine.kernels.build import Kernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="native kernels need Linux")
 F32, Q8_0 = 0, 8
@@ -116,9 +117,9 @@ def test_the_other_kernels_outlive_a_failure(home, tmp_path, monkeypatch, caplog
         return build
 
     (tmp_path / "q8.c").write_text(code)
-    monkeypatch.setattr(kernels, "_Q8_SOURCE", tmp_path / "q8.c")
+    monkeypatch.setattr(build, "_Q8_SOURCE", tmp_path / "q8.c")
     monkeypatch.setattr(source, "fetch_source", lambda into, progress: into)
-    monkeypatch.setattr(kernels, "compile_target", finished_build)
+    monkeypatch.setattr(build, "compile_target", finished_build)
     built = Kernels(tmp_path)
     built.build(silent)
     assert built.library.name == "libggml-cpu.so"

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import corral
-from corral.engine import scratch
-from corral.engine.wire import Refused, Wire
+from corral.engine.client.wire import Refused, Wire
+from corral.engine.process import scratch
 from tests.gguf_files import finish
 from tests.helpers import ENDLESS, FRANCE, SMOL, is_gone, wait_until, worker_of, workers
 

@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 
 import corral
 from corral.core.request import Choices, JsonSchema, Regex
-from corral.engine.grammar import bind, native_parameters
+from corral.engine.client.tool_schemas import native_parameters
+from corral.grammar import bind
 from tests.grammar.generators import independent, schema_from
 from tests.helpers import ENDLESS, FRANCE, worker_of
 

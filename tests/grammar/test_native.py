@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from corral import InvalidRequest
-from corral.engine.grammar import native_parameters
+from corral.engine.client.tool_schemas import native_parameters
 
 
 def tool(argument):

@@ -20,7 +20,8 @@ from pydantic import BaseModel, Field
 
 from corral import InvalidRequest, Unsupported
 from corral.core.request import JsonSchema
-from corral.engine.grammar import bind, formats, lark, native_parameters, schema_of
+from corral.engine.client.tool_schemas import native_parameters
+from corral.grammar import bind, formats, lark, schema_of
 from tests.grammar.generators import independent, schema_from, text_from
 
 

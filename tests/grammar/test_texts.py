@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from corral import InvalidRequest, Unsupported
 from corral.core.request import Choices, Gbnf, Regex
-from corral.engine.grammar import bind, lark
-from corral.engine.grammar.budget import Budget
-from corral.engine.grammar.patterns import Pattern
+from corral.grammar import bind, lark
+from corral.grammar.budget import Budget
+from corral.grammar.patterns import Pattern
 
 ATOMS = st.sampled_from(["a", "b", "1", ".", r"\d", r"\W", "[^a]", r'[\d"-]', r"\\", "(?i:A)", "é"])
 PLAIN = st.recursive(

@@ -12,7 +12,7 @@ import corral
 from corral.core.messages import Image, Message
 from corral.core.request import Chat
 from corral.core.settings import Settings
-from corral.runtime.images import with_plain_images
+from corral.runtime.request.images import with_plain_images
 from corral.store.store import Store
 from tests import gguf_files
 from tests.helpers import SMOLVLM

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from corral.core.errors import DoesNotFit
 from corral.planner.machine import Gpu, Machine
-from corral.runtime.eviction import Tenant, make_room
-from corral.runtime.pool import backoff_seconds
-from corral.runtime.watchdog import Watchdog
+from corral.runtime.workers.eviction import Tenant, make_room
+from corral.runtime.workers.pool import backoff_seconds
+from corral.runtime.workers.watchdog import Watchdog
 
 
 @dataclass

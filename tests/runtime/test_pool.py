@@ -11,8 +11,8 @@ import time
 import pytest
 
 import corral
-from corral.engine.engines import Engines
-from corral.engine.process import OutOfMemory
+from corral.engine.builds.engines import Engines
+from corral.engine.process.process import OutOfMemory
 from corral.planner import defaults
 from tests.helpers import ENDLESS, SMOL, corral_cli, is_gone, wait_until, worker_of, workers
 from tests.tiny import tiny_model
@@ -43,7 +43,7 @@ def pool_of(model):
 
 
 def loaded(model):
-    return {resident.spec.name for resident in list(pool_of(model).residents.values())}
+    return {resident.spec.name for resident in list(pool_of(model).models.values())}
 
 
 def hold(model):
@@ -114,7 +114,7 @@ def test_with_room_for_one_the_other_waits_and_nothing_is_cut_or_starved(load, m
     order = []
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         threads.submit(lambda: order.append(other.complete("a", **SHORT) and "other"))
-        wait_until(lambda: all(r.retiring for r in pool_of(busy).residents.values()))
+        wait_until(lambda: all(r.retiring for r in pool_of(busy).models.values()))
         threads.submit(lambda: order.append(busy.complete("a", **SHORT) and "latecomer"))
         os.kill(pid, signal.SIGCONT)
         assert list(stream)[-1].usage.completion_tokens == 1500
@@ -140,7 +140,7 @@ def test_a_dead_or_hung_worker_fails_only_what_it_was_running(load, monkeypatch,
     stream, pid = hold(model)
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         queued = [threads.submit(model.complete, "a", **SHORT) for _ in range(2)]
-        wait_until(lambda: sum(r.leases for r in pool_of(model).residents.values()) == 3)
+        wait_until(lambda: sum(r.leases for r in pool_of(model).models.values()) == 3)
         os.kill(pid, fault)
         if fault == signal.SIGSTOP:
             assert "no progress" in wait_until(pool_of(model).troubles)[0]
@@ -157,7 +157,7 @@ def test_repeated_crashes_back_off_until_a_reply_gets_through(load):
     def crash():
         model.tokenize("a")
         os.kill(worker_of(model).process.pid, signal.SIGKILL)
-        wait_until(lambda: not pool.residents)
+        wait_until(lambda: not pool.models)
         return next(iter(pool.crashes.values())).streak
 
     assert [crash() for _ in range(3)] == [1, 2, 3]

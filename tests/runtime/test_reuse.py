@@ -26,7 +26,7 @@ def paths(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _slow_reading(own_home, monkeypatch):
     """A tiny model reads as fast as a disk, so by measurement it would often skip the cache."""
-    monkeypatch.setattr("corral.runtime.snapshots._DISK_BYTES_PER_SECOND", 1e15)
+    monkeypatch.setattr("corral.runtime.cache.snapshots._DISK_BYTES_PER_SECOND", 1e15)
 
 
 def tokens(count, seed=0):
@@ -68,7 +68,7 @@ def test_requests_that_wait_together_read_their_shared_start_once(paths, kind):
     with corral.load(paths[kind], slots=4, speculate=False) as model:
         with concurrent.futures.ThreadPoolExecutor(8) as threads:
             child = worker_of(model).process
-            resident = model._async._handle.runtime.pool.residents[model._async._handle.spec.key]
+            resident = model._async._handle.runtime.pool.models[model._async._handle.spec.key]
             psutil.Process(child.pid).suspend()
             sent = [threads.submit(model.complete, p, **GREEDY, logprobs=0) for p in prompts]
             wait_until(lambda: resident.leases == 8)
@@ -173,7 +173,7 @@ def test_an_idle_worker_saves_and_so_does_a_program_that_just_ends(paths, own_ho
 def test_a_long_prefill_lets_a_stream_go_on_and_stops_when_its_client_leaves(own_home):
     with corral.load(SMOL, slots=3) as model:
         handle = model._async._handle
-        slots = handle.runtime.pool.residents[handle.spec.key].slots
+        slots = handle.runtime.pool.models[handle.spec.key].slots
         request = completion_request(tokens(3500), {"max_tokens": 1})
         long = model._portal.submit(model._async._reply(request, {}))
         wait_until(lambda: slots.busy)

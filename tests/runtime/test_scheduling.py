@@ -10,9 +10,9 @@ import stat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.runtime.prefix_cache import PrefixCache
-from corral.runtime.prefixes import State, pack, shared
-from corral.runtime.slots import Slot, Slots, Ticket, choose
+from corral.runtime.cache.prefix_cache import PrefixCache
+from corral.runtime.cache.prefixes import State, pack, shared
+from corral.runtime.cache.slots import Slot, Slots, Ticket, choose
 
 sequences = st.lists(st.sampled_from([1, 257, 65537, -5]), min_size=1, max_size=6)
 

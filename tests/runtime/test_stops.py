@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.runtime.stops import StopMatcher
+from corral.runtime.reply.stops import StopMatcher
 
 
 def slowly(text, stops):

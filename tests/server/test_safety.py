@@ -10,7 +10,7 @@ import trustme
 
 import corral
 from corral.core.errors import InvalidModel
-from corral.server.problems import Problem
+from corral.server.http.problems import Problem
 from tests.helpers import SMOL, failing, serving, succeeding, wait_until
 from tests.server.samples import QUESTION
 from tests.tiny import tiny_model

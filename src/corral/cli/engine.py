@@ -12,7 +12,7 @@ from corral.core.errors import EngineError, InvalidRequest
 from corral.core.units import format_bytes
 
 if TYPE_CHECKING:
-    from corral.engine.binaries import Binaries
+    from corral.engine.builds.binaries import Binaries
 
 app = typer.Typer(invoke_without_command=True)
 
@@ -26,7 +26,7 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
     if context.invoked_subcommand:
         return
     from corral.core.config import Config
-    from corral.engine.status import report
+    from corral.engine.builds.status import report
 
     config = Config()
     status = report(config.home, native=config.settings.native)
@@ -57,7 +57,7 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
 def tune() -> None:
     """Build, test and use kernels made for this CPU."""
     from corral.core.home import find_home
-    from corral.engine.kernels import Kernels
+    from corral.engine.kernels.build import Kernels
     from corral.library.bars import Bars
 
     kernels = Kernels(find_home())
@@ -107,7 +107,7 @@ def update(
     ] = False,
 ) -> None:
     """Install, test and use the llama-server in an OCI image."""
-    from corral.engine import update as images
+    from corral.engine.builds import update as images
     from corral.library.bars import Bars
 
     binaries = _binaries()
@@ -126,6 +126,6 @@ def remove(name: Name) -> None:
 
 def _binaries() -> Binaries:
     from corral.core.home import find_home
-    from corral.engine.binaries import Binaries
+    from corral.engine.builds.binaries import Binaries
 
     return Binaries(find_home())

@@ -30,13 +30,13 @@ def opened(reference: str, slots: int | None = None, **settings: Any) -> Iterato
 def _served(reference: str) -> RemoteModel | None:
     from corral.core.home import find_home
     from corral.core.settings import ModelSettings
-    from corral.server import beacon
+    from corral.server import discovery
     from corral.store.store import Store
 
     # The server would not see these.
     if any(os.environ.get(f"CORRAL_{name.upper()}") for name in ModelSettings.model_fields):
         return None
-    if not (server := beacon.find(home := find_home())):
+    if not (server := discovery.find(home := find_home())):
         return None
     from corral.cli.remote import RemoteModel
 

@@ -12,14 +12,14 @@ from typing import Any
 from corral.core import errors
 from corral.core.events import Chunk
 from corral.core.reply import Ranked
-from corral.server.beacon import Beacon
 from corral.server.chunks import decode_chunk
+from corral.server.discovery import ServerRecord
 
 
 class RemoteModel:
-    def __init__(self, beacon: Beacon, name: str) -> None:
+    def __init__(self, record: ServerRecord, name: str) -> None:
         self.name = name
-        self._beacon = beacon
+        self._record = record
 
     def load(self) -> None:
         self._ask("load")
@@ -49,8 +49,8 @@ class RemoteModel:
         return answer
 
     def _lines(self, route: str, body: dict[str, Any]) -> Generator[Any, None, None]:
-        name = None if self.name == self._beacon.model else self.name
-        headers = {"Authorization": f"Bearer {self._beacon.token}"}
+        name = None if self.name == self._record.model else self.name
+        headers = {"Authorization": f"Bearer {self._record.token}"}
         try:
             with closing(self._connect()) as link:
                 link.request(
@@ -61,13 +61,13 @@ class RemoteModel:
             raise errors.Unavailable("The server stopped before it had answered.") from None
 
     def _connect(self) -> http.client.HTTPConnection:
-        beacon = self._beacon
-        if not beacon.certificate:
-            return http.client.HTTPConnection(beacon.host, beacon.port)
+        record = self._record
+        if not record.certificate:
+            return http.client.HTTPConnection(record.host, record.port)
         # The server's own certificate is trusted, whoever signed it and for whichever name.
-        context = ssl.create_default_context(cafile=beacon.certificate)
+        context = ssl.create_default_context(cafile=record.certificate)
         context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
-        return http.client.HTTPSConnection(beacon.host, beacon.port, context=context)
+        return http.client.HTTPSConnection(record.host, record.port, context=context)
 
 
 def _answers(response: http.client.HTTPResponse) -> Iterator[Any]:

@@ -64,7 +64,7 @@ def run(
     from corral.cli import replies
     from corral.core.reply import collect
     from corral.library.options import chat_request, completion_request
-    from corral.runtime.checks import check_request
+    from corral.runtime.request.checks import check_request
 
     options: Any = {
         "system": system,

@@ -14,7 +14,7 @@ from corral.core.units import format_bytes
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from corral.runtime.roster import Status
+    from corral.runtime.workers.status_files import Status
 
 
 def ps(json: JsonFlag = False) -> None:
@@ -22,9 +22,9 @@ def ps(json: JsonFlag = False) -> None:
     from dataclasses import asdict
 
     from corral.core.home import find_home
-    from corral.runtime import roster
+    from corral.runtime.workers import status_files
 
-    statuses = sorted(roster.loaded(find_home()).values(), key=lambda status: status.model)
+    statuses = sorted(status_files.loaded(find_home()).values(), key=lambda status: status.model)
     if json:
         print_json([asdict(status) for status in statuses])
         return
@@ -37,19 +37,19 @@ def stop(
 ) -> None:
     """Unload models, once their running requests have finished."""
     from corral.core.home import find_home
-    from corral.runtime import roster
+    from corral.runtime.workers import status_files
 
     home = find_home()
-    loaded = roster.loaded(home)
+    loaded = status_files.loaded(home)
     names = {_stored_name(home, model) or model for model in models or ()}
     for name in names - {status.model for status in loaded.values()}:
         raise ModelNotFound(f"{name} is not loaded. `corral ps` lists what is.")
     chosen = {folder: s for folder, s in loaded.items() if not names or s.model in names}
     for folder, status in chosen.items():
-        roster.ask_to_stop(folder)
+        status_files.ask_to_stop(folder)
         if status.busy_slots:
             tell(f"Waiting for {status.model} to finish its requests.")
-    while chosen.keys() & roster.loaded(home):
+    while chosen.keys() & status_files.loaded(home):
         time.sleep(0.05)
 
 

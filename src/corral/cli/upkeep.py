@@ -105,7 +105,7 @@ def df(json: JsonFlag = False) -> None:
 def prune(json: JsonFlag = False) -> None:
     """Clear the prefix cache, unfinished downloads, and files that no model uses."""
     from corral.core.home import find_home
-    from corral.runtime.prefix_cache import PrefixCache
+    from corral.runtime.cache.prefix_cache import PrefixCache
 
     before, store = _usage()["total"], _store()
     PrefixCache(find_home(), 0).clear()

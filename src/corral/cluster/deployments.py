@@ -17,9 +17,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from corral.cluster.gateway import Gateway
 from corral.cluster.replica import Replica
 from corral.core.config import Config, checked
-from corral.server import routes
-from corral.server.guard import Guard
-from corral.server.problems import HttpError, Problem
+from corral.server.http import routes
+from corral.server.http.guard import Guard
+from corral.server.http.problems import HttpError, Problem
 
 # Requests in one replica. Those beyond its slots wait in its own queue, which shares prefixes.
 _MOST_REQUESTS = 64

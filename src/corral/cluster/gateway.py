@@ -16,11 +16,11 @@ from corral.cluster.affinity import Hint
 from corral.cluster.replica import LOST
 from corral.core.errors import CorralError, Unavailable, Unsupported
 from corral.core.settings import Settings
-from corral.server import routes
-from corral.server.app import ERROR_EVENT, while_connected
-from corral.server.bodies import parse_json, read_body
-from corral.server.dialect import Route
-from corral.server.problems import HttpError, Problem
+from corral.server.http import routes
+from corral.server.http.app import ERROR_EVENT, while_connected
+from corral.server.http.bodies import parse_json, read_body
+from corral.server.http.dialect import Route
+from corral.server.http.problems import HttpError, Problem
 
 _FORWARDED = ("type", "method", "path", "query_string", "headers", "request_id")
 # Work waits for a replica as long as its client does. A health check must not.

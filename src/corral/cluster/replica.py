@@ -18,9 +18,9 @@ from corral.planner.cores import usable_cores
 from corral.planner.hardware import total_ram_bytes
 from corral.runtime.runtime import Runtime
 from corral.runtime.streams import batches
-from corral.server.app import ERROR_EVENT, App
+from corral.server.http.app import ERROR_EVENT, App
+from corral.server.http.problems import Problem
 from corral.server.main import start
-from corral.server.problems import Problem
 from corral.server.service import shown
 
 LOST = Unavailable("The replica that served this request has stopped. Send it again.")

@@ -50,7 +50,7 @@ class Bench:
         self._model = model
         self._rng = random.Random()
         handle = model._handle
-        worker = handle.runtime.pool.residents[handle.spec.key].worker
+        worker = handle.runtime.pool.models[handle.spec.key].worker
         self.engine = worker.engine.name
         self._mode = mode_of(worker.launch.files.header)
         self._prompt_tokens = min(1000, worker.plan.context // 2)

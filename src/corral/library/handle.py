@@ -52,7 +52,7 @@ class Handle:
 
     @property
     def slots(self) -> int:
-        resident = self.runtime.pool.residents.get(self.spec.key)
+        resident = self.runtime.pool.models.get(self.spec.key)
         return resident.worker.plan.slots if resident else self.spec.load.slots or 8
 
     async def do(self, work: Callable[[Runtime, Spec], Awaitable[T]], reader: object = None) -> T:

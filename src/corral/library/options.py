@@ -200,7 +200,7 @@ def _constraint(given: dict[str, Any]) -> Constraint | None:
 
 
 def _schema(typed: Any, name: str) -> dict[str, Any]:
-    from corral.engine.grammar import schema_of
+    from corral.grammar import schema_of
 
     try:
         if not isinstance(typed, str):

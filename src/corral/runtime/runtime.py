@@ -14,18 +14,18 @@ from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
 from corral.core.tasks import watched
-from corral.engine.engines import Engines
-from corral.engine.prompts import Prompt
+from corral.engine.builds.engines import Engines
+from corral.engine.client.prompts import Prompt
 from corral.planner.plan import Needs, Plan
 from corral.runtime import vectors
-from corral.runtime.checks import check_size
-from corral.runtime.job import Job, prepare
-from corral.runtime.loader import Loader
-from corral.runtime.pool import Pool
-from corral.runtime.prefix_cache import PrefixCache
+from corral.runtime.cache.prefix_cache import PrefixCache
+from corral.runtime.reply.generate import first_prompt, write
+from corral.runtime.request.checks import check_size
+from corral.runtime.request.prepare import Job, prepare
 from corral.runtime.sizing import Sizing
 from corral.runtime.spec import Spec
-from corral.runtime.writer import first_prompt, write
+from corral.runtime.workers.loader import Loader
+from corral.runtime.workers.pool import Pool
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
@@ -51,7 +51,7 @@ class Runtime:
     @property
     def queued(self) -> int:
         """Requests that have been taken in, and hold no slot."""
-        running = sum(resident.slots.busy for resident in self.pool.residents.values())
+        running = sum(loaded.slots.busy for loaded in self.pool.models.values())
         return max(self._active - running, 0)
 
     def tune(self, progress: Progress = silent) -> None:
@@ -104,14 +104,14 @@ class Runtime:
 
     async def load(self, spec: Spec) -> Plan:
         with self._working():
-            async with self.pool.lease(spec, Needs()) as resident:
-                return resident.worker.plan
+            async with self.pool.lease(spec, Needs()) as loaded:
+                return loaded.worker.plan
 
     async def unload(self, name: str) -> None:
         """Stop the model's workers, once their requests have finished."""
-        residents = self.pool.residents.items()
+        models = self.pool.models.items()
         # A worker that is told to retire must be stopped, even if the caller stops waiting.
-        await asyncio.shield(self.pool.unload(*(k for k, r in residents if r.spec.name == name)))
+        await asyncio.shield(self.pool.unload(*(k for k, r in models if r.spec.name == name)))
 
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
@@ -153,25 +153,25 @@ class Runtime:
     ) -> list[int]:
         with self._working():
             check_size(len(text))
-            async with self.pool.lease(spec, Needs()) as resident:
-                return await resident.worker.tokenize(
+            async with self.pool.lease(spec, Needs()) as loaded:
+                return await loaded.worker.tokenize(
                     text, add_special=add_special, parse_special=parse_special
                 )
 
     async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
         with self._working():
-            async with self.pool.lease(spec, Needs()) as resident:
-                vocabulary = resident.worker.vocabulary
+            async with self.pool.lease(spec, Needs()) as loaded:
+                vocabulary = loaded.worker.vocabulary
                 vocabulary.check(tokens, "tokens")
-                pairs = zip(tokens, await resident.worker.spell(tokens), strict=True)
+                pairs = zip(tokens, await loaded.worker.spell(tokens), strict=True)
                 return [Token(id, piece, None, id in vocabulary.special) for id, piece in pairs]
 
     async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
         with self._working():
             check_size(len(tokens))
-            async with self.pool.lease(spec, Needs()) as resident:
-                resident.worker.vocabulary.check(tokens, "tokens")
-                return await resident.worker.detokenize(tokens)
+            async with self.pool.lease(spec, Needs()) as loaded:
+                loaded.worker.vocabulary.check(tokens, "tokens")
+                return await loaded.worker.detokenize(tokens)
 
     async def close(self, drain_seconds: float = 0) -> None:
         """Refuse new work, give what runs `drain_seconds` to finish, then stop the workers."""

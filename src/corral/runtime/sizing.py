@@ -10,7 +10,7 @@ from corral.core.config import Config
 from corral.core.errors import DoesNotFit
 from corral.core.progress import Progress
 from corral.core.settings import LoadSettings
-from corral.engine.engines import Engines
+from corral.engine.builds.engines import Engines
 from corral.gguf.header import read_header
 from corral.planner.cores import usable_cores
 from corral.planner.fit import Parts, attempt

@@ -8,8 +8,8 @@ from pathlib import Path
 from corral.core import text
 from corral.core.errors import InvalidModel, InvalidSetting
 from corral.core.settings import LoadSettings, ModelSettings
-from corral.engine.launch import Files
-from corral.engine.vectors import check_head
+from corral.engine.client.vectors import check_head
+from corral.engine.process.launch import Files
 from corral.gguf.header import Header, read_header
 from corral.planner.fit import Parts
 from corral.store.files import Hold

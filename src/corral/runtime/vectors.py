@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from corral.core.errors import InvalidRequest, PromptTooLong
-from corral.engine import vectors
-from corral.engine.worker import Worker
+from corral.engine.client import vectors
+from corral.engine.client.worker import Worker
 from corral.planner.plan import Needs
-from corral.runtime.checks import check_mode, check_size
-from corral.runtime.pool import Pool
+from corral.runtime.request.checks import check_mode, check_size
 from corral.runtime.spec import Spec
+from corral.runtime.workers.pool import Pool
 
 if TYPE_CHECKING:
     import numpy as np
@@ -94,8 +94,8 @@ async def _pool_all(
     for start, batch in _batches(texts):
         needs = Needs()
         while True:
-            async with pool.lease(spec, needs) as resident, resident.batch_turn:
-                worker = resident.worker
+            async with pool.lease(spec, needs) as loaded, loaded.batch_turn:
+                worker = loaded.worker
                 # A causal model keeps one position free, as if it were going to write.
                 spare = worker.launch.files.header.get("attention.causal", True)
                 limit = worker.plan.context_limit - spare

@@ -18,9 +18,10 @@ from corral.core.config import Config
 from corral.core.settings import Settings
 from corral.library.bars import Bars
 from corral.runtime.runtime import Runtime
-from corral.server import beacon, listening, succession
-from corral.server.app import App
-from corral.server.guard import Guard
+from corral.server import discovery, from_ollama
+from corral.server.http import listening
+from corral.server.http.app import App
+from corral.server.http.guard import Guard
 from corral.server.service import Service
 
 log = logging.getLogger("corral.server")
@@ -39,7 +40,7 @@ def listening_socket(config: Config) -> socket.socket:
     """It comes first, so that a taken port or a bad certificate costs no download."""
     root = logging.getLogger("corral")
     root.setLevel(min(root.getEffectiveLevel(), logging.INFO))
-    config.settings = succession.with_ollamas_defaults(config.settings)
+    config.settings = from_ollama.with_ollamas_defaults(config.settings)
     listening.check_tls(config.settings)
     return listening.bind(config.settings)
 
@@ -96,11 +97,11 @@ class Server(uvicorn.Server):
 
 async def start(runtime: Runtime, model: str | None) -> Service:
     """The service, once its default model is pulled and loaded."""
-    keep_alive = succession.ollamas_keep_alive()
+    keep_alive = from_ollama.ollamas_keep_alive()
     with Bars() as bars:
         runtime.tune(bars)
         if runtime.config.settings.import_ollama:
-            await asyncio.to_thread(succession.adopt_ollamas_models, runtime.config, runtime.store)
+            await asyncio.to_thread(from_ollama.adopt_ollamas_models, runtime.config, runtime.store)
         default = (await runtime.obtain(model, bars)).name if model else None
         service = Service(runtime, default, keep_alive)
         if default:
@@ -114,10 +115,10 @@ async def _serve(config: Config, model: str | None, listener: socket.socket) -> 
         service = await start(runtime, model)
         host, port = listener.getsockname()[:2]
         certificate = str(settings.tls_cert.absolute()) if settings.tls_cert else None
-        own = beacon.Beacon(
+        own = discovery.ServerRecord(
             _OWN_ADDRESS.get(host, host), port, secrets.token_hex(16), certificate, service.default
         )
-        with beacon.lit(config.home, own):
+        with discovery.published(config.home, own):
             await Server(App(service), settings, runtime.close, own.token).serve([listener])
     finally:
         await runtime.close()

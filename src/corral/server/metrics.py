@@ -83,7 +83,7 @@ class Metrics:
             for model, count in self._tokens[kind].items():
                 counter.add_metric([model], count)
             yield counter
-        statuses = [resident.status for resident in pool.residents.values()]
+        statuses = [resident.status for resident in pool.models.values()]
         for name, meaning in _GAUGES.items():
             gauge = GaugeMetricFamily(f"corral_model_{name}", meaning, labels=["model"])
             for status in statuses:

@@ -17,12 +17,12 @@ from corral.core.progress import Progress
 from corral.core.reply import Reply, collect
 from corral.core.request import Request
 from corral.core.tasks import watched
-from corral.runtime.resident import Resident
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
+from corral.runtime.workers.loaded_model import LoadedModel
 from corral.server.archive import Archive
+from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
-from corral.server.problems import Problem
 from corral.store import making
 from corral.store.model import LocalModel
 from corral.store.package import Package
@@ -91,8 +91,8 @@ class Service:
             raise ModelNotFound(f"{name} runs from a file of the server's, and is not stored.")
         return self.runtime.store.entry(name, paths=False)
 
-    def residents(self) -> list[Resident]:
-        return list(self.runtime.pool.residents.values())
+    def residents(self) -> list[LoadedModel]:
+        return list(self.runtime.pool.models.values())
 
     def find(self, name: str | None, settings: Mapping[str, Any] | None = None) -> Spec:
         """`settings` must hold no path that a caller chose."""

@@ -14,7 +14,7 @@ from corral.core.messages import read_messages
 from corral.core.sampling import Sampling
 from corral.core.validation import suggest
 from corral.library.options import ChatOptions, chat_request
-from corral.runtime.checks import check_request
+from corral.runtime.request.checks import check_request
 
 FORMAT_VERSION = 1
 SETTINGS = (*Sampling.model_fields, "reasoning")

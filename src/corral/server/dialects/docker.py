@@ -20,11 +20,11 @@ from corral.core.progress import Progress, Step
 from corral.core.sampling import Integer
 from corral.core.settings import Duration
 from corral.core.units import format_bytes
-from corral.server.bodies import Body, Neutral
-from corral.server.dialect import Call, Dialect, Stream, Write, json_response
 from corral.server.dialects.openai import models as openai_models
-from corral.server.problems import HttpError
-from corral.server.reports import paced
+from corral.server.http.bodies import Body, Neutral
+from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response
+from corral.server.http.problems import HttpError
+from corral.server.progress import paced
 from corral.server.service import Service, shown, tagged
 from corral.store.files import used_bytes
 from corral.store.model import LocalModel

@@ -16,13 +16,13 @@ from corral.core.request import Completion, Request
 from corral.core.sampling import Integer
 from corral.core.tasks import run_all
 from corral.runtime.spec import Spec
-from corral.server.bodies import Body
-from corral.server.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, as_batch
-from corral.server.dialects.openai.wire import odds_of
+from corral.server.dialects.openai.wire import logprobs_of
 from corral.server.dialects.options import Options, check_batch, read_prompts
-from corral.server.problems import Problem
+from corral.server.http.bodies import Body
+from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
+from corral.server.http.problems import Problem
 from corral.server.service import shown
 
 _ERRORS = {
@@ -130,8 +130,8 @@ async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Compl
 
     def piece(index: int, part: Chunk | Reply) -> dict[str, Any]:
         fields = {"index": index, "content": part.text, "tokens": [t.id for t in part.tokens]}
-        odds = {"completion_probabilities": odds_of(part.tokens)} if body.n_probs else {}
-        return fields | odds | {"stop": False}
+        logprobs = {"completion_probabilities": logprobs_of(part.tokens)} if body.n_probs else {}
+        return fields | logprobs | {"stop": False}
 
     def result(fields: dict[str, Any], request: Request, reply: Reply) -> dict[str, Any]:
         whole = fields | _outcome(spec, request, reply) | {"model": body.model or shown(spec.name)}

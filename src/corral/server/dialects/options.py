@@ -9,7 +9,7 @@ from corral.core.errors import InvalidRequest
 from corral.core.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
 from corral.core.sampling import Integer, Number, Sampling
 from corral.runtime.spec import Spec
-from corral.server.bodies import Body, Neutral, read_sampling
+from corral.server.http.bodies import Body, Neutral, read_sampling
 
 _OTHER_SPELLINGS = {
     "max_tokens": ("max_completion_tokens", "n_predict"),

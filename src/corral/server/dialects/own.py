@@ -10,9 +10,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from corral.server.dialect import Call, Dialect, json_response
 from corral.server.dialects.openai.wire import error_response
-from corral.server.problems import HttpError
+from corral.server.http.dialect import Call, Dialect, json_response
+from corral.server.http.problems import HttpError
 
 _DOCKERS_PORT = ":12434"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -67,7 +67,7 @@ async def metrics(call: Call) -> Response:
 @dialect.route("GET", "/openapi.json")
 async def openapi(call: Call) -> dict[str, Any]:
     """This document."""
-    from corral.server import openapi, routes
+    from corral.server.http import openapi, routes
 
     return openapi.describe([route for each in routes.DIALECTS for route in each.routes])
 

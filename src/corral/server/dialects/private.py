@@ -15,10 +15,10 @@ from corral.core.progress import silent
 from corral.core.tasks import watched
 from corral.library.options import chat_request, completion_request
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
-from corral.server.bodies import Body
 from corral.server.chunks import encode_chunk
-from corral.server.dialect import NDJSON, Call, Dialect, Stream, Write, json_response, line
-from corral.server.problems import Problem, without_paths
+from corral.server.http.bodies import Body
+from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, json_response, line
+from corral.server.http.problems import Problem, without_paths
 from corral.server.service import shown
 
 

@@ -21,11 +21,11 @@ from corral.core.reply import Reply, collect
 from corral.core.request import Completion, Constraint, JsonSchema, Regex, Request
 from corral.core.sampling import Integer, Number, Sampling
 from corral.runtime.spec import Spec
-from corral.server.bodies import Body, Neutral, read_sampling
-from corral.server.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.wire import logprob_of
-from corral.server.problems import Problem
+from corral.server.http.bodies import Body, Neutral, read_sampling
+from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
+from corral.server.http.problems import Problem
 from corral.server.service import shown
 
 _ERRORS = {

@@ -17,10 +17,10 @@ from corral.core.messages import read_messages
 from corral.core.reply import Reply
 from corral.core.request import Chat, JsonSchema, NamedTool, Request, Tool, ToolChoice, read_tool
 from corral.core.sampling import Integer, Number
-from corral.server.bodies import Body, Neutral, read_effort, read_sampling
-from corral.server.dialect import Call, Dialect, Stream, Write, dumps, json_response, named_sse
 from corral.server.dialects.anthropic.blocks import as_messages
-from corral.server.problems import Problem
+from corral.server.http.bodies import Body, Neutral, read_effort, read_sampling
+from corral.server.http.dialect import Call, Dialect, Stream, Write, dumps, json_response, named_sse
+from corral.server.http.problems import Problem
 from corral.server.service import shown
 from corral.store.model import LocalModel
 

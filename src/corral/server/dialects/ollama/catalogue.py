@@ -11,9 +11,9 @@ from typing import Any
 
 from corral.core.errors import InvalidRequest
 from corral.gguf.header import Header, read_header
-from corral.server.bodies import Body
-from corral.server.dialect import Call
 from corral.server.dialects.ollama.wire import dialect
+from corral.server.http.bodies import Body
+from corral.server.http.dialect import Call
 from corral.server.service import tagged
 from corral.store.model import LocalModel
 from corral.store.ollama.modelfile import format_modelfile, parameters

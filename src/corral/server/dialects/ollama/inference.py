@@ -18,11 +18,11 @@ from corral.core.request import Chat, Completion, JsonSchema, Request, read_tool
 from corral.core.sampling import Integer
 from corral.core.settings import Duration
 from corral.runtime.spec import Spec
-from corral.server.bodies import Body, Neutral, read_effort
-from corral.server.dialect import Call, Stream, Write, line
 from corral.server.dialects.ollama import context
 from corral.server.dialects.ollama.wire import dialect, lines
-from corral.server.dialects.openai.wire import odds_of
+from corral.server.dialects.openai.wire import logprobs_of
+from corral.server.http.bodies import Body, Neutral, read_effort
+from corral.server.http.dialect import Call, Stream, Write, line
 from corral.server.service import Service, shown
 from corral.store.ollama.options import read_options
 
@@ -137,8 +137,8 @@ class _Exchange:
         return _with_calls(self._content(reply), reply) | await ending(reply)
 
     def _content(self, part: Chunk | Reply) -> dict[str, Any]:
-        odds = {"logprobs": odds_of(part.tokens)} if part.tokens else {}
-        return self.piece(part.text, part.reasoning, **odds)
+        logprobs = {"logprobs": logprobs_of(part.tokens)} if part.tokens else {}
+        return self.piece(part.text, part.reasoning, **logprobs)
 
 
 @dialect.route("POST", "/api/generate")

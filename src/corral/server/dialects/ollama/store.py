@@ -13,12 +13,12 @@ from starlette.responses import Response
 from corral.core.errors import InvalidRequest
 from corral.core.progress import Progress, Step, silent
 from corral.core.tasks import watched
-from corral.server.bodies import Body, Neutral, blocks
-from corral.server.dialect import Call, Stream, Write, line
 from corral.server.dialects.ollama.catalogue import NamedBody
 from corral.server.dialects.ollama.wire import dialect, lines
-from corral.server.problems import HttpError
-from corral.server.reports import paced
+from corral.server.http.bodies import Body, Neutral, blocks
+from corral.server.http.dialect import Call, Stream, Write, line
+from corral.server.http.problems import HttpError
+from corral.server.progress import paced
 from corral.store import making
 from corral.store.files import require_space
 from corral.store.oci.names import Digest

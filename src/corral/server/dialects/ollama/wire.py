@@ -8,8 +8,8 @@ from typing import Any
 from starlette.responses import Response
 
 from corral.core.errors import ModelNotFound, Unsupported
-from corral.server.dialect import NDJSON, Dialect, Stream, Write, json_response, line
-from corral.server.problems import Problem
+from corral.server.http.dialect import NDJSON, Dialect, Stream, Write, json_response, line
+from corral.server.http.problems import Problem
 
 
 def _error(problem: Problem) -> dict[str, str]:

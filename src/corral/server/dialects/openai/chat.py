@@ -23,10 +23,10 @@ from corral.core.request import (
 )
 from corral.core.sampling import Integer
 from corral.runtime.spec import Spec
-from corral.server.bodies import Body, Neutral, read_effort
-from corral.server.dialect import Call, Stream, Write, sse
 from corral.server.dialects.openai import wire
 from corral.server.dialects.options import Options
+from corral.server.http.bodies import Body, Neutral, read_effort
+from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
 
 
@@ -157,7 +157,9 @@ def _choice(index: int, reply: Reply, logprobs: bool) -> dict[str, Any]:
     return {
         "index": index,
         "message": message,
-        "logprobs": {"content": wire.odds_of(reply.tokens), "refusal": None} if logprobs else None,
+        "logprobs": {"content": wire.logprobs_of(reply.tokens), "refusal": None}
+        if logprobs
+        else None,
         "finish_reason": reply.finish_reason,
     }
 
@@ -174,7 +176,7 @@ def _delta(chunk: Chunk) -> dict[str, Any]:
         delta["tool_calls"] = [call]
     choice = {"index": chunk.index, "delta": delta, "finish_reason": chunk.finish_reason}
     if chunk.tokens:
-        choice["logprobs"] = {"content": wire.odds_of(chunk.tokens), "refusal": None}
+        choice["logprobs"] = {"content": wire.logprobs_of(chunk.tokens), "refusal": None}
     return choice
 
 

@@ -12,10 +12,10 @@ from corral.core.reply import total_usage
 from corral.core.request import Completion
 from corral.core.sampling import Integer
 from corral.core.tasks import run_all
-from corral.server.bodies import Neutral
-from corral.server.dialect import Call, Stream, Write, sse
 from corral.server.dialects.openai import wire
 from corral.server.dialects.options import Options, check_batch, read_prompts
+from corral.server.http.bodies import Neutral
+from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
 
 
@@ -54,8 +54,13 @@ class _Choice:
         return self._shape("".join(self._texts), self._tokens, 0)
 
     def _shape(self, text: str, tokens: Sequence[Token], offset: int) -> dict[str, Any]:
-        odds = _odds(tokens, offset) if self._logprobs else None
-        return {"index": self._index, "text": text, "logprobs": odds, "finish_reason": self._reason}
+        logprobs = _logprobs_from(tokens, offset) if self._logprobs else None
+        return {
+            "index": self._index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": self._reason,
+        }
 
 
 @wire.dialect.route("POST", "/v1/completions")
@@ -108,7 +113,7 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
     return {**head, "choices": [choices[at].whole() for at in sorted(choices)], "usage": usage}
 
 
-def _odds(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
+def _logprobs_from(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
     offsets = []
     for token in tokens:
         offsets.append(offset)

@@ -6,8 +6,8 @@ from typing import Any
 
 from starlette.requests import Request
 
-from corral.server.dialect import Call
 from corral.server.dialects.openai.wire import dialect
+from corral.server.http.dialect import Call
 from corral.server.service import shown
 from corral.store.model import LocalModel
 

@@ -27,9 +27,9 @@ class Output:
         if chunk.reasoning:
             self._add_text("reasoning", chunk.reasoning)
         if chunk.text or chunk.tokens:
-            odds = wire.odds_of(chunk.tokens)
-            self._add_text("message", chunk.text, logprobs=odds)
-            self.items[-1]["content"][0]["logprobs"] += odds
+            logprobs = wire.logprobs_of(chunk.tokens)
+            self._add_text("message", chunk.text, logprobs=logprobs)
+            self.items[-1]["content"][0]["logprobs"] += logprobs
         if chunk.tool_call:
             self._add_call(chunk.tool_call)
         if chunk.finish_reason:
@@ -39,7 +39,7 @@ class Output:
         """Blocks. A Lark grammar cannot bind text inside a JSON string, so it is checked after."""
         for item in self.items:
             if item["type"] == "custom_tool_call" and item["status"] == "completed":
-                from corral.engine.grammar import follows_lark
+                from corral.grammar import follows_lark
 
                 lark = self._offered(item).lark
                 if lark and not follows_lark(lark, item["input"]):
@@ -90,8 +90,8 @@ class Output:
         if self._open in _TEXTS:
             (part,) = item["content"]
             part["text"] = text
-            odds = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
-            self._tell(f"{part['type']}.done", content_index=0, text=text, **odds)
+            logprobs = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
+            self._tell(f"{part['type']}.done", content_index=0, text=text, **logprobs)
             self._tell("content_part.done", content_index=0, part=part)
         elif self._open == "function_call":
             item["arguments"] = text

@@ -15,11 +15,11 @@ from corral.core.events import Accepted, Chunk, Event
 from corral.core.messages import read_messages
 from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice
 from corral.core.sampling import Integer, Number
-from corral.server.bodies import Body, Neutral, read_effort, read_sampling
-from corral.server.dialect import Call, Stream, Write, named_sse
 from corral.server.dialects.openai import items, wire
 from corral.server.dialects.openai.output import Output
-from corral.server.problems import HttpError, Problem
+from corral.server.http.bodies import Body, Neutral, read_effort, read_sampling
+from corral.server.http.dialect import Call, Stream, Write, named_sse
+from corral.server.http.problems import HttpError, Problem
 from corral.server.service import Service, shown
 
 _WITH_LOGPROBS = "message.output_text.logprobs"

@@ -9,9 +9,9 @@ from pydantic import Field, StrictInt
 
 from corral.core.errors import InvalidRequest
 from corral.core.sampling import Integer
-from corral.server.bodies import Body
-from corral.server.dialect import Call
 from corral.server.dialects.openai import wire
+from corral.server.http.bodies import Body
+from corral.server.http.dialect import Call
 from corral.server.service import shown
 
 Inputs = str | list[str] | list[StrictInt] | list[list[StrictInt]]

@@ -10,9 +10,9 @@ from starlette.responses import Response
 
 from corral.core.errors import ModelNotFound, PromptTooLong
 from corral.core.events import Token, Usage
-from corral.server.bodies import Body
-from corral.server.dialect import Dialect, json_response, sse
-from corral.server.problems import Problem
+from corral.server.http.bodies import Body
+from corral.server.http.dialect import Dialect, json_response, sse
+from corral.server.http.problems import Problem
 
 DONE = b"data: [DONE]\n\n"
 # For billing, abuse tracking and OpenAI's own cache.
@@ -76,7 +76,7 @@ def logprob_of(token: Token) -> float | None:
     return None if token.logprob is None else max(token.logprob, _IMPOSSIBLE)
 
 
-def odds_of(tokens: Sequence[Token]) -> list[dict[str, Any]]:
+def logprobs_of(tokens: Sequence[Token]) -> list[dict[str, Any]]:
     """Logprobs as chat, Responses, Ollama and llama-server all list them."""
 
     def entry(token: Token) -> dict[str, Any]:

@@ -1,0 +1,65 @@
+"""What `corral engine` reports."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from corral.core.errors import EngineError
+from corral.engine.builds.binaries import program_of
+from corral.engine.builds.engines import Engines
+from corral.engine.builds.probe import Probe, list_devices, probe_wheel
+from corral.engine.builds.vendors import advise, find_vendors
+from corral.planner.cores import usable_cores
+from corral.store.files import used_bytes
+
+
+def report(home: Path, *, native: bool) -> dict[str, Any]:
+    engines = Engines(home, native=native)
+    # A driver may have been installed since the last look.
+    cpu_only, _ = engines.examine_wheel(again=True)
+    chain = engines.chain()
+    first, probe, problem = chain[0], Probe((), (), (), False), None
+    try:
+        if first.program:
+            first = engines.binaries.current(first)
+            probe = Probe(list_devices(program_of(first)), (), (), first.has_llguidance)
+        else:
+            probe = probe_wheel(first.kernels)
+    except EngineError as error:
+        problem = error.cause
+    if any(engine.kernels for engine in chain):
+        kernels = "native, built for this CPU"
+    elif not native:
+        kernels = "stock (the setting `native` is off)"
+    elif not cpu_only:
+        kernels = "stock (the installed wheel is a GPU build)"
+    elif failure := engines.kernels.failure:
+        kernels = f"stock (no native ones: {failure})"
+    elif first.program:
+        kernels = "stock for the fallback (`corral engine tune` builds native ones)"
+    else:
+        kernels = "stock (the first run builds native ones, as does `corral engine tune`)"
+    sees_gpu = any(device.kind in ("gpu", "igpu") for device in probe.devices)
+    return {
+        "engine": first.name,
+        "version": first.version,
+        "program": first.program,
+        "problem": problem,
+        "chain": [engine.name for engine in chain],
+        "kernels": kernels,
+        "threads": usable_cores(),
+        **asdict(probe),
+        "binaries": [
+            {
+                "name": binary.name,
+                "version": binary.version,
+                "program": binary.program,
+                "disk_bytes": used_bytes(engines.binaries.folder(binary.name)),
+            }
+            for binary in engines.binaries.all()
+        ],
+        "disk_bytes": used_bytes(home / "engines"),
+        "advice": None if sees_gpu else advise(find_vendors()),
+    }

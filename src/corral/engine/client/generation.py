@@ -1,0 +1,168 @@
+"""One streamed request, pinned to one slot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from corral.core.errors import EngineError, InvalidReply
+from corral.core.events import ToolCallDelta
+from corral.core.sampling import Sampling
+from corral.engine.client.prompts import Prompt
+from corral.engine.client.worker import Worker
+
+_SAMPLING_NAMES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "typical_p": "typical_p",
+    "repetition_penalty": "repeat_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "presence_penalty": "presence_penalty",
+    "penalty_window": "repeat_last_n",
+    "ignore_eos": "ignore_eos",
+}
+# The engine reads the 32-bit seed above this one as "random".
+_SEEDS = 2**32 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A slot, and the scale of each of the worker's adapters for whatever runs there."""
+
+    worker: Worker
+    slot: int
+    scales: tuple[float, ...] = ()
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        # A request that leaves out `lora` inherits the state of another adapter setting.
+        lora = [{"id": number, "scale": scale} for number, scale in enumerate(self.scales)]
+        return {"id_slot": self.slot, "lora": lora}
+
+
+@dataclass(frozen=True, slots=True)
+class Controls:
+    """Stop strings are not among them: the engine loses text that only starts like one."""
+
+    sampling: Sampling
+    max_tokens: int
+    reuse: bool = True
+    grammar: str | None = None
+    logprobs: int | None = None
+
+
+@dataclass(slots=True)
+class Generation:
+    """The state of the request. A listener sees it after each event, and says whether to go on."""
+
+    # What the last event added.
+    text: str = ""
+    reasoning: str = ""
+    call: ToolCallDelta | None = None
+    logprobs: dict[str, Any] | None = None
+    # The totals. `ids` lacks all but the last token of a split character.
+    cached_tokens: int = 0
+    read_tokens: int = 0
+    read_seconds: float = 0.0
+    generated_tokens: int = 0
+    ids: list[int] = field(default_factory=list)
+    ended: Literal["eos", "limit"] | None = None
+
+
+Listener = Callable[[Generation], bool]
+
+
+async def generate(
+    target: Target, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
+) -> None:
+    parse = _read_chat if prompt.chat else _read_completion
+
+    def on_event(event: dict[str, Any]) -> bool:
+        if progress := event.get("prompt_progress"):
+            state.cached_tokens, state.read_tokens = progress["cache"], progress["processed"]
+            state.read_seconds = progress["time_ms"] / 1000
+            return True
+        state.read_tokens = len(prompt.tokens)
+        return listener(state) if parse(event, state) else True
+
+    body = target.fields | _fields(controls)
+    if prompt.chat:
+        body |= prompt.chat | {"timings_per_token": True}
+        if "tools" in body:
+            body["parallel_tool_calls"] = True
+        try:
+            await target.worker.call("/v1/chat/completions", body, on_event)
+        except EngineError as error:
+            if "does not match the expected" not in error.cause:
+                raise
+            raise InvalidReply(
+                "The model broke its own format for reasoning or tool calls."
+            ) from None
+    else:
+        # Otherwise the last event repeats the prompt and every setting.
+        wanted = ["stop", "stop_type", "tokens_predicted"]
+        body |= {"prompt": prompt.field, "response_fields": wanted}
+        await target.worker.call("/completion", body, on_event)
+
+
+async def read(target: Target, tokens: list[int], state: Generation, *, reuse: bool) -> None:
+    """Leave exactly `tokens` in the slot, and write nothing."""
+    controls = Controls(Sampling(temperature=0), 0, reuse)
+    await generate(target, Prompt(tokens), controls, state, lambda _: True)
+
+
+def _read_completion(event: dict[str, Any], state: Generation) -> bool:
+    state.generated_tokens = event["tokens_predicted"]
+    if event["stop"]:
+        state.ended = "limit" if event["stop_type"] == "limit" else "eos"
+        return False
+    state.text = event["content"]
+    state.ids += event["tokens"]
+    if logprobs := event.get("completion_probabilities"):
+        state.logprobs = logprobs[0]
+    return True
+
+
+def _read_chat(event: dict[str, Any], state: Generation) -> bool:
+    if timings := event.get("timings"):
+        state.generated_tokens = timings["predicted_n"]
+    (choice,) = event["choices"]
+    if reason := choice["finish_reason"]:
+        state.ended = "limit" if reason == "length" else "eos"
+        return False
+    delta = choice["delta"]
+    state.text = delta.get("content") or ""
+    state.reasoning = delta.get("reasoning_content") or ""
+    state.call = None
+    for call in delta.get("tool_calls", ()):
+        function = call.get("function", {})
+        state.call = ToolCallDelta(
+            call["index"], function.get("arguments", ""), name=function.get("name")
+        )
+    return True
+
+
+def _fields(controls: Controls) -> dict[str, Any]:
+    sampling = controls.sampling
+    body: dict[str, Any] = {
+        "stream": True,
+        # The engine notices that a client left only when it writes, so make it write in prefill.
+        "return_progress": True,
+        "n_predict": controls.max_tokens,
+        "cache_prompt": controls.reuse,
+    }
+    for ours, theirs in _SAMPLING_NAMES.items():
+        if (value := getattr(sampling, ours)) is not None:
+            body[theirs] = value
+    if sampling.seed is not None:
+        body["seed"] = sampling.seed % _SEEDS
+    if sampling.logit_bias:
+        body["logit_bias"] = list(sampling.logit_bias.items())
+    if controls.grammar:
+        body["grammar"] = controls.grammar
+    if controls.logprobs is not None:
+        body["n_probs"] = max(controls.logprobs, 1)
+    return body

@@ -1,0 +1,107 @@
+"""From a conversation or raw text to the tokens that the engine reads."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from corral.core.errors import PromptTooLong, Unsupported
+from corral.core.request import Chat, Completion
+from corral.engine.client.template import Template
+from corral.engine.client.worker import Worker
+
+# Hardly any text has this many characters per token.
+_LONG_TOKEN = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    """An image stands here as negative numbers made from its digest, one for each of its tokens."""
+    text: str = ""
+    images: tuple[bytes, ...] = ()
+    chat: dict[str, Any] | None = None
+    """If set, the request goes to the chat route, whose parser finds reasoning and tool calls."""
+
+    @property
+    def field(self) -> Any:
+        """The prompt as the engine's completion route takes it."""
+        if not self.images:
+            return self.tokens
+        images = [base64.b64encode(image).decode() for image in self.images]
+        return {"prompt_string": self.text, "multimodal_data": images}
+
+
+class Prompter:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.template = Template(worker)
+
+    async def turn(self, chat: Chat) -> Prompt:
+        """For the assistant's whole turn, parsed by the engine."""
+        body = await self.template.body(chat)
+        text = await self.template.render(body)
+        if images := _images(chat):
+            return Prompt(await self._with_images(text, images, body), text, images, body)
+        return Prompt(await self._tokenize([text]), text, chat=body)
+
+    async def answer(self, chat: Chat) -> Prompt:
+        """For the answer alone, as plain text. Any reasoning in the last turn is closed."""
+        body, begun = await self.template.answer_body(chat)
+        text = await self.template.render(body) + begun
+        if images := _images(chat):
+            return Prompt(await self._with_images(text, images, body), text, images)
+        return Prompt(await self._tokenize(self._worker.vocabulary.pieces(text)), text)
+
+    async def completion(self, completion: Completion, begun: str = "") -> Prompt:
+        worker, prefix = self._worker, completion.prefix
+        if not isinstance(prefix, str):
+            worker.vocabulary.check(prefix, "prompt")
+            return Prompt([*prefix, *(await worker.tokenize(begun) if begun else ())])
+        if completion.suffix is None:
+            return Prompt(await self._tokenize([prefix + begun]))
+        # The engine's own infill route silently cuts both sides to fit one batch.
+        if not (marks := worker.vocabulary.infill):
+            raise Unsupported("suffix needs a model with fill-in-the-middle tokens.", "suffix")
+        sides = await worker.tokenize_each([prefix, completion.suffix, begun])
+        start, _ = await worker.wrapping()
+        return Prompt(start + [t for m, side in zip(marks, sides, strict=True) for t in (m, *side)])
+
+    async def _tokenize(self, pieces: list[str]) -> list[int]:
+        limit = self._worker.plan.context_limit
+        # Megabytes take the tokenizer many seconds, so see first whether the start alone is over.
+        if sum(map(len, pieces)) > 2 * _LONG_TOKEN * limit:
+            start = "".join(pieces)[: _LONG_TOKEN * limit]
+            count = len(await self._worker.tokenize(start, parse_special=True))
+            if count > limit + _LONG_TOKEN:
+                message = (
+                    f"The prompt is too long: over {count} tokens, where the limit is {limit}."
+                )
+                raise PromptTooLong(message, count, limit)
+        return await self._worker.tokenize(pieces, add_special=True, parse_special=True)
+
+    async def _with_images(
+        self, text: str, images: tuple[bytes, ...], body: dict[str, Any]
+    ) -> list[int]:
+        """Exact in number for one image, and in total for several."""
+        marker = (await self.template.abilities()).image_marker
+        if text.count(marker) != len(images):
+            raise Unsupported("This model's chat template drops images in that role.", "messages")
+        total = (await self._worker.call("/v1/chat/completions/input_tokens", body))["input_tokens"]
+        counted = await self._tokenize((await self.template.render(body)).split(marker))
+        share, extra = divmod(total - len(counted), len(images))
+        first, *rest = text.split(marker)
+        tokens = await self._tokenize([first])
+        for image, after in zip(images, rest, strict=True):
+            stand_in = -2 - int.from_bytes(hashlib.sha256(image).digest()[:4]) // 4
+            tokens += [stand_in] * (share + extra)
+            tokens += await self._worker.tokenize(after, parse_special=True)
+            extra = 0
+        return tokens
+
+
+def _images(chat: Chat) -> tuple[bytes, ...]:
+    sources = (image.source for message in chat.messages for image in message.images)
+    return tuple(source for source in sources if isinstance(source, bytes))

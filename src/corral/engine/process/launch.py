@@ -1,0 +1,269 @@
+"""Everything that a worker is started with, and how the engine spells it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from corral.core.errors import EngineError, InvalidSetting
+from corral.core.settings import LoadSettings
+from corral.engine.builds.engine import Engine
+from corral.gguf.header import Header
+from corral.gguf.traits import mode_of
+from corral.planner.plan import Plan
+
+# A binary's flags and their values. None is for a flag that takes no value.
+Flags: TypeAlias = dict[str, object]
+
+_MAX_DEVICES = 128
+_ALL_LAYERS = 9999
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+_NGRAM_KEY, _NGRAM_DRAFT = 4, 16
+_DRAFT_TOKENS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    """What a worker loads, with the model's own files and the settings already merged."""
+
+    weights: Path
+    header: Header
+    template: str | None = None
+    projector: Path | None = None
+    adapters: tuple[tuple[Path, float], ...] = ()
+    draft: Path | None = None
+    stamps: tuple[tuple[int, ...], ...] = ()
+    """They change whenever the projector or an adapter does."""
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    files: Files
+    settings: LoadSettings
+    plan: Plan
+    stall_seconds: float = math.inf
+    """The setting `stall_timeout`, which also bounds how long a load may do nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Where one worker listens and keeps its files, and the names of the plan's GPUs."""
+
+    host: str
+    key: str
+    private_folder: Path
+    slot_folder: Path
+    gpus: tuple[str, ...] = ()
+
+
+class Option:
+    """One row of the table: attributes of the wheel's `CommonParams`, and a binary's flags.
+
+    Flags change between releases, so the first spelling that a binary knows is used. An empty one
+    means that it can do without. `setting` is what to refuse if it knows none.
+    """
+
+    def __init__(self, setting: str | None, params: dict[str, Any], *spellings: Flags) -> None:
+        self.setting = setting
+        self.params = params
+        self.spellings = spellings
+
+
+def wheel_params(launch: Launch, endpoint: Endpoint) -> dict[str, Any]:
+    """As `child.py` takes them."""
+    return {k: v for option in _options(launch, endpoint) for k, v in option.params.items()}
+
+
+def binary_command(engine: Engine, launch: Launch, endpoint: Endpoint) -> list[str]:
+    """The command line. Writes the files that it names into the private folder."""
+    command = [str(engine.program)]
+    for option in _options(launch, endpoint):
+        flags = next((s for s in option.spellings if s.keys() <= engine.flags), None)
+        if flags is None:
+            lacking = ", ".join(sorted(option.spellings[0].keys() - engine.flags))
+            problem = f"The engine `{engine.name}` has no {lacking}"
+            if option.setting and getattr(launch.settings, option.setting) not in (None, ()):
+                raise InvalidSetting(
+                    f"{problem}, so it cannot honour the setting `{option.setting}`. "
+                    "Drop the setting, or run: corral engine use builtin"
+                )
+            raise EngineError(f"{problem}. Use a newer `llama-server`.")
+        for flag, value in flags.items():
+            command += [flag] if value is None else [flag, str(value)]
+    # Anyone can read a command line, and an argument's length is limited.
+    (endpoint.private_folder / "key").write_text(f"{endpoint.key}\n")
+    (endpoint.private_folder / "template").write_bytes((launch.files.template or "").encode())
+    for at, (path, _) in enumerate(launch.files.adapters):
+        (endpoint.private_folder / f"adapter-{at}").symlink_to(path.absolute())
+    return command
+
+
+def _options(launch: Launch, endpoint: Endpoint) -> Iterator[Option]:
+    yield from _serving(launch.plan, endpoint)
+    yield from _files(launch.files, endpoint.private_folder)
+    yield from _memory(launch.plan, launch.settings)
+    yield from _placement(launch.plan, endpoint.gpus)
+    yield from _rope(launch.settings, launch.files.header)
+    if launch.plan.speculates:
+        yield _speculation(launch, endpoint.gpus)
+
+
+def _serving(plan: Plan, endpoint: Endpoint) -> Iterator[Option]:
+    yield Option(None, {"hostnames": [endpoint.host]}, {"--host": endpoint.host})
+    yield Option(
+        None, {"api_keys": [endpoint.key]}, {"--api-key-file": endpoint.private_folder / "key"}
+    )
+    folder = f"{endpoint.slot_folder}/"
+    yield Option(None, {"slot_save_path": folder}, {"--slot-save-path": folder})
+    yield Option(None, {"use_jinja": True}, {"--jinja": None})
+    yield Option(None, {"ui": False}, {"--no-ui": None}, {"--no-webui": None}, {})
+    yield Option(None, {"offline": True}, {"--offline": None}, {})
+    yield Option(None, {"verbosity": 2}, {"--verbosity": 2, "--log-prefix": None}, {})
+    yield Option(None, {"warmup": False}, {"--no-warmup": None}, {})
+    yield Option(None, {"fit_params": False}, {"--fit": "off"}, {})
+    yield Option(None, {"ctx_shift": False}, {"--no-context-shift": None}, {})
+    # Each slot streams, while other calls tokenize and render.
+    threads = plan.slots + 4
+    yield Option(None, {"n_threads_http": threads}, {"--threads-http": threads}, {})
+    # Each slot owns its share, so requests that each fit cannot overflow together.
+    yield Option(None, {"kv_unified": False}, {"--no-kv-unified": None}, {})
+    # The engine's own cache in RAM is outside any plan, and mixes up adapters.
+    yield Option(None, {"cache_ram_mib": 0}, {"--cache-ram": 0}, {})
+    yield Option(None, {"cache_idle_slots": False}, {"--no-cache-idle-slots": None}, {})
+    # A default of the argument parser, which the wheel does not run.
+    yield Option(
+        None,
+        {"default_template_kwargs": {"preserve_reasoning": "true"}},
+        {"--reasoning-preserve": None},
+        {},
+    )
+
+
+def _files(files: Files, private: Path) -> Iterator[Option]:
+    yield Option(None, {"model.path": str(files.weights)}, {"--model": files.weights})
+    if (mode := mode_of(files.header)) != "generate":
+        yield Option(None, {"embedding": True}, {"--embedding": None})
+    if mode == "rerank":
+        rank = _enum("llama_pooling_type", "rank")
+        yield Option(None, {"pooling_type": rank}, {"--pooling": "rank"})
+    if files.template:
+        flags: Flags = {"--chat-template-file": private / "template"}
+        yield Option("template", {"chat_template": files.template}, flags)
+    if projector := files.projector:
+        yield Option("projector", {"mmproj.path": str(projector)}, {"--mmproj": projector})
+    if files.adapters:
+        adapters = [{"adapter": str(path), "scale": scale} for path, scale in files.adapters]
+        # Through links, since the flag cannot take a path with a colon or a comma.
+        links = (f"{private}/adapter-{at}:{s}" for at, (_, s) in enumerate(files.adapters))
+        yield Option("adapters", {"lora_adapters": adapters}, {"--lora-scaled": ",".join(links)})
+
+
+def _memory(plan: Plan, settings: LoadSettings) -> Iterator[Option]:
+    context, batch, threads = plan.context * plan.slots, plan.batch, plan.threads
+    yield Option("ctx", {"n_ctx": context}, {"--ctx-size": context})
+    yield Option("slots", {"n_parallel": plan.slots}, {"--parallel": plan.slots})
+    yield Option("batch", {"n_batch": batch}, {"--batch-size": batch})
+    yield Option("batch", {"n_ubatch": batch}, {"--ubatch-size": batch})
+    # A binary's other thread counts follow this one.
+    owners = ("cpuparams", "cpuparams_batch")
+    counts = {f"{of}{o}.n_threads": threads for of in ("", "speculative.draft.") for o in owners}
+    yield Option("threads", counts, {"--threads": threads})
+    kept = plan.checkpoints
+    yield Option(None, {"n_ctx_checkpoints": kept}, {"--ctx-checkpoints": kept}, {})
+    kind = _enum("ggml_type", plan.kv_type)
+    yield Option(
+        "kv_type",
+        {"cache_type_k": kind, "cache_type_v": kind},
+        {"--cache-type-k": plan.kv_type, "--cache-type-v": plan.kv_type},
+    )
+    flash = plan.flash_attention
+    yield Option(
+        "flash_attention",
+        {"flash_attn_type": _enum("llama_flash_attn_type", "enabled" if flash else "disabled")},
+        {"--flash-attn": "on" if flash else "off"},
+    )
+    ways = ["mmap"] * plan.mmap + ["mlock"] * bool(settings.mlock) or ["none"]
+    older: Flags = {} if plan.mmap else {"--no-mmap": None}
+    yield Option(
+        "mlock" if settings.mlock else "mmap",
+        {"load_mode": _enum("llama_load_mode", "_".join(ways))},
+        {"--load-mode": "+".join(ways)},
+        older | {"--mlock": None} if settings.mlock else older,
+    )
+    if numa := settings.numa:
+        yield Option("numa", {"numa": _enum("ggml_numa_strategy", numa)}, {"--numa": numa})
+
+
+def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
+    layers, alone = plan.gpu_layers, _enum("llama_split_mode", "none")
+    yield Option("gpu_layers", {"n_gpu_layers": layers}, {"--gpu-layers": layers})
+    if not layers:
+        yield Option(None, {"mmproj_use_gpu": False}, {"--no-mmproj-offload": None}, {})
+        # Even with no layers, the engine would give a GPU large batches. The wheel takes no list
+        # of devices, but a main GPU of -1 leaves it none.
+        yield Option(None, {"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
+        return
+    yield Option(None, {}, {"--device": ",".join(gpus) or "none"})
+    shares = list(plan.tensor_split)
+    if sum(map(bool, shares)) > 1:
+        padded = shares + [0.0] * (_MAX_DEVICES - len(shares))
+        flags: Flags = {"--tensor-split": ",".join(map(str, shares))}
+        yield Option("tensor_split", {"tensor_split": padded}, flags)
+    else:
+        # Otherwise the engine opens every GPU, which costs memory on each.
+        yield Option("main_gpu", {"split_mode": alone}, {"--split-mode": "none"})
+    yield Option("main_gpu", {"main_gpu": plan.main_gpu}, {"--main-gpu": plan.main_gpu})
+    if count := plan.cpu_expert_layers:
+        overrides = ",".join(rf"blk\.{layer}{_EXPERTS}=CPU" for layer in range(count))
+        yield Option(None, {"tensor_buft_overrides": overrides}, {"--n-cpu-moe": count})
+
+
+def _rope(settings: LoadSettings, header: Header) -> Iterator[Option]:
+    if base := settings.rope_base:
+        yield Option("rope_base", {"rope_freq_base": base}, {"--rope-freq-base": base})
+    if scale := settings.rope_scale:
+        # Only with YaRN does the engine let a slot grow past the trained length.
+        yarn = _enum("llama_rope_scaling_type", "yarn")
+        trained = header.get("rope.scaling.original_context_length") or header.get("context_length")
+        flags: Flags = {"--rope-scaling": "yarn", "--rope-scale": scale}
+        if trained:
+            # Older releases must be told the new length.
+            length = f"{header.architecture}.context_length=int:{int(trained * scale)}"
+            flags |= {"--yarn-orig-ctx": trained, "--override-kv": length}
+        yield Option("rope_scale", {"rope_scaling_type": yarn, "rope_freq_scale": 1 / scale}, flags)
+
+
+def _speculation(launch: Launch, gpus: Sequence[str]) -> Option:
+    if draft := launch.files.draft:
+        layers = _ALL_LAYERS if launch.plan.gpu_layers else 0
+        flags: Flags = {
+            "--model-draft": draft,
+            "--gpu-layers-draft": layers,
+            "--device-draft": ",".join(gpus) or "none",
+        }
+        params = {
+            "speculative.types": [_enum("common_speculative_type", "draft_simple")],
+            "speculative.draft.mparams.path": str(draft),
+            "speculative.draft.n_gpu_layers": layers,
+            "speculative.draft.n_max": _DRAFT_TOKENS,
+        }
+        # `--spec-type` is older than this value of it, which came with the longer names.
+        newer: Flags = {"--spec-type": "draft-simple", "--spec-draft-n-max": _DRAFT_TOKENS}
+        return Option("draft", params, flags | newer, flags)
+    params = {
+        "speculative.types": [_enum("common_speculative_type", "ngram_simple")],
+        "speculative.ngram_simple.size_n": _NGRAM_KEY,
+        "speculative.ngram_simple.size_m": _NGRAM_DRAFT,
+    }
+    spellings: list[Flags] = [
+        {"--spec-type": "ngram-simple", f"{stem}-n": _NGRAM_KEY, f"{stem}-m": _NGRAM_DRAFT}
+        for stem in ("--spec-ngram-simple-size", "--spec-ngram-size")
+    ]
+    return Option("speculate", params, *spellings, *([] if launch.settings.speculate else [{}]))
+
+
+def _enum(kind: str, member: str) -> dict[str, str]:
+    return {"enum": kind, "member": f"{kind}_{member}".upper()}

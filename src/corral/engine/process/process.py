@@ -1,0 +1,219 @@
+"""A worker's operating-system process: its start, its log and its end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import re
+import secrets
+import signal
+import sys
+import tempfile
+from collections import deque
+from pathlib import Path
+
+from corral.core.errors import EngineError, InvalidSetting, StorageError
+from corral.engine.builds.engine import Engine
+from corral.engine.builds.probe import CHILD_COMMAND, child_environment, describe_exit, order
+from corral.engine.client.wire import Refused, Wire
+from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
+from corral.engine.process.scratch import Scratch
+from corral.engine.process.stall import stalled
+
+log = logging.getLogger("corral.engine")
+
+_TAIL_LINES = 12
+# A socket's path may have about 100 bytes.
+_LONGEST_SOCKET_PARENT = 60
+_STAMP = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} ")
+_STALL_SECONDS = 120.0
+_NO_MEMORY = re.compile(
+    r"out of memory|OutOf\w*Memory|bad_alloc|insufficient memory|cannot allocate memory"
+    r"|(failed|unable) to allocate|memory allocation .*failed",
+    re.I,
+)
+
+
+class OutOfMemory(EngineError):
+    """A load failed for lack of memory. A smaller plan may work."""
+
+
+class Process:
+    """Use `start`. The process ends with `stop`, or with its parent."""
+
+    wire: Wire
+
+    def __init__(self, child: asyncio.subprocess.Process, folders: list[Scratch]) -> None:
+        self.pid = child.pid
+        self.slot_folder = folders[1].path
+        self._child = child
+        self._folders = folders
+        self._lines: deque[str] = deque(maxlen=200)
+        self._killed_for: str | None = None
+        self.ended = asyncio.create_task(self._watch())
+
+    @classmethod
+    async def start(cls, engine: Engine, launch: Launch, home: Path) -> Process:
+        folders: list[Scratch] = []
+        try:
+            folders.append(Scratch(_socket_parent()))
+            folders.append(Scratch(home / "run"))
+            child = await asyncio.create_subprocess_exec(
+                *CHILD_COMMAND,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                env=child_environment(gpus=engine.may_use_gpus),
+                # Ctrl-C in a terminal is for the parent to act on.
+                start_new_session=True,
+            )
+        except BaseException as error:
+            for folder in folders:
+                folder.remove()
+            if isinstance(error, OSError):
+                raise StorageError(f"Cannot start the engine: {error}.") from error
+            raise
+        process = cls(child, folders)
+        try:
+            await process._load(engine, launch)
+        except BaseException:
+            await process.stop()
+            raise
+        return process
+
+    @property
+    def alive(self) -> bool:
+        return self._child.returncode is None and self._killed_for is None
+
+    def kill(self, reason: str) -> None:
+        """End it now. `reason` becomes the error of the requests that it was serving."""
+        if self.alive:
+            self._killed_for = reason
+            with contextlib.suppress(ProcessLookupError):
+                if sys.platform == "win32":
+                    self._child.kill()
+                else:
+                    # A binary may be a script, with the real server below it.
+                    os.killpg(self.pid, signal.SIGKILL)
+
+    async def stop(self) -> None:
+        # It holds nothing worth saving, and a polite exit would wait for its clients.
+        self.kill("The model was unloaded.")
+        await asyncio.shield(self.ended)
+
+    async def failure(self) -> EngineError:
+        """Why a connection to it was lost."""
+        await asyncio.wait([self.ended], timeout=2)
+        code = self._child.returncode
+        if self._killed_for or code is None:
+            return EngineError(self._killed_for or "The engine dropped a connection.", self.tail)
+        hint = " The system may have run out of memory." if code == -9 else ""
+        return EngineError(f"The engine {describe_exit(code)}.{hint}", self.tail)
+
+    @property
+    def tail(self) -> str:
+        return "\n".join(list(self._lines)[-_TAIL_LINES:])
+
+    async def _load(self, engine: Engine, launch: Launch) -> None:
+        host = (
+            "127.0.0.1" if sys.platform == "win32" else str(self._folders[0].path / "engine.sock")
+        )
+        on_gpus = engine.program and launch.plan.gpu_layers
+        gpus = tuple(gpu.name for gpu in await asyncio.to_thread(engine.gpus)) if on_gpus else ()
+        key = secrets.token_urlsafe(32)
+        endpoint = Endpoint(host, key, self._folders[0].path, self.slot_folder, gpus)
+        watchdog = asyncio.create_task(self._kill_if_stalled(launch))
+        try:
+            load = self._load_binary if engine.program else self._load_wheel
+            if not await load(engine, launch, endpoint):
+                raise await self._load_failure(engine)
+            await self._check_stretch(launch)
+        except (OSError, Refused) as error:
+            raise EngineError(f"The model failed to load: {error}.", self.tail) from error
+        finally:
+            watchdog.cancel()
+
+    async def _load_wheel(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
+        assert self._child.stdin
+        assert self._child.stdout
+        self._child.stdin.write(order(engine.kernels, params=wheel_params(launch, endpoint)))
+        if not (answer := await self._child.stdout.readline()):
+            return False
+        port = json.loads(answer)["address"].rpartition(":")[2]
+        on_tcp = sys.platform == "win32"
+        self.wire = Wire((endpoint.host, int(port)) if on_tcp else endpoint.host, endpoint.key)
+        return True
+
+    async def _load_binary(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
+        assert self._child.stdin
+        self._child.stdin.write(order(None, command=binary_command(engine, launch, endpoint)))
+        self.wire = Wire(endpoint.host, endpoint.key)
+        pause = 0.01
+        while self.alive:
+            # There is no socket at first, and then a 503 until the model is loaded.
+            with contextlib.suppress(OSError, Refused):
+                await self.wire.call("/health")
+                return True
+            await asyncio.sleep(pause := min(pause * 1.1, 0.25))
+        return False
+
+    async def _kill_if_stalled(self, launch: Launch) -> None:
+        await stalled(self.pid, seconds := min(_STALL_SECONDS, launch.stall_seconds))
+        self.kill(f"The engine neither computed nor read anything for {seconds:g} seconds.")
+
+    async def _load_failure(self, engine: Engine) -> EngineError:
+        failure = await self.failure()
+        if self._killed_for:
+            return EngineError(f"The model failed to load: {failure.cause}", failure.log)
+        # A warning may tell of an allocation that the engine then managed without.
+        lines = (line for line in self._lines if not line.startswith("W "))
+        short = self._child.returncode == -9 or any(map(_NO_MEMORY.search, lines))
+        # Some releases crash when they cannot make a context, before their log is written.
+        crashed = engine.program is not None and self._child.returncode == -signal.SIGSEGV
+        short |= crashed and self._first_error() is None
+        cause = self._first_error() or failure.cause
+        kind = OutOfMemory if short else EngineError
+        return kind(f"The model failed to load: {cause}", failure.log)
+
+    async def _check_stretch(self, launch: Launch) -> None:
+        """The engine caps a slot at what it takes for the trained length, and only logs that."""
+        if launch.settings.rope_scale:
+            granted = (await self.wire.call("/props"))["default_generation_settings"]["n_ctx"]
+            if granted < launch.plan.context:
+                raise InvalidSetting(
+                    f"rope_scale: the engine stretches this model to {granted:,} tokens, not "
+                    f"{launch.plan.context:,}. Lower `ctx`, or raise `rope_scale`."
+                )
+
+    def _first_error(self) -> str | None:
+        """The engine's later errors only say that an earlier step failed."""
+        line = next((line for line in self._lines if line.startswith("E ")), None)
+        return line and re.sub(r"^E (srv|cmn)? *\w+: ", "", line)
+
+    async def _watch(self) -> None:
+        assert self._child.stderr
+        pending = b""
+        try:
+            while block := await self._child.stderr.read(1 << 16):
+                *lines, pending = (pending[-1000:] + block).split(b"\n")
+                for line in lines:
+                    self._record(line)
+            self._record(pending)
+            await self._child.wait()
+        finally:
+            for folder in self._folders:
+                folder.remove()
+
+    def _record(self, raw: bytes) -> None:
+        if line := _STAMP.sub("", raw[:500].decode(errors="replace").strip()):
+            self._lines.append(line)
+            log.debug("[%d] %s", self.pid, line)
+
+
+def _socket_parent() -> Path:
+    folder = tempfile.gettempdir()
+    too_long = sys.platform != "win32" and len(folder.encode()) > _LONGEST_SOCKET_PARENT
+    return Path("/tmp" if too_long else folder)

@@ -1,0 +1,133 @@
+"""A constraint as the engine's grammar, with the check for the finished reply."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.request import Choices, Constraint, Gbnf, JsonSchema, Regex
+from corral.grammar import gbnf, lark, schema
+from corral.grammar.budget import Budget
+from corral.grammar.compiler import compile_schema
+from corral.grammar.document import bounded_text, serialize
+from corral.grammar.patterns import Pattern
+from corral.grammar.portable import as_gbnf
+from corral.grammar.validation import check_json
+
+CHOICES = 10_000
+_CACHED = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """`grammar` is for the engine. `check` says what is wrong with a finished reply, or None."""
+
+    grammar: str
+    check: Callable[[str], str | None]
+    _portable: Callable[[], str]
+
+    def portable(self, parameter: str = "schema") -> str:
+        """GBNF to use in place of `grammar` where llguidance is absent or misreads the vocabulary.
+
+        It may admit a reply that `check` then rejects. Blocks and raises as `bind` does.
+        """
+        with naming(parameter):
+            return self._portable()
+
+
+def bind(
+    constraint: Constraint, *, before: str = "", after: str = "", parameter: str = "schema"
+) -> Binding:
+    """Blocks for up to a second. `before` and `after` are texts demanded around a JSON value.
+
+    Raises `InvalidRequest`, or `Unsupported` for what is well formed but cannot be enforced.
+    """
+    with naming(parameter):
+        match constraint:
+            case JsonSchema(document):
+                return _bind_schema(serialize(document), before, after)
+            case Regex(pattern):
+                return _bind_regex(bounded_text(pattern))
+            case Choices(options):
+                return _bind_choices(_bounded_choices(options))
+            case Gbnf(grammar):
+                return _bind_gbnf(bounded_text(grammar))
+
+
+def follows_lark(grammar: str, text: str) -> bool:
+    """Whether a caller's own Lark grammar accepts `text`."""
+    with naming("tools"):
+        return lark.matches(lark.accepted_by_engine(bounded_text(grammar)), text)
+
+
+@contextlib.contextmanager
+def naming(parameter: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        kind = Unsupported if isinstance(error, Unsupported) else InvalidRequest
+        raise kind(f"{parameter}: {error}", parameter) from None
+    except RecursionError:
+        message = f"{parameter}: its references are nested too deeply. Flatten it."
+        raise InvalidRequest(message, parameter) from None
+
+
+@functools.lru_cache(_CACHED)
+def _bind_schema(document: str, before: str, after: str) -> Binding:
+    budget = Budget()
+    root = schema.read(json.loads(document), budget)
+    grammar = lark.accepted_by_engine(compile_schema(root, lark.Lark(budget), before, after))
+
+    @functools.cache
+    def portable() -> str:
+        return as_gbnf(compile_schema(root, lark.Lark(Budget(), portable=True), before, after))
+
+    return Binding(grammar, functools.partial(check_json, root), portable)
+
+
+@functools.lru_cache(_CACHED)
+def _bind_regex(source: str) -> Binding:
+    budget = Budget()
+    pattern = Pattern(source, "it", budget, whole=True)
+    try:
+        if not lark.rehearse(pattern.grammar, budget):
+            raise InvalidRequest("no text can match it. Correct it.")
+    except lark.TooIntricate:
+        raise Unsupported("it is too intricate to enforce. Simplify it.") from None
+
+    def check(text: str) -> str | None:
+        return None if pattern.matches(text) else f"{reprlib.repr(text)} does not match the regex"
+
+    return Binding(pattern.grammar, check, functools.cache(lambda: as_gbnf(pattern.grammar)))
+
+
+def _bounded_choices(options: tuple[str, ...]) -> tuple[str, ...]:
+    if not 0 < len(options) <= CHOICES:
+        raise InvalidRequest(f"there must be 1 to {CHOICES:,} of them, not {len(options):,}.")
+    if not all(isinstance(option, str) for option in options):
+        raise InvalidRequest("each must be text.")
+    bounded_text("".join(options))
+    return tuple(dict.fromkeys(options))
+
+
+@functools.lru_cache(_CACHED)
+def _bind_choices(options: tuple[str, ...]) -> Binding:
+    grammar = lark.Lark(Budget())
+    text = grammar.text(grammar.terminal(" | ".join(map(lark.literal, options))))
+
+    def check(reply: str) -> str | None:
+        return None if reply in options else f"{reprlib.repr(reply)} is not one of the choices"
+
+    return Binding(lark.accepted_by_engine(text), check, functools.cache(lambda: as_gbnf(text)))
+
+
+@functools.lru_cache(_CACHED)
+def _bind_gbnf(grammar: str) -> Binding:
+    # The engine's own GBNF sampler never lets go of a grammar, so there is nothing to check.
+    vetted = gbnf.vetted(grammar)
+    return Binding(vetted, lambda _text: None, lambda: vetted)

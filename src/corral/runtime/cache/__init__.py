@@ -1,0 +1,1 @@
+"""A worker's slots and KV cache, and the snapshots of them in RAM and on disk."""

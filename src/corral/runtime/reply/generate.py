@@ -1,0 +1,102 @@
+"""Writes a job's replies."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from corral.core.errors import InvalidReply, PromptTooLong
+from corral.core.events import Accepted, Emit, FinishReason
+from corral.core.request import Chat
+from corral.core.tasks import run_all
+from corral.engine.client.prompts import Prompt
+from corral.runtime.reply.chat_turn import ChatTurn, as_shown
+from corral.runtime.reply.output import Output
+from corral.runtime.reply.slot_lease import SlotLease
+from corral.runtime.reply.steps import OutOfTokens, Steps
+from corral.runtime.request.prepare import Job
+from corral.runtime.workers.pool import Pool
+
+# What a trimmed conversation leaves free for a reply that names no cap.
+_ROOM_AFTER_TRIM = 512
+
+
+async def write(pool: Pool, job: Job, emit: Emit) -> None:
+    try:
+        await _write_all(pool, job, emit)
+    except PromptTooLong as error:
+        chat = job.request.prompt
+        if not (isinstance(chat, Chat) and chat.trim):
+            raise
+        await _write_all(pool, await _trimmed(pool, job, chat, error.limit), emit)
+
+
+async def _trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:
+    """With as few of the oldest exchanges left out as will do. System messages stay."""
+
+    def starting_at(start: int) -> Job:
+        kept = (m for at, m in enumerate(chat.messages) if at >= start or m.role == "system")
+        prompt = replace(chat, messages=tuple(kept))
+        return replace(job, request=replace(job.request, prompt=prompt))
+
+    room = min(job.request.sampling.max_tokens or _ROOM_AFTER_TRIM, limit // 4)
+    starts = [at for at, message in enumerate(chat.messages) if message.role == "user"] or [0]
+    low, high = 0, len(starts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        try:
+            prompt = await first_prompt(pool, starting_at(starts[middle]))
+            fits = len(prompt.tokens) + room <= limit
+        except PromptTooLong:
+            fits = False
+        low, high = (low, middle) if fits else (middle + 1, high)
+    return starting_at(starts[low])
+
+
+async def _write_all(pool: Pool, job: Job, emit: Emit) -> None:
+    accepted = False
+
+    def accept(prompt_tokens: int) -> None:
+        nonlocal accepted
+        if not accepted:
+            accepted = True
+            emit(Accepted(prompt_tokens))
+
+    await run_all([_write_one(pool, job, index, accept, emit) for index in range(job.request.n)])
+
+
+async def first_prompt(pool: Pool, job: Job) -> Prompt:
+    prompt = job.request.prompt
+    async with SlotLease(pool, job) as lease:
+        if not isinstance(prompt, Chat):
+            return await lease.ask(lambda prompter: prompter.completion(prompt))
+        abilities = await lease.ask(lambda prompter: prompter.template.abilities())
+        return await lease.ask(lambda prompter: prompter.turn(as_shown(prompt, job, abilities)))
+
+
+async def _write_one(
+    pool: Pool, job: Job, index: int, accept: Callable[[int], None], emit: Emit
+) -> None:
+    prompt, binding = job.request.prompt, job.binding
+    output = Output(index, job.request.sampling.stop or (), emit)
+    reason: FinishReason
+    async with SlotLease(pool, job, index) as lease:
+        steps = Steps(job, lease, output, index, accept)
+        try:
+            if isinstance(prompt, Chat):
+                await ChatTurn(steps, prompt).write()
+            else:
+                await steps.answer(
+                    lambda prompter: prompter.completion(prompt, output.text), binding
+                )
+            reason = "tool_calls" if output.calls else "stop"
+        except OutOfTokens:
+            reason = "length"
+    # The engine's grammars can fail open, so the outcome is checked too.
+    if binding and reason == "stop":
+        text = output.text.partition(output.stop)[0] if output.stop else output.text
+        if fault := await asyncio.to_thread(binding.check, text):
+            cause = f"The stop string {output.stop!r} cut" if output.stop else "The engine broke"
+            raise InvalidReply(f"{cause} the constrained reply: {fault}", text)
+    output.finish(reason, lease.load_seconds, lease.queue_seconds)

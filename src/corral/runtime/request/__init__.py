@@ -1,0 +1,1 @@
+"""Checks a request and prepares it, before any model is loaded."""

@@ -1,0 +1,1 @@
+"""Loads, shares, supervises and evicts the workers."""

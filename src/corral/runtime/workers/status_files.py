@@ -1,0 +1,57 @@
+"""The models that are loaded under one home, by whichever processes.
+
+Each worker's folder holds its status, and a file placed there asks its owner to stop it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from corral.engine.process.scratch import live_folders
+
+_STATUS = "status.json"
+_STOP = "stop"
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    model: str
+    pid: int
+    engine: str
+    context: int
+    slots: int
+    ram_bytes: int
+    vram_bytes: int
+    busy_slots: int
+    waiting: int
+    expires_at: float | None
+    """When it will be unloaded, in seconds since the epoch; None while it is busy or pinned."""
+
+
+def publish(folder: Path, status: Status) -> None:
+    # A full disk should not stop a model that is already running.
+    with contextlib.suppress(OSError):
+        draft = folder / f"{_STATUS}.new"
+        draft.write_text(json.dumps({"version": 1, **asdict(status)}))
+        draft.replace(folder / _STATUS)
+
+
+def loaded(home: Path) -> dict[Path, Status]:
+    found = {}
+    for folder in live_folders(home / "run"):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            fields = json.loads((folder / _STATUS).read_bytes())
+            found[folder] = Status(*(fields[name] for name in Status.__dataclass_fields__))
+    return found
+
+
+def ask_to_stop(folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        (folder / _STOP).touch()
+
+
+def is_asked_to_stop(folder: Path) -> bool:
+    return (folder / _STOP).exists()

@@ -1,0 +1,1 @@
+"""What every dialect stands on: the application, its guard, routes, bodies and errors."""
