@@ -63,13 +63,14 @@ class Replica:
     async def record_routing_stats(self) -> dict[str, Any]:
         service = self._service
         models = await asyncio.to_thread(service.models)
-        slots = {model_key(shown(r.spec.name)): r.worker.plan.slots for r in service.residents()}
+        loaded = self._runtime.status().models
+        slots = {model_key(shown(model.spec.name)): model.worker.slots for model in loaded}
         if service.default and (key := model_key(shown(service.default))) in slots:
             slots[""] = slots[key]
         return {"stored": [model_key(shown(model.name)) for model in models], "slots": slots}
 
     async def check_health(self) -> None:
-        if troubles := self._runtime.pool.troubles():
+        if troubles := self._runtime.status().troubles:
             raise Unavailable(" ".join(troubles))
 
 

@@ -19,6 +19,19 @@ Number = Annotated[float, BeforeValidator(_not_bool), Field(allow_inf_nan=False)
 Integer = Annotated[int, BeforeValidator(_not_bool)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
 
+# Where llama.cpp, and Ollama after it, spell a field another way.
+_LLAMA_NAMES = {
+    "repetition_penalty": "repeat_penalty",
+    "penalty_window": "repeat_last_n",
+    "max_tokens": "n_predict",
+}
+# What they mean by -1.
+UNBOUNDED = {"max_tokens": None, "seed": None, "top_k": 0, "penalty_window": limits.PENALTY_WINDOW}
+
+
+def llama_name(field: str) -> str:
+    return _LLAMA_NAMES.get(field, field)
+
 
 class Sampling(BaseModel):
     """A field left at None takes the model's setting, or else the engine's default."""

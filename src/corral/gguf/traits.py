@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+import re
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any, Literal, TypeAlias
 
 from corral.core.errors import InvalidModel
 from corral.gguf.header import Header
@@ -10,6 +13,12 @@ from corral.gguf.header import Header
 Mode: TypeAlias = Literal["generate", "embed", "rerank"]
 
 _RANK_POOLING = 4
+# For the tokens before, after and in a gap: their keys, and the spellings that older files have.
+_INFILL = (
+    (("fim_pre", "prefix"), r"<\|?fim[_-]prefix\|?>|<｜fim▁begin｜>|▁?<PRE>"),
+    (("fim_suf", "suffix"), r"<\|?fim[_-]suffix\|?>|<｜fim▁hole｜>|▁?<SUF>"),
+    (("fim_mid", "middle"), r"<\|?fim[_-]middle\|?>|<｜fim▁end｜>|▁?<MID>"),
+)
 
 
 def mode_of(header: Header) -> Mode:
@@ -18,6 +27,21 @@ def mode_of(header: Header) -> Mode:
     if pooling == _RANK_POOLING or (has_head and not pooling):
         return "rerank"
     return "embed" if pooling or header.get("attention.causal") is False else "generate"
+
+
+def infill_tokens(metadata: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """The prefix, suffix and middle tokens, if the model can fill a gap."""
+    texts = metadata.get("tokenizer.ggml.tokens", ())
+    found: list[int] = []
+    for keys, spelling in _INFILL:
+        listed = (metadata.get(f"tokenizer.ggml.{key}_token_id") for key in keys)
+        pattern = re.compile(spelling)
+        spelled = (at for at, text in enumerate(texts) if pattern.fullmatch(text))
+        token = next((t for t in chain(listed, spelled) if t is not None), None)
+        if token is None:
+            return None
+        found.append(token)
+    return tuple(found)
 
 
 def count_of(header: Header, key: str) -> int:

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from corral.core.progress import Progress, Step
-from corral.gguf.traits import mode_of
 from corral.library.async_model import AsyncModel
 
 # Each is one token in common vocabularies.
@@ -50,10 +49,11 @@ class Bench:
         self._model = model
         self._rng = random.Random()
         handle = model._handle
-        worker = handle.runtime.pool.models[handle.spec.key].worker
-        self.engine = worker.engine.name
-        self._mode = mode_of(worker.launch.files.header)
-        self._prompt_tokens = min(1000, worker.plan.context // 2)
+        worker = handle.runtime.status().of(handle.spec)
+        assert worker
+        self.engine = worker.engine
+        self._mode = handle.spec.model.summary().abilities[0]
+        self._prompt_tokens = min(1000, worker.context // 2)
 
     async def run(self, rounds: int, progress: Progress) -> list[Speed]:
         size = self._prompt_tokens

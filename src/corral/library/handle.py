@@ -52,8 +52,8 @@ class Handle:
 
     @property
     def slots(self) -> int:
-        resident = self.runtime.pool.models.get(self.spec.key)
-        return resident.worker.plan.slots if resident else self.spec.load.slots or 8
+        worker = self.runtime.status().of(self.spec)
+        return worker.slots if worker else self.spec.load.slots or 8
 
     async def do(self, work: Callable[[Runtime, Spec], Awaitable[T]], reader: object = None) -> T:
         """`reader` is the thread or task that reads this work as a stream, if one does."""
@@ -87,4 +87,4 @@ class Handle:
             self._hold.close()
             _holders[self.runtime, self.spec.key] -= 1
             if not _holders[self.runtime, self.spec.key]:
-                await self.runtime.pool.unload(self.spec.key)
+                await self.runtime.release(self.spec)

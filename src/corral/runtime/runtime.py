@@ -16,16 +16,18 @@ from corral.core.request import Request
 from corral.core.tasks import watched
 from corral.engine.builds.engines import Engines
 from corral.engine.client.prompts import Prompt
+from corral.engine.process.launch import Files
 from corral.planner.plan import Needs, Plan
 from corral.runtime import vectors
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.reply.generate import first_prompt, write
+from corral.runtime.reply.generate import first_prompt, generate
 from corral.runtime.request.checks import check_size
 from corral.runtime.request.prepare import Job, prepare
 from corral.runtime.sizing import Sizing
 from corral.runtime.spec import Spec
 from corral.runtime.workers.loader import Loader
 from corral.runtime.workers.pool import Pool
+from corral.runtime.workers.status import PoolStatus
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
@@ -53,6 +55,17 @@ class Runtime:
         """Requests that have been taken in, and hold no slot."""
         running = sum(loaded.slots.busy for loaded in self.pool.models.values())
         return max(self._active - running, 0)
+
+    def status(self) -> PoolStatus:
+        return self.pool.status()
+
+    async def files(self, spec: Spec) -> Files:
+        """The model's checked files, with no need to load it."""
+        return await self.pool.files(spec)
+
+    async def release(self, spec: Spec) -> None:
+        """Like `unload`, for the one worker that serves `spec`."""
+        await self.pool.unload(spec.key)
 
     def tune(self, progress: Progress = silent) -> None:
         """Start building native kernels, if they were never tried. Loads wait for the outcome."""
@@ -116,7 +129,7 @@ class Runtime:
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
         with self._working():
-            await write(self.pool, await self._prepare(spec, request), emit)
+            await generate(self.pool, await self._prepare(spec, request), emit)
 
     async def render(self, spec: Spec, request: Request) -> Prompt:
         """The prompt that the model would read first."""

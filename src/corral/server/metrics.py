@@ -74,16 +74,16 @@ class Metrics:
             self._tokens["completion"][model] += chunks.total()
 
     def collect(self) -> Iterator[Metric]:
-        runtime, pool = self._runtime, self._runtime.pool
+        runtime, pool = self._runtime, self._runtime.status()
         yield GaugeMetricFamily("corral_queued_requests", "Requests with no slot.", runtime.queued)
         yield CounterMetricFamily("corral_worker_loads", "Workers started.", pool.loads)
-        yield CounterMetricFamily("corral_worker_crashes", "Workers that died.", pool.crash_count)
+        yield CounterMetricFamily("corral_worker_crashes", "Workers that died.", pool.crashes)
         for kind, meaning in _TOKENS.items():
             counter = CounterMetricFamily(f"corral_{kind}_tokens", meaning, labels=["model"])
             for model, count in self._tokens[kind].items():
                 counter.add_metric([model], count)
             yield counter
-        statuses = [resident.status for resident in pool.models.values()]
+        statuses = [model.worker for model in pool.models]
         for name, meaning in _GAUGES.items():
             gauge = GaugeMetricFamily(f"corral_model_{name}", meaning, labels=["model"])
             for status in statuses:

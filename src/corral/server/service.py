@@ -6,20 +6,18 @@ import asyncio
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from corral.core.errors import CorralError, InvalidRequest, ModelNotFound
-from corral.core.events import Chunk, Emit, Event
+from corral.core.events import Emit, Event
 from corral.core.progress import Progress
 from corral.core.reply import Reply, collect
 from corral.core.request import Request
 from corral.core.tasks import watched
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
-from corral.runtime.workers.loaded_model import LoadedModel
 from corral.server.archive import Archive
 from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
@@ -91,9 +89,6 @@ class Service:
             raise ModelNotFound(f"{name} runs from a file of the server's, and is not stored.")
         return self.runtime.store.entry(name, paths=False)
 
-    def residents(self) -> list[LoadedModel]:
-        return list(self.runtime.pool.models.values())
-
     def find(self, name: str | None, settings: Mapping[str, Any] | None = None) -> Spec:
         """`settings` must hold no path that a caller chose."""
         model = self.model(name)
@@ -104,10 +99,7 @@ class Service:
         return self.runtime.specify(model, overrides, apart=False)
 
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
-        """As the runtime's, but counted. A cap of 0 tokens reads the prompt and writes nothing."""
-        if request.sampling.max_tokens == 0:
-            sampling = request.sampling.model_copy(update={"max_tokens": 1})
-            request, emit = replace(request, sampling=sampling), _without_output(emit)
+        """As the runtime's, but counted."""
         with self.metrics.counting(spec.name, emit) as counted:
             await self.runtime.generate(spec, request, counted)
 
@@ -146,7 +138,8 @@ class Service:
         self.configured.pop(model.name, None)
 
     def troubles(self) -> list[str]:
-        return [self.problem(CorralError(text)).message for text in self.runtime.pool.troubles()]
+        troubles = self.runtime.status().troubles
+        return [self.problem(CorralError(text)).message for text in troubles]
 
     def problem(self, error: Exception) -> Problem:
         return Problem.of(error, self._secrets)
@@ -155,16 +148,3 @@ class Service:
         if name in _PLACEHOLDERS:
             return not self.runtime.store.find(name, paths=False)
         return not name or name.lower().removesuffix(":latest") == shown(default).lower()
-
-
-def _without_output(emit: Emit) -> Emit:
-    def filtered(event: Event) -> None:
-        if not isinstance(event, Chunk) or event.prompt_tokens:
-            emit(event)
-        elif event.usage:
-            usage = replace(event.usage, completion_tokens=0)
-            emit(
-                Chunk(index=event.index, finish_reason="length", usage=usage, timings=event.timings)
-            )
-
-    return filtered

@@ -50,6 +50,7 @@ class Workspace:
 class Disk:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.probes = root.parent / "cache" / "abilities"
 
     def read(self, key: str) -> LocalModel | None:
         """The model under a key, if it is whole."""
@@ -226,6 +227,7 @@ class Disk:
             modified=stored,
             manifest=manifest,
             problem=problem,
+            probes=self.probes,
         )
 
     def _lock_path(self, name: str) -> Path:

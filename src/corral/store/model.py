@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.gguf.header import Header, read_header
+from corral.store import abilities
 from corral.store.files import Hold
 from corral.store.manifest import Manifest, fingerprint
 from corral.store.package import Package
@@ -30,6 +31,8 @@ class LocalModel:
     """None for a file that runs by its path."""
     problem: str | None = None
     """What is, or may be, wrong with its files."""
+    probes: Path | None = None
+    """The folder that keeps what the engine found out about templates."""
 
     @property
     def package(self) -> Package:
@@ -46,9 +49,19 @@ class LocalModel:
 
     def summary(self) -> Summary:
         if self.manifest and self.manifest.summary.abilities:
-            return self.manifest.summary
-        headers = [read_header(path, name=self.name) for path in self.weights]
-        return summarise(headers, self.package.template, self.projector is not None)
+            summary = self.manifest.summary
+        else:
+            headers = [read_header(path, name=self.name) for path in self.weights]
+            summary = summarise(headers, self.package.template, self.projector is not None)
+        if not self.probes or "chat" not in summary.abilities:
+            return summary
+        found = abilities.corrected(summary.abilities, self.probes / self.digest)
+        return replace(summary, abilities=found)
+
+    def note_reasoning(self, reasons: bool) -> None:
+        """The engine has tried its template, and that outranks the summary's guess."""
+        if self.probes and reasons != ("reason" in self.summary().abilities):
+            abilities.keep(self.probes / self.digest, reasons=reasons)
 
     def hold(self) -> Hold:
         """Until it is closed, no removal takes the model's files."""

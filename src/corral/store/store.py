@@ -58,18 +58,21 @@ class Store:
         with self.explaining(), suppress(ModelNotFound):
             target = self._target(reference, paths)
             if isinstance(target, Path):
-                return model_in_place(target)
+                return self._in_place(target)
             model = self._entry(target)
             if model and model.weights and not _is_outdated(model, target):
                 return model
         return None
+
+    def _in_place(self, path: Path) -> LocalModel:
+        return replace(model_in_place(path), probes=self.disk.probes)
 
     def get(self, reference: str, *, paths: bool = True) -> LocalModel:
         """Like `find`, but it says why there is none."""
         if model := self.find(reference, paths=paths):
             return model
         if paths and isinstance(target := parse_reference(reference), Path):
-            return model_in_place(target)
+            return self._in_place(target)
         entry = self.entry(reference, paths=paths)
         raise ModelNotFound(f"{entry.name}: {entry.problem or 'Its folder has changed. Pull it.'}")
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from corral.gguf.header import Header
-from corral.gguf.traits import mode_of
+from corral.gguf.traits import infill_tokens, mode_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +32,11 @@ def summarise(weights: Sequence[Header], template: str | None, has_projector: bo
     template = template or str(first.metadata.get("tokenizer.chat_template", ""))
     abilities = {
         "chat": bool(template),
+        # A guess, until the engine has tried the template: see `abilities.py`.
         "reason": bool(
             re.search(r"<think>|reasoning_content|enable_thinking|\.thinking", template)
         ),
-        "infill": any(
-            f"tokenizer.ggml.{k}_token_id" in first.metadata for k in ("fim_pre", "prefix")
-        ),
+        "infill": infill_tokens(first.metadata) is not None,
         "vision": has_projector,
     }
     context = first.get("context_length")

@@ -8,22 +8,12 @@ from typing import Any, Literal
 
 from corral.core.errors import EngineError, InvalidReply
 from corral.core.events import ToolCallDelta
-from corral.core.sampling import Sampling
+from corral.core.sampling import Sampling, llama_name
 from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
 
-_SAMPLING_NAMES = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "typical_p": "typical_p",
-    "repetition_penalty": "repeat_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "presence_penalty": "presence_penalty",
-    "penalty_window": "repeat_last_n",
-    "ignore_eos": "ignore_eos",
-}
+# The fields of `Sampling` that the engine does not get as they are.
+_OWN_FIELDS = {"seed", "logit_bias", "stop", "max_tokens"}
 # The engine reads the 32-bit seed above this one as "random".
 _SEEDS = 2**32 - 1
 
@@ -154,9 +144,9 @@ def _fields(controls: Controls) -> dict[str, Any]:
         "n_predict": controls.max_tokens,
         "cache_prompt": controls.reuse,
     }
-    for ours, theirs in _SAMPLING_NAMES.items():
-        if (value := getattr(sampling, ours)) is not None:
-            body[theirs] = value
+    for name, value in vars(sampling).items():
+        if value is not None and name not in _OWN_FIELDS:
+            body[llama_name(name)] = value
     if sampling.seed is not None:
         body["seed"] = sampling.seed % _SEEDS
     if sampling.logit_bias:

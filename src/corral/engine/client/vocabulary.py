@@ -5,23 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from corral.core.errors import InvalidRequest
 from corral.gguf.header import Header
+from corral.gguf.traits import infill_tokens
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 # Converters mislabel such tokens, and the engine promotes them to control tokens by name.
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>|<(?:start|end)_of_\w+>|</?s>|<[be]os>")
 # U+2060 WORD JOINER: it has no width and no meaning.
 _JOINER = "\u2060"
-# For the tokens before, after and in a gap: their keys, and the spellings that older files have.
-_INFILL = (
-    (("fim_pre", "prefix"), r"<\|?fim[_-]prefix\|?>|<｜fim▁begin｜>|▁?<PRE>"),
-    (("fim_suf", "suffix"), r"<\|?fim[_-]suffix\|?>|<｜fim▁hole｜>|▁?<SUF>"),
-    (("fim_mid", "middle"), r"<\|?fim[_-]middle\|?>|<｜fim▁end｜>|▁?<MID>"),
-)
 
 
 class Vocabulary:
@@ -44,17 +38,7 @@ class Vocabulary:
 
     @cached_property
     def infill(self) -> tuple[int, ...] | None:
-        """The prefix, suffix and middle tokens, if the model can fill a gap."""
-        found: list[int] = []
-        for keys, spelling in _INFILL:
-            listed = (self._metadata.get(f"tokenizer.ggml.{key}_token_id") for key in keys)
-            pattern = re.compile(spelling)
-            spelled = (at for at, text in enumerate(self._texts) if pattern.fullmatch(text))
-            token = next((t for t in chain(listed, spelled) if t is not None), None)
-            if token is None:
-                return None
-            found.append(token)
-        return tuple(found)
+        return infill_tokens(self._metadata)
 
     def spelling(self, token: int) -> str:
         return self._texts[token]

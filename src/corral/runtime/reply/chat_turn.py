@@ -53,7 +53,7 @@ class ChatTurn:
 
     async def write(self) -> None:
         chat, last = self._chat, self._chat.messages[-1]
-        abilities = await self._steps.lease.ask(lambda prompter: prompter.template.abilities())
+        abilities = await self._steps.lease.abilities()
         self._chat = as_shown(chat, self._steps.job, abilities)
         if self._offers and not abilities.tools:
             self._opener = StopMatcher([tools.OPENER])

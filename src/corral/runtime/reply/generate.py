@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from corral.core.errors import InvalidReply, PromptTooLong
-from corral.core.events import Accepted, Emit, FinishReason
+from corral.core.events import Accepted, Chunk, Emit, Event, FinishReason
 from corral.core.request import Chat
 from corral.core.tasks import run_all
 from corral.engine.client.prompts import Prompt
@@ -22,7 +22,12 @@ from corral.runtime.workers.pool import Pool
 _ROOM_AFTER_TRIM = 512
 
 
-async def write(pool: Pool, job: Job, emit: Emit) -> None:
+async def generate(pool: Pool, job: Job, emit: Emit) -> None:
+    """A cap of 0 tokens reads the prompt and writes nothing."""
+    if job.request.sampling.max_tokens == 0:
+        sampling = job.request.sampling.model_copy(update={"max_tokens": 1})
+        job = replace(job, request=replace(job.request, sampling=sampling))
+        emit = _without_output(emit)
     try:
         await _write_all(pool, job, emit)
     except PromptTooLong as error:
@@ -30,6 +35,19 @@ async def write(pool: Pool, job: Job, emit: Emit) -> None:
         if not (isinstance(chat, Chat) and chat.trim):
             raise
         await _write_all(pool, await _trimmed(pool, job, chat, error.limit), emit)
+
+
+def _without_output(emit: Emit) -> Emit:
+    def filtered(event: Event) -> None:
+        if not isinstance(event, Chunk) or event.prompt_tokens:
+            emit(event)
+        elif event.usage:
+            usage = replace(event.usage, completion_tokens=0)
+            emit(
+                Chunk(index=event.index, finish_reason="length", usage=usage, timings=event.timings)
+            )
+
+    return filtered
 
 
 async def _trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:
@@ -71,7 +89,7 @@ async def first_prompt(pool: Pool, job: Job) -> Prompt:
     async with SlotLease(pool, job) as lease:
         if not isinstance(prompt, Chat):
             return await lease.ask(lambda prompter: prompter.completion(prompt))
-        abilities = await lease.ask(lambda prompter: prompter.template.abilities())
+        abilities = await lease.abilities()
         return await lease.ask(lambda prompter: prompter.turn(as_shown(prompt, job, abilities)))
 
 

@@ -14,6 +14,7 @@ from corral.core.events import Token
 from corral.engine.client import logprobs
 from corral.engine.client.generation import Controls, Generation, Listener, Target, generate
 from corral.engine.client.prompts import Prompt, Prompter
+from corral.engine.client.template import Abilities
 from corral.engine.client.worker import Worker
 from corral.planner.plan import Needs
 from corral.runtime.cache.prefixes import State, pack
@@ -85,6 +86,11 @@ class SlotLease:
                 if worker.process.alive or not tries:
                     raise
                 await self._leave()
+
+    async def abilities(self) -> Abilities:
+        await self.ask(lambda prompter: prompter.template.abilities())
+        assert self._loaded
+        return await self._loaded.abilities(self._job.spec)
 
     async def settle(
         self,

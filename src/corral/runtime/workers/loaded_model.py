@@ -10,6 +10,7 @@ import time
 import psutil
 
 from corral.engine.client.prompts import Prompter
+from corral.engine.client.template import Abilities
 from corral.engine.client.worker import Worker
 from corral.planner.plan import Needs
 from corral.runtime.cache.prefill import Prefiller
@@ -40,6 +41,7 @@ class LoadedModel:
         self._upkeep: asyncio.Task[None] | None = None
         self.batch_turn = asyncio.Semaphore(2)
         self.watchdog = Watchdog(stall_seconds)
+        self._listed: set[str] = set()
         self.leases = 0
         self.last_used = time.monotonic()
         self.expires_at: float | None = None
@@ -84,6 +86,14 @@ class LoadedModel:
             self.slots.waiting,
             self.expires_at,
         )
+
+    async def abilities(self, spec: Spec) -> Abilities:
+        """What the template can do. The model's listing is told too, since it can only guess."""
+        found = await self.prompter.template.abilities()
+        if spec.name not in self._listed and not spec.load.template:
+            self._listed.add(spec.name)
+            await asyncio.to_thread(spec.model.note_reasoning, found.reasons)
+        return found
 
     def private_bytes(self) -> int:
         """The RAM that its exit would free, beyond file pages, which count as free already."""

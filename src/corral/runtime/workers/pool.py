@@ -20,6 +20,7 @@ from corral.engine.process.launch import Files
 from corral.planner.plan import Needs
 from corral.runtime.spec import Spec
 from corral.runtime.workers.loaded_model import LoadedModel
+from corral.runtime.workers.status import ModelStatus, PoolStatus
 
 log = logging.getLogger("corral")
 
@@ -83,6 +84,13 @@ class Pool:
                 await loaded.stop()
             if supervisor:
                 await asyncio.shield(supervisor)
+
+    def status(self) -> PoolStatus:
+        models = (
+            ModelStatus(loaded.spec, loaded.status, loaded.leases > 0, loaded.last_used)
+            for loaded in self.models.values()
+        )
+        return PoolStatus(tuple(models), self.loads, self.crash_count, tuple(self.troubles()))
 
     def troubles(self) -> list[str]:
         """What is wrong with the workers at this moment."""

@@ -240,13 +240,13 @@ async def ps(call: Call) -> list[dict[str, Any]]:
     return [
         {
             "backend_name": _BACKEND,
-            "model_name": shown(resident.spec.name),
-            "mode": _mode(resident.spec.model),
-            "last_used": datetime.fromtimestamp(started + resident.last_used, UTC),
-            "in_use": resident.leases > 0,
-            "keep_alive": _stay(vars(resident.spec.settings)),
+            "model_name": shown(loaded.spec.name),
+            "mode": _mode(loaded.spec.model),
+            "last_used": datetime.fromtimestamp(started + loaded.last_used, UTC),
+            "in_use": loaded.in_use,
+            "keep_alive": _stay(vars(loaded.spec.settings)),
         }
-        for resident in call.service.residents()
+        for loaded in call.service.runtime.status().models
     ]
 
 
@@ -262,7 +262,9 @@ async def df(call: Call) -> dict[str, int]:
 async def unload(call: Call, body: UnloadBody) -> dict[str, int]:
     """Unload those of the named models, or of all, that are idle."""
     named = {call.service.model(name).name for name in body.models}
-    idle = [resident.spec.name for resident in call.service.residents() if not resident.leases]
+    idle = [
+        loaded.spec.name for loaded in call.service.runtime.status().models if not loaded.in_use
+    ]
     chosen = [name for name in idle if body.all or name in named]
     for name in chosen:
         await call.service.runtime.unload(name)

@@ -13,7 +13,7 @@ from corral.core.errors import PromptTooLong
 from corral.core.events import Chunk, Event, Token
 from corral.core.reply import Reply, collect
 from corral.core.request import Completion, Request
-from corral.core.sampling import Integer
+from corral.core.sampling import Integer, llama_name
 from corral.core.tasks import run_all
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
@@ -213,7 +213,7 @@ async def rerank_texts(call: Call, body: TextsBody) -> list[dict[str, Any]]:
 async def props(call: Call) -> dict[str, Any]:
     """The limits and template of the default model, or of `model` in the query."""
     runtime, spec = call.service.runtime, call.service.find(call.http.query_params.get("model"))
-    files, plan = await runtime.pool.files(spec), await runtime.load(spec)
+    files, plan = await runtime.files(spec), await runtime.load(spec)
     defaults = _settings(spec, Request(Completion("")))
     return {
         "default_generation_settings": {"n_ctx": plan.context_limit, "params": defaults},
@@ -255,11 +255,9 @@ def _piece(token: Token) -> dict[str, Any]:
 
 def _settings(spec: Spec, request: Request) -> dict[str, Any]:
     """Those that are set. The engine has defaults for the rest."""
-    names = {"repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"}
     values = request.sampling.over(spec.settings).model_dump(mode="json", exclude_none=True)
-    return {names.get(name, name): value for name, value in values.items()} | {
-        "n_predict": values.get("max_tokens", -1)
-    }
+    cap = {"max_tokens": values["max_tokens"]} if "max_tokens" in values else {"n_predict": -1}
+    return cap | {llama_name(name): value for name, value in values.items()}
 
 
 def _outcome(spec: Spec, request: Request, reply: Reply) -> dict[str, Any]:

@@ -7,17 +7,10 @@ from typing import Any, ClassVar
 from corral.core import limits
 from corral.core.errors import InvalidRequest
 from corral.core.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
-from corral.core.sampling import Integer, Number, Sampling
+from corral.core.sampling import UNBOUNDED, Integer, Number, Sampling, llama_name
 from corral.runtime.spec import Spec
 from corral.server.http.bodies import Body, Neutral, read_sampling
 
-_OTHER_SPELLINGS = {
-    "max_tokens": ("max_completion_tokens", "n_predict"),
-    "repetition_penalty": ("repeat_penalty",),
-    "penalty_window": ("repeat_last_n",),
-}
-# What -1 stands for.
-_UNBOUNDED = {"max_tokens": None, "seed": None, "top_k": 0, "penalty_window": limits.PENALTY_WINDOW}
 _NEVER = -100
 
 
@@ -100,10 +93,10 @@ class Options(Body):
         given, spellings = vars(self), {}
         values: dict[str, Any] = {}
         for ours in Sampling.model_fields:
-            names = (*_OTHER_SPELLINGS.get(ours, ()), ours)
+            names = ["max_completion_tokens"] * (ours == "max_tokens") + [llama_name(ours), ours]
             if theirs := next((name for name in names if given.get(name) is not None), None):
                 value, spellings[ours] = given[theirs], theirs
-                values[ours] = _UNBOUNDED.get(ours, value) if value == -1 else value
+                values[ours] = UNBOUNDED.get(ours, value) if value == -1 else value
         if values.get("seed"):
             values["seed"] %= 2**64
         if self.logit_bias is not None:

@@ -12,6 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from corral.server.dialects.openai.wire import error_response
 from corral.server.http.dialect import Call, Dialect, json_response
+from corral.server.http.openapi import describe
 from corral.server.http.problems import HttpError
 
 _DOCKERS_PORT = ":12434"
@@ -67,9 +68,7 @@ async def metrics(call: Call) -> Response:
 @dialect.route("GET", "/openapi.json")
 async def openapi(call: Call) -> dict[str, Any]:
     """This document."""
-    from corral.server.http import openapi, routes
-
-    return openapi.describe([route for each in routes.DIALECTS for route in each.routes])
+    return describe([route for each in call.dialects for route in each.routes])
 
 
 @functools.cache

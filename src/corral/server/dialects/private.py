@@ -114,8 +114,9 @@ async def fit(call: Call, body: FitBody) -> dict[str, Any]:
 async def status(call: Call) -> dict[str, Any]:
     """What the console's live view shows."""
     service = call.service
+    loaded = service.runtime.status().models
     return {
-        "loaded": [asdict(r.status) | {"model": shown(r.spec.name)} for r in service.residents()],
+        "loaded": [asdict(m.worker) | {"model": shown(m.spec.name)} for m in loaded],
         "queued": service.runtime.queued,
         "tokens": service.metrics.totals(),
         "ram": {"total_bytes": total_ram_bytes(), "free_bytes": free_ram_bytes()},

@@ -32,7 +32,7 @@ class App:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, route = Call(Request(scope, receive), self._service), None
+        call, route = Call(Request(scope, receive), self._service, routes.DIALECTS), None
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":

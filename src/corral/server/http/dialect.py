@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,6 +25,8 @@ NDJSON = "application/x-ndjson"
 class Call:
     http: Request
     service: Service
+    dialects: Sequence[Dialect]
+    """The public ones that this server speaks."""
     headers: dict[str, str] = field(default_factory=dict)
     """Added to the response."""
 

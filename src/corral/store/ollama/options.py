@@ -5,25 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from corral.core import limits
 from corral.core.config import fault_in
 from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.sampling import UNBOUNDED, Sampling, llama_name
 from corral.core.validation import suggest
 from corral.store.package import Package
 
+_NOT_IN_OLLAMA = {"logit_bias", "ignore_eos", "max_tokens"}
 SETTINGS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "typical_p": "typical_p",
-    "repeat_penalty": "repetition_penalty",
-    "repeat_last_n": "penalty_window",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "seed": "seed",
+    **{llama_name(name): name for name in Sampling.model_fields if name not in _NOT_IN_OLLAMA},
     "num_predict": "max_tokens",
-    "stop": "stop",
     "num_batch": "batch",
     "num_thread": "threads",
     "num_gpu": "gpu_layers",
@@ -64,7 +55,7 @@ def read_options(options: Mapping[str, Any]) -> Package:
             raise Unsupported(f"The option {name[:100]} is not supported.{hint}", name)
         elif not (is_number and name in _LEAST and value < _LEAST[name]):
             if is_number and value < 0 and name in ("repeat_last_n", "top_k"):
-                value = limits.PENALTY_WINDOW if name == "repeat_last_n" else 0
+                value = UNBOUNDED[SETTINGS[name]]
             if fault := fault_in(SETTINGS[name], value):
                 raise InvalidRequest(fault.replace(SETTINGS[name], name, 1), name)
             settings[SETTINGS[name]] = value

@@ -68,12 +68,12 @@ async def tags(call: Call) -> dict[str, Any]:
 async def ps(call: Call) -> dict[str, Any]:
     """List the loaded models."""
     models = []
-    for resident in call.service.residents():
-        status, stays = resident.status, resident.spec.settings.keep_alive
+    for loaded in call.service.runtime.status().models:
+        status, stays = loaded.worker, loaded.spec.settings.keep_alive
         latest = time.time() + _CENTURY_SECONDS
         expiry = min(status.expires_at or time.time() + stays, latest)
         models.append(
-            _listed(resident.spec.model)
+            _listed(loaded.spec.model)
             | {
                 "size": status.ram_bytes + status.vram_bytes,
                 "size_vram": status.vram_bytes,
