@@ -45,7 +45,8 @@ def measure(reference, *, embeds=False, image=None, **settings):
             prompts = np.random.default_rng(0).integers(100, 250, shape).tolist()
             with ThreadPoolExecutor(plan.slots) as pool:
                 list(pool.map(lambda p: model.complete(p, max_tokens=REPLY_TOKENS), prompts))
-        return plan.ram_bytes, peak_bytes(worker)
+        # Snapshots are files of the parent's, outside the worker.
+        return plan.ram_bytes - plan.devices[0].snapshot_bytes, peak_bytes(worker)
 
 
 def is_close(estimate, peak):

@@ -1,26 +1,32 @@
-"""Mixed requests over three models with room for two, while clients leave and workers are killed
-or frozen: python -m benchmarks.soak [REQUESTS]"""
+"""Mixed requests over three models with room for two, while clients leave or retry and workers
+are killed or frozen: python -m benchmarks.soak [REQUESTS]"""
 
 import asyncio
 import collections
 import contextlib
 import random
+import shutil
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx2
 import psutil
 
+from corral.core.home import find_home
 from corral.core.units import format_bytes
+from corral.engine.kernels.build import Kernels
 from tests.helpers import corral_cli, is_gone, serving, workers
 from tests.store.hub_server import Hub
 from tests.tiny import tiny_model
 
 CLIENTS = 8
 FAULT_EVERY = 40
+# Less than it takes to find that a worker is frozen.
+RETRY_SECONDS = 1
 
 
 @dataclass
@@ -39,7 +45,17 @@ def body_for(rng, models):
         "max_tokens": rng.choice([1, 16, 200]),
         "stream": rng.random() < 0.6,
     }
-    return body | rng.choice([{}, {}, {"ignore_eos": True}, {"stop": "e"}, {"temperature": -1}])
+    return body | rng.choice(
+        [
+            {},
+            {},
+            {"ignore_eos": True},
+            {"stop": "e"},
+            {"temperature": -1},
+            {"logprobs": True},
+            {"n": 2},
+        ]
+    )
 
 
 async def ask(client, body, patience):
@@ -60,11 +76,20 @@ async def ask(client, body, patience):
     return f"UNEXPLAINED {response.status_code} {response.text[-200:]}"
 
 
+async def retry(client, body):
+    """Gives up early and asks again, as apps with a timeout do. That must not shelter a hang."""
+    deadline = time.monotonic() + 300
+    while (outcome := await ask(client, body, RETRY_SECONDS)) == "abandoned":
+        if time.monotonic() > deadline:
+            return "HUNG"
+    return outcome
+
+
 async def drive(server, models, count, seed, report):
     rng, numbers, seen = random.Random(seed), iter(range(count)), set()
     process = psutil.Process(server.process.pid)
 
-    async def client_loop(client):
+    async def client_loop(client, retries):
         for number in numbers:
             seen.update(alive := workers(process.pid))
             if number % FAULT_EVERY == FAULT_EVERY // 2 and alive:
@@ -76,10 +101,15 @@ async def drive(server, models, count, seed, report):
             if number % (count // 10) == 0:
                 report.server_bytes.append(process.memory_info().rss)
             patience = rng.uniform(0.001, 0.2) if rng.random() < 0.15 else None
-            report.outcomes[await ask(client, body_for(rng, models), patience)] += 1
+            body = body_for(rng, models)
+            if retries:
+                body["max_tokens"] = min(body["max_tokens"], 16)
+            report.outcomes[
+                await (retry(client, body) if retries else ask(client, body, patience))
+            ] += 1
 
     async with httpx2.AsyncClient(base_url=server.url, timeout=None) as client:
-        await asyncio.gather(*(client_loop(client) for _ in range(CLIENTS)))
+        await asyncio.gather(*(client_loop(client, at % 3 == 0) for at in range(CLIENTS)))
     return seen
 
 
@@ -87,6 +117,9 @@ def soak(folder, count, seed=0):
     report, home = Report(), folder / "home"
     with tempfile.TemporaryDirectory() as sockets:
         env = {"CORRAL_HOME": str(home), "CORRAL_NATIVE": "off", "TMPDIR": sockets}
+        if Kernels(find_home()).library:
+            shutil.copytree(find_home() / "engines", home / "engines", symlinks=True)
+            del env["CORRAL_NATIVE"]
         models, hub = ["tiny/llama", "tiny/gemma3", "tiny/hybrid"], Hub()
         source = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "hub"), "HF_TOKEN": "none"}
         for name in models:

@@ -12,6 +12,7 @@ from corral.core.home import find_home
 from corral.core.progress import silent
 from corral.engine.builds.engines import Engines
 from corral.planner.cores import usable_cores
+from corral.runtime.cache.costs import Costs, Pace
 from tests.helpers import DATA, SMOL, copy_home, free_port
 
 pytest_plugins = ["tests.registry", "tests.served"]
@@ -89,3 +90,18 @@ def thinker(home):
     """The same weights under a template that has tools and reasoning."""
     with corral.load(SMOL, template=DATA / "thinking.jinja", slots=2) as model:
         yield model
+
+
+@pytest.fixture
+def free_moves(monkeypatch):
+    """A tiny model reads about as fast as its state is moved, so measured choices would vary."""
+    monkeypatch.setattr(Pace, "expect", lambda self, amount: 0)
+    monkeypatch.setattr(Costs, "few_tokens", 16)
+
+
+@pytest.fixture(params=["hooks", "no hooks"])
+def hooked(request, monkeypatch):
+    """Engines come without Corral's hooks on other systems, and as binaries."""
+    if request.param == "no hooks":
+        monkeypatch.setattr("corral.engine.builds.engines.hooks_library", lambda home: None)
+    return request.param == "hooks"

@@ -92,9 +92,13 @@ def workers(parent=None):
     return found
 
 
-def worker_of(model):
+def loaded_of(model):
     handle = getattr(model, "_async", model)._handle
-    return handle.runtime.pool.models[handle.spec.key].worker
+    return handle.runtime.pool.models[handle.spec.key]
+
+
+def worker_of(model):
+    return loaded_of(model).worker
 
 
 def ask_engine(model, path):

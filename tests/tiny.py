@@ -1,5 +1,7 @@
 """Random-weight models of each kind of memory, which the engine loads and runs."""
 
+import re
+
 import gguf
 import numpy as np
 
@@ -18,17 +20,20 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_MARKER = r"<\|\w+\|?>|<\w+\|>|</?(?:think|tool_call|tool_response)>"
 _HEAD, _EXPERTS, _STATE, _RANK = 32, 4, 16, 8
 
 
-def tiny_model(folder, kind, *, width=64, layers=6):
-    """Each byte is a token. Replies are lower-case letters, and practically never end."""
+def tiny_model(folder, kind, *, width=64, layers=6, template=CHATML):
+    """Each byte and each marker of the template is a token.
+
+    Replies are lower-case letters, and practically never end."""
     rng = np.random.default_rng(KINDS.index(kind))
     architecture = ARCHITECTURES[kind]
     writer = gguf.GGUFWriter(folder / f"tiny-{kind}.gguf", architecture)
     for key, value in _settings(kind, width, layers).items():
         add_value(writer, f"{architecture}.{key}", value)
-    tokens = _add_vocabulary(writer)
+    tokens = _add_vocabulary(writer, template)
 
     def add(name, *shape):
         values = rng.standard_normal(shape, np.float32)
@@ -58,7 +63,7 @@ def _settings(kind, width, layers):
     heads = width // _HEAD
     common = {
         "block_count": layers,
-        "context_length": 8192,
+        "context_length": 16384,
         "embedding_length": width,
         "feed_forward_length": 2 * width,
         "attention.head_count": heads,
@@ -121,21 +126,23 @@ def _block(kind, width, layer):
     return shapes
 
 
-def _add_vocabulary(writer):
+def _add_vocabulary(writer, template):
     # Byte-level BPE spells the bytes that do not print as characters from 256 on.
     printing = [*range(33, 127), *range(161, 173), *range(174, 256)]
     spare = iter(range(256, 512))
     spelled = [chr(byte if byte in printing else next(spare)) for byte in range(256)]
     # The engine wants at least one merge.
-    tokens = [*_SPECIAL, *spelled, spelled[0] * 2]
+    markers = sorted(set(re.findall(_MARKER, template)) - set(_SPECIAL))
+    tokens = [*_SPECIAL, *spelled, spelled[0] * 2, *markers]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
     writer.add_token_merges([f"{spelled[0]} {spelled[0]}"])
     kinds = gguf.TokenType
-    writer.add_token_types([kinds.CONTROL if t in _SPECIAL else kinds.NORMAL for t in tokens])
+    types = dict.fromkeys(markers, kinds.USER_DEFINED) | dict.fromkeys(_SPECIAL, kinds.CONTROL)
+    writer.add_token_types([types.get(token, kinds.NORMAL) for token in tokens])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(2)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(CHATML)
+    writer.add_chat_template(template)
     return tokens

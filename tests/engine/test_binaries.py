@@ -12,6 +12,7 @@ import corral
 from corral.engine.builds.binaries import Binaries
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.update import this_platform
+from corral.engine.process import usage
 from tests import gguf_files
 from tests.helpers import (
     DATA,
@@ -182,3 +183,14 @@ def test_update(own_home, locked_registry, docker_config, wrapper):
     assert status()["binaries"][0]["disk_bytes"] > 0
     engine_cli("rm", "image")
     assert not last.exists()
+
+
+def test_what_runs_below_a_wrapper_script_counts_as_its_work(own_home, wrapper):
+    choose(own_home, wrapper())
+    with corral.load(SMOL, ctx=2048, slots=2) as model:
+        worker = worker_of(model)
+        pid, before = worker.process.pid, usage.cpu_seconds(worker.process.pid)
+        assert psutil.Process(pid).children()
+        model.complete("word " * 200, max_tokens=1)
+        assert usage.cpu_seconds(pid) > before
+        assert usage.private_bytes(pid) > worker.plan.devices[0].kv_bytes

@@ -1,17 +1,22 @@
 import json
+import os
 import shutil
+import signal as signals
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import corral
 from corral.core.errors import DownloadFailed, EngineError
 from corral.core.progress import silent
 from corral.engine.builds import source
 from corral.engine.kernels import build
 from corral.engine.kernels.build import Kernels
-from tests.helpers import FRANCE, SMOL, corral_cli
+from corral.engine.process import usage
+from corral.engine.process.process import Process
+from tests.helpers import FRANCE, SMOL, corral_cli, worker_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler"
@@ -93,3 +98,27 @@ def test_a_source_with_the_wrong_digest_is_not_unpacked(tmp_path, monkeypatch):
     with pytest.raises(DownloadFailed, match="digest"):
         source.fetch_source(tmp_path, silent)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("signal", "times"), [("SIGSEGV", 1), ("SIGTERM", 2)])
+def test_a_stray_signal_in_a_load_does_not_condemn_the_kernels(
+    own_home, monkeypatch, signal, times
+):
+    load, left = Process._load, iter(range(times))
+
+    async def signalled(self, engine, launch):
+        if next(left, None) is not None:
+            os.kill(self.pid, getattr(signals, signal))
+        await load(self, engine, launch)
+
+    monkeypatch.setattr(Process, "_load", signalled)
+    with corral.load(SMOL) as model:
+        assert worker_of(model).engine.name == ("native" if times == 1 else "stock")
+    assert Kernels(own_home).library
+
+
+def test_the_kv_cache_takes_memory_only_as_it_fills(home):
+    with corral.load(SMOL, ctx=8192, slots=8) as model:
+        worker = worker_of(model)
+        model.chat(FRANCE, max_tokens=2)
+        assert usage.private_bytes(worker.process.pid) < worker.plan.devices[0].kv_bytes / 4

@@ -18,7 +18,7 @@ from corral.planner.plan import Plan
 from tests import gguf_files
 from tests.helpers import SMOL
 
-PLAN = Plan(context=256, context_limit=256, slots=1, batch=64, threads=1)
+PLAN = Plan(context=256, context_limit=256, tokens=256, slots=1, batch=64, threads=1)
 COPY = "one two three four five six seven. " * 3 + "one two three"
 
 
@@ -79,9 +79,14 @@ def test_rope_scale_stretches_the_context(home, engine, files, tmp_path):
     short = tmp_path / "short.gguf"
     gguf_files.edited(files.weights, short, numbers={"llama.context_length": 256})
     stretched = Files(short, read_header(short))
-    assert run(home, engine, stretched, replace(PLAN, context=512), rope_scale=2)["context"] == 512
+    assert (
+        run(home, engine, stretched, replace(PLAN, context=512, tokens=512), rope_scale=2)[
+            "context"
+        ]
+        == 512
+    )
     with pytest.raises(InvalidSetting, match="rope_scale"):
-        run(home, engine, stretched, replace(PLAN, context=1024), rope_scale=2)
+        run(home, engine, stretched, replace(PLAN, context=1024, tokens=1024), rope_scale=2)
 
 
 @pytest.mark.parametrize("drafted", [False, True])
@@ -100,7 +105,7 @@ def test_a_failed_allocation_is_told_from_other_failures(home, engine, files, mo
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", limited)
     with pytest.raises(process.OutOfMemory):
-        run(home, engine, files, replace(PLAN, context=2**19))
+        run(home, engine, files, replace(PLAN, tokens=2**19))
     with pytest.raises(EngineError) as caught:
         run(home, engine, replace(files, weights=Path(__file__)))
     assert not isinstance(caught.value, process.OutOfMemory)

@@ -1,8 +1,10 @@
 import pytest
 
 import corral
+from corral.store.store import Store
 from tests.helpers import FRANCE, rendered
 from tests.library.test_tools import weather
+from tests.tiny import CHATML, tiny_model
 
 BRIEFLY = {"reasoning": 8, "temperature": 0, "max_tokens": 60}
 
@@ -66,3 +68,15 @@ def test_a_late_system_message_reaches_every_template(smol, thinker):
     messages = [{"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}]
     assert "<|im_start|>system\nBe brief." in rendered(smol, messages).text
     assert "<|im_start|>user\nHi\n\nBe brief.<|im_end|>" in rendered(thinker, messages).text
+
+
+def test_a_listing_learns_from_the_engine_whether_a_model_reasons(own_home, tmp_path):
+    path = tiny_model(tmp_path, "llama", template="{# No <think> here. #}" + CHATML)
+
+    def listed():
+        return Store(own_home).get(str(path)).summary().abilities
+
+    assert "reason" in listed()
+    with corral.load(path) as model, pytest.raises(corral.Unsupported, match="no reasoning"):
+        model.chat("Hi", reasoning=True)
+    assert listed() == ("generate", "chat")

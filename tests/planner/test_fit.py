@@ -12,7 +12,6 @@ from corral.core.units import GIB, KIB, MIB
 from corral.planner import defaults
 from corral.planner.fit import attempt, fit
 from corral.planner.machine import Gpu, Machine
-from corral.planner.plan import Needs
 from tests.planner.headers import companion, header, parts
 
 DENSE, MOE = parts(), parts(layer_bytes=32 * MIB, experts_bytes=512 * MIB)
@@ -37,8 +36,8 @@ def machine(ram=64, *gpus, unified=False):
     return Machine(int(ram * GIB), 4, cards)
 
 
-def planned(model=DENSE, on=None, needs=None, **settings):
-    return fit(model, LoadSettings(**settings), needs or Needs(), on or machine())
+def planned(model=DENSE, on=None, needs=0, **settings):
+    return fit(model, LoadSettings(**settings), needs, on or machine())
 
 
 STATE = 4 * 8192 * (3 + 16)
@@ -51,7 +50,7 @@ STATE = 4 * 8192 * (3 + 16)
         ("dense", "f32", 8192 * 256 * KIB),
         ("dense", "q8_0", 8192 * 68 * KIB),
         ("dense", "q4_0", 8192 * 36 * KIB),
-        ("window", "f16", (8192 + 1024 + 512 + 1024 * defaults.CHECKPOINTS) * 64 * KIB),
+        ("window", "f16", (8192 + 1024 + 1024 * defaults.CHECKPOINTS) * 64 * KIB),
         ("latent", "f16", 8192 * 32 * 576 * 2),
         ("recurrent", "q4_0", 32 * STATE * (1 + defaults.CHECKPOINTS)),
         ("hybrid", "f16", 8192 * 32 * KIB + 24 * STATE * (1 + defaults.CHECKPOINTS)),
@@ -60,31 +59,47 @@ STATE = 4 * 8192 * (3 + 16)
 def test_each_kind_of_cache(kind, kv_type, expected):
     model = parts(KINDS[kind][0], **KINDS[kind][1])
     plan = planned(model, ctx=8192, slots=3, batch=512, kv_type=kv_type)
-    assert plan.devices[0].kv_bytes == 3 * expected
+    # The windows of all slots share the room for one batch.
+    assert plan.devices[0].kv_bytes == 3 * expected + 512 * 64 * KIB * (kind == "window")
     assert bool(plan.checkpoints) == (kind in ("window", "recurrent", "hybrid"))
 
 
+@pytest.mark.parametrize(("vram", "slots"), [(24, 8), (140, 32)])
+def test_a_gpu_is_used_and_half_of_it_is_left_for_a_second_model(vram, slots):
+    plan = planned(on=machine(64, vram))
+    assert (plan.all_on_gpu, plan.slots >= slots) == (True, True)
+    assert plan.context >= 32000 + 7 * defaults.TOKENS_PER_SLOT
+    assert planned(on=machine(64, vram), needs=32000).slots >= slots
+    second = planned(on=machine(64, vram - plan.vram_bytes[0] / GIB))
+    assert (second.all_on_gpu, second.slots >= 8) == (True, True)
+
+
+def test_a_cpu_gets_slots_and_the_whole_context_where_memory_allows():
+    small = parts(layer_bytes=32 * MIB, context_length=8192, attention__head_count_kv=12)
+    plan = planned(small, machine(23))
+    assert (plan.slots, plan.context, plan.tokens > 3 * 8192) == (8, 8192, True)
+    assert 0 < plan.snapshot_bytes < plan.ram_bytes < 23 * GIB / 2
+    assert planned(small, replace(machine(23), snapshot_limit=MIB)).snapshot_bytes == MIB
+
+
 def test_the_context_grows_on_demand_and_slots_give_way():
-    first, grown = planned(), planned(needs=Needs(defaults.CONTEXT * 4 + 1))
-    assert (first.context, first.context_limit) == (defaults.CONTEXT, 131072)
-    assert grown.context == defaults.CONTEXT * 8
-    assert grown.slots < first.slots
-    assert planned(needs=Needs(10**9), rope_scale=2).context == 262144
-    tight = planned(on=machine(8), needs=Needs(10**9))
-    assert (tight.context, tight.slots) == (tight.context_limit, 1)
+    first, grown = planned(on=machine(12)), planned(on=machine(12), needs=32768)
+    assert first.context < 32768 <= grown.context <= first.context_limit
+    assert planned(needs=10**9, rope_scale=2).context == 262144
+    tight = planned(on=machine(8), needs=10**9)
+    assert tight.context == tight.context_limit == tight.tokens
     with pytest.raises(DoesNotFit):
         planned(on=machine(8), ctx=tight.context + 256)
 
 
 def test_an_encoder_reads_a_text_in_one_batch():
-    plan = planned(parts("bert", attention__causal=False), needs=Needs(600))
+    plan = planned(parts("bert", attention__causal=False), needs=600)
     assert plan.batch == plan.context >= 600
     assert (plan.devices[0].kv_bytes, plan.speculates) == (0, False)
 
 
-def test_logprobs_never_come_from_speculation():
+def test_speculation_is_on_unless_turned_off():
     assert planned().speculates
-    assert not planned(needs=Needs(logprobs=True)).speculates
     assert not planned(speculate=False).speculates
 
 
@@ -122,7 +137,7 @@ def test_unified_memory_is_counted_once():
 
 
 def test_repacked_weights_are_not_held_twice():
-    once, twice = planned(parts(kind="Q4_K")), planned(parts(kind="Q4_K"), mmap=True)
+    once, twice = (planned(parts(kind="Q4_K"), ctx=512, slots=1, mmap=m) for m in (None, True))
     assert not once.mmap
     assert twice.ram_bytes > once.ram_bytes + 3 * GIB
 
@@ -206,7 +221,7 @@ def situations(draw):
         spread = [("main_gpu", st.integers(0, len(gpus) - 1)), ("tensor_split", shares)]
         choices.update([draw(st.sampled_from(spread))])
     settings = LoadSettings(**draw(st.fixed_dictionaries({}, optional=choices)))
-    needs = Needs(draw(st.sampled_from([0, 5000, 10**6])))
+    needs = draw(st.sampled_from([0, 5000, 10**6]))
     return model, settings, needs, machine(2 * draw(sizes), *gpus, unified=unified)
 
 
@@ -222,6 +237,7 @@ def test_no_plan_exceeds_a_device(situation):
     files = [*model.weights, *filter(None, [model.projector])]
     assert sum(d.weights_bytes for d in plan.devices) == sum(file.file_bytes for file in files)
     assert plan.covers(needs)
+    assert plan.context <= min(plan.tokens, plan.context_limit)
     assert (plan.context, plan.slots) == (
         settings.ctx or plan.context,
         settings.slots or plan.slots,
@@ -241,12 +257,11 @@ def test_more_memory_never_gives_a_worse_plan(situation, extra):
     after = fit(*rest, Machine(on.ram_bytes + extra[-1], on.cores, gpus))
 
     def merit(plan):
-        return (
-            plan.context,
-            plan.gpu_layers,
-            -plan.cpu_expert_layers,
-            plan.slots,
-        )
+        """Beyond what is needed, the context gives way to a faster placement."""
+        usual = defaults.CONTEXT if model.weights[0].architecture != "bert" else 512
+        wanted = {0: usual, 5000: 8192}.get(needs, needs)
+        return min(plan.context, wanted), plan.placement
 
+    model, _, needs = rest
     assert after.context_limit >= before.context_limit
     assert merit(after) >= merit(before)

@@ -15,15 +15,14 @@ from corral.runtime.workers.watchdog import Watchdog
 class Plan:
     context: int = 1
     context_limit: int = 1
-    gpu_layers: int = 0
-    cpu_expert_layers: int = 0
+    placement: int = 0
 
 
 def needing(size):
     def fit(machine):
         if machine.ram_bytes < size:
             raise DoesNotFit("too large")
-        return Plan(gpu_layers=sum(gpu.free_bytes for gpu in machine.gpus))
+        return Plan(placement=sum(gpu.free_bytes for gpu in machine.gpus))
 
     return fit
 
@@ -35,7 +34,7 @@ def needing(size):
 )
 def test_no_more_go_than_must_and_the_idle_and_stale_go_first(rows, size, most):
     tenants = [Tenant(str(at), ram, (), busy, used) for at, (ram, busy, used) in enumerate(rows)]
-    victims, _ = make_room(Machine(100, 1), tenants, most, needing(size))
+    victims, _, _ = make_room(Machine(100, 1), tenants, most, needing(size))
     staying = [tenant for tenant in tenants if tenant not in victims]
 
     def suffices(kept):
@@ -54,13 +53,13 @@ def test_what_cannot_fit_alone_evicts_nobody():
 @pytest.mark.parametrize(("busy", "layers"), [(False, 10), (True, 4)])
 def test_the_gpu_is_taken_from_an_idle_model_but_not_waited_for(busy, layers):
     machine = Machine(100, 1, (Gpu("CUDA0", 10),))
-    victims, plan = make_room(machine, [Tenant("a", 1, (6,), busy, 0)], None, needing(1))
-    assert (bool(victims), plan.gpu_layers) == (not busy, layers)
+    victims, _, plan = make_room(machine, [Tenant("a", 1, (6,), busy, 0)], None, needing(1))
+    assert (bool(victims), plan.placement) == (not busy, layers)
 
 
 @pytest.mark.parametrize(
     ("working", "progress", "cpu", "killed_after"),
-    [(True, 0, 0, 20), (True, 0, 1, 300), (True, 1, 0, None), (False, 0, 0, None)],
+    [(True, 0, 0, 21), (True, 0, 1, 300), (True, 1, 0, None), (False, 0, 0, None)],
     ids=["frozen", "spinning", "slow", "idle"],
 )
 def test_the_watchdog(working, progress, cpu, killed_after):
@@ -68,7 +67,9 @@ def test_the_watchdog(working, progress, cpu, killed_after):
     verdicts = (
         second
         for second in range(1, 1000)
-        if watchdog.tick(1, working=working, progress=progress * second, cpu_seconds=cpu * second)
+        if watchdog.tick(
+            1, working=working, progress=progress * second, cpu_seconds=(cpu * second).__float__
+        )
     )
     assert next(verdicts, None) == killed_after
 

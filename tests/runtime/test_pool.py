@@ -54,25 +54,6 @@ def hold(model):
     return stream, worker_of(model).process.pid
 
 
-def test_a_prompt_a_little_over_the_context_grows_it(load):
-    model = load()
-    start = worker_of(model).plan.context
-    assert model.complete([70] * (start + 10), **SHORT).usage.prompt_tokens == start + 10
-    grown = worker_of(model)
-    assert grown.plan.context == 2 * start
-    model.complete("short", **SHORT)
-    assert worker_of(model) is grown
-
-
-def test_a_reply_that_outgrows_its_context_goes_on_in_a_larger_one(load):
-    model = load()
-    start = worker_of(model).plan.context
-    letter = {model.tokenize("x")[-1]: 100}
-    reply = model.complete([70] * (start - 300), logit_bias=letter, max_tokens=400)
-    assert (reply.text, reply.usage.completion_tokens) == ("x" * 400, 400)
-    assert worker_of(model).plan.context > start
-
-
 def test_a_fixed_context_is_the_limit(load):
     model = load(ctx=256)
     with pytest.raises(corral.PromptTooLong, match=r"256 tokens.* 256"):
@@ -114,7 +95,7 @@ def test_with_room_for_one_the_other_waits_and_nothing_is_cut_or_starved(load, m
     order = []
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         threads.submit(lambda: order.append(other.complete("a", **SHORT) and "other"))
-        wait_until(lambda: all(r.retiring for r in pool_of(busy).models.values()))
+        wait_until(lambda: all(r.draining for r in pool_of(busy).models.values()))
         threads.submit(lambda: order.append(busy.complete("a", **SHORT) and "latecomer"))
         os.kill(pid, signal.SIGCONT)
         assert list(stream)[-1].usage.completion_tokens == 1500
@@ -187,7 +168,7 @@ def test_ps_stop_and_config_reach_a_running_program(load, paths, own_home):
     model = load()
     (child,) = [w for w in workers() if w.pid == worker_of(model).process.pid]
     (row,) = json.loads(corral_cli("ps", "--json").stdout)
-    assert (row["model"], row["pid"], row["context"]) == (model.name, child.pid, 4096)
+    assert (row["model"], row["pid"], row["context"]) == (model.name, child.pid, 16384)
     assert model.name in corral_cli("ps").stdout
 
     assert corral_cli("stop", paths[0]).returncode == 0

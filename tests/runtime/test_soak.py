@@ -6,7 +6,7 @@ from benchmarks.soak import soak
 from tests.helpers import SMOL, serving, wait_until, workers
 
 
-def test_a_short_soak(tmp_path):
+def test_a_short_soak(home, tmp_path):
     report = soak(tmp_path, 120)
     assert report.faults >= 2
     assert set(report.outcomes) <= {"answered", "abandoned", "refused", "failed"}

@@ -17,7 +17,7 @@ _WIDTH = 40
 
 def fit(
     model: ModelArgument,
-    ctx: Annotated[str | None, typer.Option(help="Tokens in each slot, such as 32k.")] = None,
+    ctx: Annotated[str | None, typer.Option(help="Tokens for each request, such as 32k.")] = None,
     slots: Annotated[int | None, typer.Option(help="Requests that run at once.")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -28,7 +28,7 @@ def fit(
         print_json(asdict(found))
         return
     print(harmless(found.reason or f"{found.model} fits: {_summary(found)}."), end="\n\n")
-    marks = "█▓▒·" if sys.stdout.encoding.lower().startswith("utf") else "#=+."
+    marks = "█▓▒░·" if sys.stdout.encoding.lower().startswith("utf") else "#=+-."
     for device in found.devices:
         print(harmless(_drawn(device, marks)))
     if len(found.quantisations) > 1:
@@ -45,9 +45,10 @@ def fit(
 
 
 def _summary(found: corral.Fit) -> str:
-    words = f"{found.slots} slot{'s' * (found.slots > 1)} of {found.context:,} tokens"
+    words = f"{found.slots} slot{'s' * (found.slots > 1)} in {found.tokens:,} tokens"
+    words += f", a context of {found.context:,}"
     if found.context_limit > found.context:
-        words += f", growing to {found.context_limit:,}"
+        words += f" growing to {found.context_limit:,}"
     return f"{words}, {found.gpu_layers} layers on GPU" if found.gpu_layers else words
 
 
@@ -56,7 +57,7 @@ def _drawn(device: corral.DeviceMemory, marks: str) -> str:
         "weights": device.weights_bytes,
         "KV": device.kv_bytes,
         "compute": device.compute_bytes,
-    }
+    } | ({"snapshots": device.snapshot_bytes} if device.snapshot_bytes else {})
     whole, bar, so_far, legend = max(device.free_bytes, device.total_bytes, 1), "", 0, []
     for mark, (name, size) in zip(marks, sizes.items(), strict=False):
         so_far += size

@@ -42,9 +42,9 @@ def stop(
     home = find_home()
     loaded = status_files.loaded(home)
     names = {_stored_name(home, model) or model for model in models or ()}
-    for name in names - {status.model for status in loaded.values()}:
+    for name in names - {name for status in loaded.values() for name in status.names}:
         raise ModelNotFound(f"{name} is not loaded. `corral ps` lists what is.")
-    chosen = {folder: s for folder, s in loaded.items() if not names or s.model in names}
+    chosen = {folder: s for folder, s in loaded.items() if not names or names & {*s.names}}
     for folder, status in chosen.items():
         status_files.ask_to_stop(folder)
         if status.busy_slots:
@@ -106,7 +106,7 @@ def _row(status: Status) -> tuple[object, ...]:
         minutes, seconds = divmod(max(round(status.expires_at - time.time()), 0), 60)
         unloads = f"in {minutes}m{seconds:02}s"
     return (
-        status.model,
+        ", ".join(status.names),
         status.pid,
         status.engine,
         status.context,

@@ -18,6 +18,24 @@ class _Abandoned(BaseException):
     """Unwinds work that nobody waits for any more."""
 
 
+class Signal:
+    """Wakes all who wait, in the order in which they began to."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.wait()
+
+
 async def watched(work: Callable[[Progress], T], progress: Progress) -> T:
     """Run `work` in a thread. If the caller is cancelled, it stops at its next progress report.
 

@@ -29,7 +29,7 @@ class Handle:
         self._closed = False
         self._hold = spec.hold()
         self._running: dict[asyncio.Task[Any], object] = {}
-        _holders[runtime, spec.key] += 1
+        _holders[runtime, spec.label] += 1
 
     @classmethod
     async def open(
@@ -85,6 +85,6 @@ class Handle:
             for task in self._running:
                 task.cancel()
             self._hold.close()
-            _holders[self.runtime, self.spec.key] -= 1
-            if not _holders[self.runtime, self.spec.key]:
+            _holders[self.runtime, self.spec.label] -= 1
+            if not _holders[self.runtime, self.spec.label]:
                 await self.runtime.release(self.spec)

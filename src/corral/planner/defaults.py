@@ -1,8 +1,8 @@
 """What a plan aims for where no setting says otherwise."""
 
-from corral.core.units import GIB, MIB
+from corral.core.units import MIB
 
-# Tokens in each slot at first. A request that needs more doubles it.
+# The context that comes before any layer on a GPU. A request that needs more doubles it.
 CONTEXT = 4096
 ENCODER_CONTEXT = 512
 # A model that cannot have this much does not fit.
@@ -15,12 +15,20 @@ FLASH_ATTENTION = True
 CHECKPOINTS = 2
 # Off regardless where the CPU would repack weights, which would then be resident twice.
 MMAP = True
+# The most tokens drafted at a time, from the prompt's own text.
+DRAFT_TOKENS = 15
 
-# Slots are added while their caches stay within the larger of the next two, and within the last.
-SLOTS = 8
-KV_BUDGET_BYTES = GIB
-KV_SHARE_OF_WEIGHTS = 0.5
-KV_SHARE_OF_FREE = 0.25
+# The most slots. Where a CPU computes, there is one for each core, within these bounds.
+CPU_SLOTS = (8, 32)
+GPU_SLOTS = 64
+# The KV cache has at least this many tokens for each slot.
+TOKENS_PER_SLOT = 2048
+
+# Of the memory that the smallest plan leaves free, the shares for a larger KV cache and for
+# snapshots. The rest is for a second model and, in RAM, for every other program.
+KV_SHARE_OF_VRAM = 1 / 2
+KV_SHARE_OF_RAM = 1 / 4
+SNAPSHOT_SHARE_OF_RAM = 1 / 8
 
 # Left unplanned on each device, for the estimate's error and for other programs.
 MARGIN_SHARE = 0.05

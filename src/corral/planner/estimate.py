@@ -9,7 +9,8 @@ from corral.core.units import MIB
 from corral.gguf.formats import TENSOR_TYPES
 from corral.gguf.header import Header
 from corral.planner import defaults
-from corral.planner.shape import Shape, number
+from corral.planner.plan import StateSize
+from corral.planner.shape import Layer, Shape, number
 
 _FLOAT = 4
 # The engine rounds each cache up to a multiple of this many tokens.
@@ -18,8 +19,6 @@ CONTEXT_STEP = 256
 _PROCESS_BYTES = 36 * MIB
 _TOKENIZER_BYTES = 320
 _SAMPLER_BYTES = 12
-# Tokens that a speculating slot verifies in one step.
-_DRAFTED = 17
 # A GPU driver's own context and kernels.
 DRIVER_BYTES = 400 * MIB
 
@@ -38,7 +37,7 @@ def added(*costs: Bytes) -> Bytes:
 
 @dataclass(frozen=True, slots=True)
 class Size:
-    context: int
+    tokens: int
     slots: int
     batch: int
     kv_type: str
@@ -63,33 +62,50 @@ class Estimate:
 
 
 def estimate(shape: Shape, size: Size) -> Estimate:
-    kind, cells = KV_TYPES[size.kv_type], _padded(size.context)
-    value_bytes = kind.block_bytes / kind.block_elements
+    cells = _padded(size.tokens)
     layers, checkpoint_bytes = [], 0
     for layer in shape.layers:
-        token_bytes = int(layer.cached_values * value_bytes)
-        kept = min(cells, _padded(layer.window + size.batch)) if layer.window else cells
-        slot_bytes = token_bytes * kept + layer.state_bytes
-        layers.append(Bytes(layer.weights_bytes, slot_bytes * size.slots))
-        checkpoint_bytes += token_bytes * min(cells, layer.window) + layer.state_bytes
+        token_bytes = _token_bytes(layer, size.kv_type)
+        windows = _padded(layer.window * size.slots + size.batch)
+        kept = min(cells, windows) if layer.window else cells
+        kv_bytes = token_bytes * kept + layer.state_bytes * size.slots
+        layers.append(Bytes(layer.weights_bytes, kv_bytes))
+        checkpoint_bytes += token_bytes * min(cells, layer.window * size.slots)
+        checkpoint_bytes += layer.state_bytes * size.slots
 
     # Flash attention needs only a 16-bit mask; without it every head's scores are held too.
     pairs = size.batch * cells if shape.heads else 0
     mask_bytes = pairs * (2 if size.flash_attention else _FLOAT)
     score_bytes = 0 if size.flash_attention else pairs * shape.heads * _FLOAT
-    rows = size.slots * (_DRAFTED if size.speculates else 1) if shape.generates else size.batch
-    logit_bytes = min(rows, size.batch) * shape.vocabulary * _FLOAT
+    rows = sampled_rows(size.slots, size.speculates) if shape.generates else size.batch
+    row_bytes = shape.vocabulary * _FLOAT
     per_token = _TOKENIZER_BYTES + _SAMPLER_BYTES * size.slots * shape.generates
     return Estimate(
         layers=layers,
-        output=Bytes(shape.output_bytes, compute=logit_bytes * shape.causal),
+        output=Bytes(shape.output_bytes, compute=min(rows, size.batch) * row_bytes * shape.causal),
         host=Bytes(
             shape.input_bytes,
-            checkpoint_bytes * defaults.CHECKPOINTS * size.slots,
-            _PROCESS_BYTES + per_token * shape.vocabulary + logit_bytes,
+            checkpoint_bytes * defaults.CHECKPOINTS,
+            _PROCESS_BYTES + per_token * shape.vocabulary + rows * row_bytes,
         ),
         scratch_bytes=size.batch * shape.activations * _FLOAT + mask_bytes + score_bytes,
         staging_bytes=mask_bytes,
+    )
+
+
+def sampled_rows(slots: int, speculates: bool) -> int:
+    """The tokens of one decode step, with every slot busy and drafting."""
+    return slots * (1 + defaults.DRAFT_TOKENS * speculates)
+
+
+def state_size(shape: Shape, kv_type: str) -> StateSize:
+    copies = 1 + defaults.CHECKPOINTS
+    windowed = sum(_token_bytes(layer, kv_type) for layer in shape.layers if layer.window)
+    return StateSize(
+        token_bytes=sum(_token_bytes(layer, kv_type) for layer in shape.layers) - windowed,
+        window_token_bytes=copies * windowed,
+        window=max(layer.window for layer in shape.layers),
+        fixed_bytes=copies * sum(layer.state_bytes for layer in shape.layers),
     )
 
 
@@ -104,6 +120,11 @@ def projector_bytes(header: Header, flash_attention: bool) -> Bytes:
     scores = 0 if flash_attention else patches * vision("attention.head_count")
     weights = sum(tensor.size_bytes for tensor in header.tensors)
     return Bytes(weights, compute=patches * (activations + scores) * _FLOAT)
+
+
+def _token_bytes(layer: Layer, kv_type: str) -> int:
+    kind = KV_TYPES[kv_type]
+    return layer.cached_values * kind.block_bytes // kind.block_elements
 
 
 def _padded(tokens: int) -> int:

@@ -1,9 +1,9 @@
-"""Chooses a worker's size: first the context, then the most on a GPU, then the slots."""
+"""Chooses a worker's size: first the context, then the most on a GPU, then slots and tokens."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from corral.core.errors import DoesNotFit, Unsupported
 from corral.core.settings import LoadSettings
@@ -17,10 +17,11 @@ from corral.planner.estimate import (
     Size,
     estimate,
     projector_bytes,
+    state_size,
 )
 from corral.planner.machine import Machine
 from corral.planner.placement import Placement, Placer, usable
-from corral.planner.plan import Needs, Plan
+from corral.planner.plan import DeviceMemory, Plan
 from corral.planner.shape import Shape, shape_of
 
 
@@ -34,29 +35,28 @@ class Parts:
     draft: Header | None = None
 
 
-def fit(parts: Parts, settings: LoadSettings, needs: Needs, machine: Machine) -> Plan:
-    plan, problem = attempt(parts, settings, needs, machine)
+def fit(parts: Parts, settings: LoadSettings, context: int, machine: Machine) -> Plan:
+    """`context` is what the longest waiting request needs, or 0."""
+    plan, problem = attempt(parts, settings, context, machine)
     if problem:
         raise DoesNotFit(f"The model {problem}")
     return plan
 
 
 def attempt(
-    parts: Parts, settings: LoadSettings, needs: Needs, machine: Machine
+    parts: Parts, settings: LoadSettings, context: int, machine: Machine
 ) -> tuple[Plan, str | None]:
     """The plan; or, where none fits, the least that the settings allow and what is wrong."""
-    return _Search(parts, settings, needs, machine).run()
+    return _Search(parts, settings, context, machine).run()
 
 
 class _Search:
     def __init__(
-        self, parts: Parts, settings: LoadSettings, needs: Needs, machine: Machine
+        self, parts: Parts, settings: LoadSettings, context: int, machine: Machine
     ) -> None:
-        self.parts, self.settings, self.needs, self.machine = parts, settings, needs, machine
+        self.parts, self.settings, self.needed, self.machine = parts, settings, context, machine
         self.shape = shape_of(parts.weights, parts.adapters)
-        self.speculates = (
-            self.shape.generates and settings.speculate is not False and not needs.logprobs
-        )
+        self.speculates = self.shape.generates and settings.speculate is not False
         self.draft = shape_of([parts.draft]) if parts.draft and self.speculates else None
         self.kv_type = settings.kv_type or defaults.KV_TYPE
         flash = settings.flash_attention
@@ -72,27 +72,26 @@ class _Search:
         least = settings.ctx or min(defaults.LEAST_CONTEXT, self.longest)
         limit = self.largest_context(least, settings.ctx or self.longest, few)
         wanted = defaults.CONTEXT if self.shape.generates else defaults.ENCODER_CONTEXT
-        while wanted < min(self.needs.context, self.longest):
+        while wanted < min(self.needed, self.longest):
             wanted *= 2
-        wanted = settings.ctx or min(wanted, self.longest)
-        context = min(wanted, limit) or least
+        context = min(settings.ctx or wanted, limit) or least
 
-        slots = self.slots_for(context)
-        placer = self.placer(context, few)
-        placement = placer.best()
-        # A further slot is not worth a layer on the CPU.
-        while slots > few:
-            wider = self.placer(context, slots).best()
-            if wider.fits and wider.merit >= placement.merit:
-                placement = wider
-                break
-            slots -= 1
+        size = self.least_size(context, few)
+        smallest = placement = self.place(size)
+        if smallest.fits:
+            sizes = self.larger_sizes(context, smallest)
+            count = bisect_left(sizes, True, key=lambda s: not self.spares(smallest, self.place(s)))
+            size = sizes[count - 1] if count else size
+            placement = self.place(size)
+        if self.shape.generates and limit:
+            context = min(size.tokens, limit)
         split = placement.split if any(placement.split) else ()
         plan = Plan(
             context=context,
             context_limit=limit,
-            slots=slots,
-            batch=self.size(context, slots).batch,
+            tokens=size.tokens,
+            slots=size.slots,
+            batch=size.batch,
             threads=settings.threads or self.machine.cores,
             speculates=self.speculates,
             gpu_layers=sum(split),
@@ -103,45 +102,95 @@ class _Search:
             kv_type=self.kv_type,
             flash_attention=self.flash_attention,
             checkpoints=0 if self.shape.rewinds else defaults.CHECKPOINTS,
-            devices=placement.devices,
+            all_on_gpu=self.is_all_on_gpu(placement),
+            state_size=state_size(self.shape, self.kv_type),
+            devices=self.with_snapshots(placement, smallest),
         )
-        return plan, None if limit else self.explain(placement, context, slots)
+        return plan, None if limit else self.explain(placement, context, few)
 
-    def size(self, context: int, slots: int) -> Size:
+    def least_size(self, context: int, slots: int) -> Size:
+        """Slots share their tokens, unless the settings give each its own. So does an encoder,
+        whose texts the engine schedules itself."""
+        own = (self.settings.slots and self.settings.ctx) or not self.shape.generates
         # An encoder reads each text in one batch.
         batch = self.settings.batch or (defaults.BATCH if self.shape.generates else context)
-        return Size(context, slots, batch, self.kv_type, self.flash_attention, self.speculates)
+        tokens = context * slots if own else context
+        return Size(tokens, slots, batch, self.kv_type, self.flash_attention, self.speculates)
 
-    def placer(self, context: int, slots: int) -> Placer:
-        size, projector = self.size(context, slots), Bytes()
+    def larger_sizes(self, context: int, placement: Placement) -> list[Size]:
+        """In the order in which spare memory is spent: on slots, and then on tokens until the
+        longest request and a usual one in each other slot fit together."""
+        settings, longest = self.settings, self.settings.ctx or self.longest
+        most = settings.slots or self.most_slots(placement)
+        sizes = [self.least_size(context, n) for n in range(settings.slots or 1, most + 1)]
+        if not self.shape.generates:
+            return sizes
+        if not settings.slots:
+            each = min(defaults.TOKENS_PER_SLOT, longest)
+            sizes = [replace(size, tokens=max(size.tokens, size.slots * each)) for size in sizes]
+        ample = longest + (most - 1) * min(defaults.CONTEXT, longest)
+        step = max(ample // (64 * CONTEXT_STEP), 1) * CONTEXT_STEP
+        counts = reversed(range(ample, sizes[-1].tokens, -step))
+        return sizes + [replace(sizes[-1], tokens=tokens) for tokens in counts]
+
+    def most_slots(self, placement: Placement) -> int:
+        least, most = defaults.CPU_SLOTS
+        if not self.shape.generates:
+            return least
+        is_discrete = any(device.total_bytes for device in placement.devices[1:])
+        if is_discrete and self.is_all_on_gpu(placement):
+            return defaults.GPU_SLOTS
+        return min(max(self.machine.cores, least), most)
+
+    def is_all_on_gpu(self, placement: Placement) -> bool:
+        return placement.merit == (len(self.shape.layers) + 1, 0)
+
+    def spares(self, smallest: Placement, larger: Placement) -> bool:
+        """Whether `larger` is as fast, on the same GPUs, and leaves enough memory to others."""
+        used = [bool(layers) for layers in smallest.split]
+        if not larger.fits or larger.merit < smallest.merit or used != [*map(bool, larger.split)]:
+            return False
+        growth = [
+            after.total_bytes - before.total_bytes
+            for before, after in zip(smallest.devices, larger.devices, strict=True)
+        ]
+        ram, *gpus = smallest.devices
+        spare_vram = sum(_spare(gpu) for gpu, is_used in zip(gpus, used, strict=True) if is_used)
+        return (
+            growth[0] <= _spare(ram) * defaults.KV_SHARE_OF_RAM
+            and sum(growth[1:]) <= spare_vram * defaults.KV_SHARE_OF_VRAM
+        )
+
+    def with_snapshots(self, placement: Placement, smallest: Placement) -> tuple[DeviceMemory, ...]:
+        """They get no more RAM than the KV cache itself takes."""
+        size = min(
+            int(_spare(smallest.devices[0]) * defaults.SNAPSHOT_SHARE_OF_RAM),
+            sum(device.kv_bytes for device in placement.devices) * self.shape.generates,
+        )
+        if self.machine.snapshot_limit is not None:
+            size = min(size, self.machine.snapshot_limit)
+        ram, *gpus = placement.devices
+        return (replace(ram, snapshot_bytes=size), *gpus)
+
+    def place(self, size: Size) -> Placement:
+        projector = Bytes()
         if self.parts.projector:
             projector = projector_bytes(self.parts.projector, self.flash_attention)
         draft = estimate(self.draft, size).total if self.draft else Bytes()
         cost = estimate(self.shape, size)
-        return Placer(self.shape, cost, projector, draft, self.settings, self.machine)
+        return Placer(self.shape, cost, projector, draft, self.settings, self.machine).best()
 
     def largest_context(self, least: int, most: int, slots: int) -> int:
         """The largest that fits within those bounds, or 0."""
 
         def overflows(context: int) -> bool:
-            return not self.placer(context, slots).best().fits
+            return not self.place(self.least_size(context, slots)).fits
 
         if not overflows(most):
             return most
         steps = range(least, most, CONTEXT_STEP)
         fitting = bisect_left(steps, True, key=overflows)
         return steps[fitting - 1] if fitting else 0
-
-    def slots_for(self, context: int) -> int:
-        """How many the KV budget allows on this machine."""
-        if self.settings.slots:
-            return self.settings.slots
-        each = max(1, estimate(self.shape, self.size(context, 1)).total.kv)
-        machine, weights = self.machine, self.shape.weights_bytes
-        free = machine.ram_bytes + sum(gpu.free_bytes for gpu in machine.gpus if not gpu.unified)
-        budget = max(defaults.KV_BUDGET_BYTES, weights * defaults.KV_SHARE_OF_WEIGHTS)
-        budget = min(budget, free * defaults.KV_SHARE_OF_FREE)
-        return max(1, min(defaults.SLOTS, int(budget // each)))
 
     def explain(self, placement: Placement, context: int, slots: int) -> str:
         short = [x for x in placement.devices if x.total_bytes > usable(x.free_bytes)]
@@ -163,8 +212,12 @@ class _Search:
             advice = (
                 f"Its weights take {format_bytes(weights)}: choose a smaller quantisation or model"
             )
-        times = f" in each of {slots} slots" if slots > 1 else ""
+        times = f" in each of {slots} slots" if slots > 1 and self.settings.ctx else ""
         return f"does not fit: with a context of {context:,}{times} it needs {need}. {advice}."
+
+
+def _spare(device: DeviceMemory) -> int:
+    return max(usable(device.free_bytes) - device.total_bytes, 0)
 
 
 def _check_model(shape: Shape, settings: LoadSettings, longest: int) -> None:

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from corral.planner.cores import cgroups, read
+from corral.core.settings import Settings
+from corral.planner.cores import cgroups, read, usable_cores
+from corral.planner.machine import Machine
 
 # The files of cgroup v2 and of v1: the limit, the use, and the prefix of memory.stat's keys.
 _VERSIONS = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+
+
+def this_machine(ram_bytes: int, settings: Settings) -> Machine:
+    """Without its GPUs, which only an engine can list."""
+    # Snapshots in RAM are files that have no name, which only Linux has.
+    snapshot_limit = settings.cache_ram if hasattr(os, "memfd_create") else 0
+    ram_bytes = min(ram_bytes, settings.memory_limit or ram_bytes)
+    return Machine(ram_bytes, usable_cores(), snapshot_limit=snapshot_limit)
 
 
 def free_ram_bytes(root: Path = Path("/")) -> int:

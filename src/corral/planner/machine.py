@@ -19,3 +19,5 @@ class Machine:
     ram_bytes: int
     cores: int
     gpus: tuple[Gpu, ...] = ()
+    snapshot_limit: int | None = None
+    """The most bytes of RAM for one model's snapshots."""

@@ -1,4 +1,4 @@
-"""What a request needs from a worker, and what a worker is started with."""
+"""What a worker is started with."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
-    """`context` is a wish: a worker that is as large as it can be also meets a larger one."""
+class StateSize:
+    """How large a saved slot is, checkpoints included."""
 
-    context: int = 0
-    logprobs: bool = False
+    token_bytes: int = 0
+    window_token_bytes: int = 0
+    window: int = 0
+    fixed_bytes: int = 0
 
-    def __or__(self, other: Needs) -> Needs:
-        return Needs(max(self.context, other.context), self.logprobs or other.logprobs)
+    def bytes_of(self, tokens: int) -> int:
+        windowed = self.window_token_bytes * min(tokens, self.window)
+        return self.token_bytes * tokens + windowed + self.fixed_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,18 +29,22 @@ class DeviceMemory:
     kv_bytes: int = 0
     compute_bytes: int = 0
     """Scratch for a batch, and the engine itself."""
+    snapshot_bytes: int = 0
+    """The most that the prefix cache keeps in RAM."""
 
     @property
     def total_bytes(self) -> int:
-        return self.weights_bytes + self.kv_bytes + self.compute_bytes
+        return self.weights_bytes + self.kv_bytes + self.compute_bytes + self.snapshot_bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     context: int
-    """Tokens in each slot."""
+    """The most tokens in one request, with its reply."""
     context_limit: int
     """The most that `context` could grow to, for this model on this machine."""
+    tokens: int
+    """Tokens in the KV cache, which all slots share."""
     slots: int
     batch: int
     threads: int
@@ -54,7 +61,9 @@ class Plan:
     kv_type: str = "f16"
     flash_attention: bool = True
     checkpoints: int = 0
-    """For each slot of a model whose memory cannot be rewound."""
+    """For each slot of a sliding-window or recurrent model, which cannot rewind without."""
+    all_on_gpu: bool = False
+    state_size: StateSize = StateSize()
     devices: tuple[DeviceMemory, ...] = ()
     """RAM, then each GPU of the machine. What a GPU takes of unified memory is under RAM."""
 
@@ -66,6 +75,15 @@ class Plan:
     def vram_bytes(self) -> tuple[int, ...]:
         return tuple(device.total_bytes for device in self.devices[1:])
 
-    def covers(self, needs: Needs) -> bool:
-        roomy = self.context >= min(needs.context, self.context_limit)
-        return roomy and not (needs.logprobs and self.speculates)
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(device.snapshot_bytes for device in self.devices)
+
+    @property
+    def placement(self) -> tuple[int, int]:
+        """Greater is faster."""
+        return self.gpu_layers, -self.cpu_expert_layers
+
+    def covers(self, context: int) -> bool:
+        """A worker that is as large as it can be also covers a larger context."""
+        return self.context >= min(context, self.context_limit)

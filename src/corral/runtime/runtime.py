@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from corral.core.config import Config
-from corral.core.errors import Unavailable
 from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
+from corral.core.settings import LoadSettings
 from corral.core.tasks import watched
 from corral.engine.builds.engines import Engines
 from corral.engine.client.prompts import Prompt
 from corral.engine.process.launch import Files
-from corral.planner.plan import Needs, Plan
+from corral.planner.plan import Plan
 from corral.runtime import vectors
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.reply.generate import first_prompt, generate
-from corral.runtime.request.checks import check_size
+from corral.runtime.request.checks import check_request, check_size
+from corral.runtime.request.intake import Intake
 from corral.runtime.request.prepare import Job, prepare
 from corral.runtime.sizing import Sizing
 from corral.runtime.spec import Spec
@@ -44,17 +45,15 @@ class Runtime:
         self.cache = PrefixCache(config.home, config.settings.cache_size)
         self.sizing = Sizing(config, self.store, self.engines)
         self._loader = Loader(config.settings, self.store, self.engines, self.cache)
-        self.pool = Pool(self._loader)
-        self._bounded = bounded
-        self._active = 0
-        self._quiet = asyncio.Event()
-        self.closing = False
+        self.pool = Pool(self._loader, config.settings.max_models)
+        self.intake = Intake(self.pool, config.settings.max_queue if bounded else None)
 
-    @property
-    def queued(self) -> int:
-        """Requests that have been taken in, and hold no slot."""
-        running = sum(loaded.slots.busy for loaded in self.pool.models.values())
-        return max(self._active - running, 0)
+    async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
+        """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
+        check_request(request)
+        with self.intake.admit(request.n) as admission:
+            job = await self._prepare(spec, request)
+            await generate(self.pool, job, admission.counting(emit))
 
     def status(self) -> PoolStatus:
         return self.pool.status()
@@ -64,8 +63,8 @@ class Runtime:
         return await self.pool.files(spec)
 
     async def release(self, spec: Spec) -> None:
-        """Like `unload`, for the one worker that serves `spec`."""
-        await self.pool.unload(spec.key)
+        """Like `unload`, for one use of the model."""
+        await self.pool.unload(lambda other: other.label == spec.label)
 
     def tune(self, progress: Progress = silent) -> None:
         """Start building native kernels, if they were never tried. Loads wait for the outcome."""
@@ -91,49 +90,55 @@ class Runtime:
         return await watched(lambda report: pull(progress=report), progress)
 
     def specify(
-        self, model: LocalModel, overrides: Mapping[str, Any] | None = None, *, apart: bool = True
+        self,
+        model: LocalModel,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        apart: bool = True,
+        options: Mapping[str, Any] | None = None,
     ) -> Spec:
-        """Overrides that shape a worker get one `apart`, or else replace the model's usual one."""
-        packaged = self.within_reach(model.package.settings)
+        """Overrides that shape a worker get one `apart`, or else replace the model's usual one.
+
+        `options` come with one request, so those that would shape a worker are only preferences.
+        """
+        options = self._within_reach(options or {})
+        shaping = LoadSettings.model_fields.keys() & options
+        overrides = {**(overrides or {}), **{k: v for k, v in options.items() if k not in shaping}}
+        packaged = self._within_reach(model.package.settings)
         settings = self.config.for_model(model.name, overrides, packaged)
-        load = settings.load
-        shaping = type(load).model_fields.keys() & (overrides or ()) if apart else ()
-        own = {name: getattr(load, name) for name in shaping}
-        draft = self.store.get(load.draft) if load.draft else None
-        return Spec(
-            f"{model.name} {sorted(own.items())}",
+        load, asked = settings.load, {name: options[name] for name in shaping}
+        typed = self.config.for_model(model.name, asked) if asked else load
+        changed = (name for name in sorted(asked) if getattr(typed, name) != getattr(load, name))
+        spec = Spec(
+            model.name,
             model,
             settings,
             load,
-            draft,
+            self.store.get(load.draft) if load.draft else None,
             model.package.context,
+            {name: getattr(typed, name) for name in changed},
         )
+        return replace(spec, label=f"{model.name} {spec.key}") if apart else spec
 
-    def within_reach(self, wishes: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _within_reach(self, wishes: Mapping[str, Any]) -> Mapping[str, Any]:
         """For settings that were not written for this machine: with no GPU, none about GPUs."""
         if not wishes.keys() & _ABOUT_GPUS or self.engines.chain()[0].may_use_gpus:
             return wishes
         return {name: value for name, value in wishes.items() if name not in _ABOUT_GPUS}
 
     async def load(self, spec: Spec) -> Plan:
-        with self._working():
-            async with self.pool.lease(spec, Needs()) as loaded:
+        with self.intake.admit():
+            async with self.pool.lease(spec) as loaded:
                 return loaded.worker.plan
 
     async def unload(self, name: str) -> None:
         """Stop the model's workers, once their requests have finished."""
-        models = self.pool.models.items()
-        # A worker that is told to retire must be stopped, even if the caller stops waiting.
-        await asyncio.shield(self.pool.unload(*(k for k, r in models if r.spec.name == name)))
-
-    async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
-        """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
-        with self._working():
-            await generate(self.pool, await self._prepare(spec, request), emit)
+        await self.pool.unload(lambda spec: spec.name == name)
 
     async def render(self, spec: Spec, request: Request) -> Prompt:
         """The prompt that the model would read first."""
-        with self._working():
+        check_request(request)
+        with self.intake.admit():
             return await first_prompt(self.pool, await self._prepare(spec, request))
 
     async def embed(
@@ -145,7 +150,7 @@ class Runtime:
         truncate: bool = False,
         normalize: bool = True,
     ) -> vectors.Vectors:
-        with self._working():
+        with self.intake.admit():
             return await vectors.embed(
                 self.pool,
                 spec,
@@ -158,59 +163,41 @@ class Runtime:
     async def rerank(
         self, spec: Spec, query: str, documents: Sequence[str], *, truncate: bool = False
     ) -> vectors.Vectors:
-        with self._working():
+        with self.intake.admit():
             return await vectors.rerank(self.pool, spec, query, documents, truncate=truncate)
 
     async def tokenize(
         self, spec: Spec, text: str, *, add_special: bool, parse_special: bool = True
     ) -> list[int]:
-        with self._working():
+        with self.intake.admit():
             check_size(len(text))
-            async with self.pool.lease(spec, Needs()) as loaded:
+            async with self.pool.lease(spec) as loaded:
                 return await loaded.worker.tokenize(
                     text, add_special=add_special, parse_special=parse_special
                 )
 
     async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
-        with self._working():
-            async with self.pool.lease(spec, Needs()) as loaded:
+        with self.intake.admit():
+            async with self.pool.lease(spec) as loaded:
                 vocabulary = loaded.worker.vocabulary
                 vocabulary.check(tokens, "tokens")
                 pairs = zip(tokens, await loaded.worker.spell(tokens), strict=True)
                 return [Token(id, piece, None, id in vocabulary.special) for id, piece in pairs]
 
     async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
-        with self._working():
+        with self.intake.admit():
             check_size(len(tokens))
-            async with self.pool.lease(spec, Needs()) as loaded:
+            async with self.pool.lease(spec) as loaded:
                 loaded.worker.vocabulary.check(tokens, "tokens")
                 return await loaded.worker.detokenize(tokens)
 
     async def close(self, drain_seconds: float = 0) -> None:
         """Refuse new work, give what runs `drain_seconds` to finish, then stop the workers."""
-        self.closing = True
-        if self._active:
-            self._quiet.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._quiet.wait(), drain_seconds)
+        await self.intake.close(drain_seconds)
         await self.pool.close()
         if self._loader.tuning:
             self._loader.tuning.cancel()
             await asyncio.wait([self._loader.tuning])
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        if self.closing:
-            raise Unavailable("Corral is shutting down.")
-        if self._bounded and self.queued >= self.config.settings.max_queue:
-            raise Unavailable(f"The queue is full: {self.queued} requests wait. Try again shortly.")
-        self._active += 1
-        try:
-            yield
-        finally:
-            self._active -= 1
-            if not self._active:
-                self._quiet.set()
 
     async def _prepare(self, spec: Spec, request: Request) -> Job:
         return await prepare(spec, await self.pool.files(spec), request, self.config.settings)

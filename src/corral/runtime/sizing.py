@@ -12,11 +12,10 @@ from corral.core.progress import Progress
 from corral.core.settings import LoadSettings
 from corral.engine.builds.engines import Engines
 from corral.gguf.header import read_header
-from corral.planner.cores import usable_cores
 from corral.planner.fit import Parts, attempt
-from corral.planner.hardware import free_ram_bytes, total_ram_bytes
+from corral.planner.hardware import free_ram_bytes, this_machine, total_ram_bytes
 from corral.planner.machine import Machine
-from corral.planner.plan import DeviceMemory, Needs
+from corral.planner.plan import DeviceMemory
 from corral.store.model import Preview
 from corral.store.store import Store
 
@@ -30,6 +29,7 @@ class Fit:
     reason: str | None
     """Why it does not fit, and what would."""
     context: int
+    """The most tokens in one request, with its reply."""
     context_limit: int
     """The most that the context could grow to here."""
     slots: int
@@ -39,6 +39,8 @@ class Fit:
     devices: tuple[DeviceMemory, ...]
     quantisations: Mapping[str, Fit]
     """Each tag that the source offers, smallest first. Empty for a model that is here already."""
+    tokens: int = 0
+    """Tokens in the KV cache, which all slots share."""
 
 
 class Sizing:
@@ -75,7 +77,7 @@ class Sizing:
         parts = Parts(preview.weights, preview.projector, preview.adapters)
         settings, machine = LoadSettings(speculate=False), self._machine(total_ram_bytes())
         # Asking for the GPUs starts a process, which most pulls can do without.
-        if attempt(parts, settings, Needs(), machine)[1] is None:
+        if attempt(parts, settings, 0, machine)[1] is None:
             return
         found = _judge(preview, parts, settings, self._with_gpus(machine))
         if not found.fits:
@@ -86,8 +88,7 @@ class Sizing:
             )
 
     def _machine(self, ram_bytes: int) -> Machine:
-        limit = self._config.settings.memory_limit
-        return Machine(min(ram_bytes, limit or ram_bytes), usable_cores())
+        return this_machine(ram_bytes, self._config.settings)
 
     def _with_gpus(self, machine: Machine) -> Machine:
         return replace(machine, gpus=self._engines.chain()[0].gpus())
@@ -95,7 +96,7 @@ class Sizing:
 
 def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Machine) -> Fit:
     def judged(parts: Parts) -> Fit:
-        plan, problem = attempt(parts, settings, Needs(preview.package.context), machine)
+        plan, problem = attempt(parts, settings, preview.package.context, machine)
         return Fit(
             model=preview.name,
             fits=problem is None,
@@ -108,6 +109,7 @@ def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Mach
             vram_bytes=sum(plan.vram_bytes),
             devices=plan.devices,
             quantisations={},
+            tokens=plan.tokens,
         )
 
     own_bytes = preview.variants.get(preview.variant or "", 1)

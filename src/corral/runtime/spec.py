@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from corral.core import text
 from corral.core.errors import InvalidModel, InvalidSetting
@@ -13,19 +15,30 @@ from corral.engine.process.launch import Files
 from corral.gguf.header import Header, read_header
 from corral.planner.fit import Parts
 from corral.store.files import Hold
+from corral.store.manifest import fingerprint
 from corral.store.model import LocalModel
 
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    key: str
-    """Specs with one key share a worker, or replace each other's if they load differently."""
+    label: str
+    """Names one use of a worker. A later spec with the same label takes this one's place."""
     model: LocalModel
     settings: ModelSettings
     load: LoadSettings
     draft: LocalModel | None = None
     context: int = 0
-    """A wish for the context, beyond what any request needs."""
+    """A wish for the context at a load, beyond what any request needs."""
+    preferences: Mapping[str, Any] = field(default_factory=dict)
+    """Load settings that one request would like. They change its speed, and never its reply."""
+    key: str = field(init=False)
+    """Specs with one key share a worker."""
+
+    def __post_init__(self) -> None:
+        shaping = (self.model.identity, self.model.package.template, vars(self.load))
+        object.__setattr__(
+            self, "key", fingerprint([repr(shaping), self.draft and self.draft.identity])
+        )
 
     @property
     def name(self) -> str:
@@ -34,10 +47,6 @@ class Spec:
     @property
     def adapters(self) -> tuple[tuple[Path, float], ...]:
         return (*((path, 1.0) for path in self.model.adapters), *self.load.adapters)
-
-    def loads_like(self, other: Spec) -> bool:
-        ours = (self.model.identity, self.model.package.template, self.load)
-        return ours == (other.model.identity, other.model.package.template, other.load)
 
     def hold(self) -> Hold:
         """Until it is closed, no removal takes these files."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.engine.client import vectors
 from corral.engine.client.worker import Worker
-from corral.planner.plan import Needs
 from corral.runtime.request.checks import check_mode, check_size
 from corral.runtime.spec import Spec
 from corral.runtime.workers.pool import Pool
@@ -92,9 +91,9 @@ async def _pool_all(
     check_size(max(map(len, texts)))
     blocks, tokens = [], 0
     for start, batch in _batches(texts):
-        needs = Needs()
+        context = 0
         while True:
-            async with pool.lease(spec, needs) as loaded, loaded.batch_turn:
+            async with pool.lease(spec, context) as loaded, loaded.batch_turn:
                 worker = loaded.worker
                 # A causal model keeps one position free, as if it were going to write.
                 spare = worker.launch.files.header.get("attention.causal", True)
@@ -103,8 +102,9 @@ async def _pool_all(
                     _fitted(framed, number, limit, truncate)
                     for number, framed in enumerate(await frame(worker, batch), start)
                 ]
-                needs = Needs(max(map(len, inputs)) + spare)
-                if worker.plan.covers(needs):
+                context = max(map(len, inputs)) + spare
+                if worker.plan.covers(context):
+                    loaded.needs.note_context(context)
                     blocks.append(await vectors.pool(worker, inputs))
                     tokens += sum(map(len, inputs))
                     break

@@ -22,7 +22,8 @@ _TOKENS = {
 _GAUGES = {
     "slots": "Requests that can run at once.",
     "busy_slots": "Requests that run now.",
-    "context": "Tokens that fit in a slot.",
+    "context": "The most tokens in one request.",
+    "tokens": "Tokens in the KV cache, which all slots share.",
     "ram_bytes": "RAM that the plan takes.",
     "vram_bytes": "GPU memory that the plan takes.",
 }
@@ -75,7 +76,9 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         runtime, pool = self._runtime, self._runtime.status()
-        yield GaugeMetricFamily("corral_queued_requests", "Requests with no slot.", runtime.queued)
+        yield GaugeMetricFamily(
+            "corral_queued_requests", "Requests with no slot.", runtime.intake.queued
+        )
         yield CounterMetricFamily("corral_worker_loads", "Workers started.", pool.loads)
         yield CounterMetricFamily("corral_worker_crashes", "Workers that died.", pool.crashes)
         for kind, meaning in _TOKENS.items():

@@ -89,14 +89,19 @@ class Service:
             raise ModelNotFound(f"{name} runs from a file of the server's, and is not stored.")
         return self.runtime.store.entry(name, paths=False)
 
-    def find(self, name: str | None, settings: Mapping[str, Any] | None = None) -> Spec:
-        """`settings` must hold no path that a caller chose."""
+    def find(
+        self,
+        name: str | None,
+        settings: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Spec:
+        """`options` are one request's. Neither they nor `settings` may hold a caller's path."""
         model = self.model(name)
         overrides = self.configured.get(model.name, {}) | dict(settings or {})
         usual = math.inf if model.name == self.default else self._keep_alive
         if usual is not None and "keep_alive" not in self.runtime.config.in_force(model.name):
             overrides.setdefault("keep_alive", usual)
-        return self.runtime.specify(model, overrides, apart=False)
+        return self.runtime.specify(model, overrides, apart=False, options=options)
 
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """As the runtime's, but counted."""

@@ -31,7 +31,7 @@ class LocalModel:
     """None for a file that runs by its path."""
     problem: str | None = None
     """What is, or may be, wrong with its files."""
-    probes: Path | None = None
+    probes: Path | None = field(default=None, compare=False)
     """The folder that keeps what the engine found out about templates."""
 
     @property

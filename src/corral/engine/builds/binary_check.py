@@ -38,7 +38,7 @@ def examine(name: str, program: Path, home: Path) -> Engine:
     scratch = Scratch(home / "run")
     try:
         model = _write_counting_model(scratch.path / "trial.gguf")
-        plan = Plan(context=256, context_limit=256, slots=2, batch=64, threads=1)
+        plan = Plan(context=256, context_limit=256, tokens=512, slots=2, batch=64, threads=1)
         launch = Launch(Files(model, read_header(model)), LoadSettings(), plan)
         has_llguidance = asyncio.run(asyncio.wait_for(_serve(engine, launch, home), 300))
     except TimeoutError:

@@ -25,6 +25,8 @@ class Engine:
     flags: frozenset[str] = field(default=frozenset(), repr=False)
     may_use_gpus: bool = False
     has_llguidance: bool = False
+    hooks: Path | None = None
+    """The library built from `kernels/c/hooks.c`."""
 
     def gpus(self) -> tuple[Gpu, ...]:
         """Those that a plan can use, in the order it counts them, with what is free now. Blocks."""

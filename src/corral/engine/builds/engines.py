@@ -18,8 +18,9 @@ from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import probe_wheel, stamp
 from corral.engine.client.worker import Worker
 from corral.engine.kernels.build import Kernels
+from corral.engine.kernels.hooks import hooks_library
 from corral.engine.process.launch import Launch
-from corral.engine.process.process import OutOfMemory
+from corral.engine.process.process import Crashed, Interrupted, OutOfMemory
 
 log = logging.getLogger("corral")
 
@@ -57,6 +58,7 @@ class Engines:
                 kernels,
                 may_use_gpus=name == "gpu",
                 has_llguidance=has_llguidance,
+                hooks=hooks_library(self._home) if self._native and name != "stock" else None,
             )
 
         chain = []
@@ -71,13 +73,18 @@ class Engines:
     async def start(self, engine: Engine, launch: Launch) -> Worker:
         if engine.program:
             engine = await asyncio.to_thread(self.binaries.current, engine)
+        try:
+            return await Worker.start(engine, launch, self._home)
+        except Crashed as error:
+            # Only a second time shows that it was the engine's own doing.
+            log.info("%s Trying once more.", error.cause)
         return await Worker.start(engine, launch, self._home)
 
     def blame(self, engine: Engine, error: EngineError) -> None:
         """`engine` failed a load that a later one managed, so the model was not at fault."""
         cause = error.cause.rstrip(".")
-        # Memory comes and goes, which says nothing about the kernels.
-        if engine.kernels and not isinstance(error, OutOfMemory):
+        # A lack of memory or somebody's signal says nothing about the kernels.
+        if engine.kernels and not isinstance(error, OutOfMemory | Interrupted):
             reason = f"they failed where the stock ones work ({cause})"
             self.kernels.condemn(reason)
             _warn_stock(reason)

@@ -42,6 +42,8 @@ class Controls:
     reuse: bool = True
     grammar: str | None = None
     logprobs: int | None = None
+    end_at: str | None = None
+    """A marker after which the engine reads nothing more into the slot."""
 
 
 @dataclass(slots=True)
@@ -53,7 +55,7 @@ class Generation:
     reasoning: str = ""
     call: ToolCallDelta | None = None
     logprobs: dict[str, Any] | None = None
-    # The totals. `ids` lacks all but the last token of a split character.
+    # The totals. `ids` lacks all but the last token of a split character, and is empty in a chat.
     cached_tokens: int = 0
     read_tokens: int = 0
     read_seconds: float = 0.0
@@ -68,7 +70,7 @@ Listener = Callable[[Generation], bool]
 async def generate(
     target: Target, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
 ) -> None:
-    parse = _read_chat if prompt.chat else _read_completion
+    parse = _read_chat if prompt.parsed else _read_completion
 
     def on_event(event: dict[str, Any]) -> bool:
         if progress := event.get("prompt_progress"):
@@ -79,8 +81,8 @@ async def generate(
         return listener(state) if parse(event, state) else True
 
     body = target.fields | _fields(controls)
-    if prompt.chat:
-        body |= prompt.chat | {"timings_per_token": True}
+    if prompt.parsed and prompt.body:
+        body |= prompt.body | {"timings_per_token": True}
         if "tools" in body:
             body["parallel_tool_calls"] = True
         try:
@@ -98,12 +100,6 @@ async def generate(
         await target.worker.call("/completion", body, on_event)
 
 
-async def read(target: Target, tokens: list[int], state: Generation, *, reuse: bool) -> None:
-    """Leave exactly `tokens` in the slot, and write nothing."""
-    controls = Controls(Sampling(temperature=0), 0, reuse)
-    await generate(target, Prompt(tokens), controls, state, lambda _: True)
-
-
 def _read_completion(event: dict[str, Any], state: Generation) -> bool:
     state.generated_tokens = event["tokens_predicted"]
     if event["stop"]:
@@ -111,8 +107,8 @@ def _read_completion(event: dict[str, Any], state: Generation) -> bool:
         return False
     state.text = event["content"]
     state.ids += event["tokens"]
-    if logprobs := event.get("completion_probabilities"):
-        state.logprobs = logprobs[0]
+    # A drafted token has none.
+    state.logprobs = (event.get("completion_probabilities") or [None])[0]
     return True
 
 
@@ -151,6 +147,8 @@ def _fields(controls: Controls) -> dict[str, Any]:
         body["seed"] = sampling.seed % _SEEDS
     if sampling.logit_bias:
         body["logit_bias"] = list(sampling.logit_bias.items())
+    if controls.end_at:
+        body["stop"] = [controls.end_at]
     if controls.grammar:
         body["grammar"] = controls.grammar
     if controls.logprobs is not None:

@@ -22,8 +22,10 @@ class Prompt:
     """An image stands here as negative numbers made from its digest, one for each of its tokens."""
     text: str = ""
     images: tuple[bytes, ...] = ()
-    chat: dict[str, Any] | None = None
-    """If set, the request goes to the chat route, whose parser finds reasoning and tool calls."""
+    body: dict[str, Any] | None = None
+    """The conversation that it was rendered from, if any."""
+    parsed: bool = False
+    """Whether the request goes to the chat route, whose parser finds reasoning and tool calls."""
 
     @property
     def field(self) -> Any:
@@ -44,8 +46,10 @@ class Prompter:
         body = await self.template.body(chat)
         text = await self.template.render(body)
         if images := _images(chat):
-            return Prompt(await self._with_images(text, images, body), text, images, body)
-        return Prompt(await self._tokenize([text]), text, chat=body)
+            return Prompt(
+                await self._with_images(text, images, body), text, images, body, parsed=True
+            )
+        return Prompt(await self._tokenize([text]), text, body=body, parsed=True)
 
     async def answer(self, chat: Chat) -> Prompt:
         """For the answer alone, as plain text. Any reasoning in the last turn is closed."""
@@ -53,7 +57,13 @@ class Prompter:
         text = await self.template.render(body) + begun
         if images := _images(chat):
             return Prompt(await self._with_images(text, images, body), text, images)
-        return Prompt(await self._tokenize(self._worker.vocabulary.pieces(text)), text)
+        return Prompt(await self._tokenize(self._worker.vocabulary.pieces(text)), text, body=body)
+
+    async def forks(self, prompt: Prompt) -> list[list[int]]:
+        """The starts that later prompts are likely to share with this one and then part from: the
+        system prompt, and all up to the last user message's end. Templates rewrite what follows."""
+        texts = await self.template.around_users(prompt.body) if prompt.body else []
+        return [await self._tokenize([text]) for text in texts]
 
     async def completion(self, completion: Completion, begun: str = "") -> Prompt:
         worker, prefix = self._worker, completion.prefix

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import secrets
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from corral.core.errors import InvalidRequest, Unsupported
@@ -13,6 +14,7 @@ from corral.core.request import Chat
 from corral.engine.client.worker import Worker
 
 _MARK = f"mark{secrets.token_hex(8)}"
+_OTHER_MARK = f"other{secrets.token_hex(8)}"
 _HELLO = {"role": "user", "content": "Hello"}
 
 
@@ -25,6 +27,8 @@ class Abilities:
     reasoning_switch: bool
     """Whether the template itself can turn reasoning off."""
     image_marker: str
+    reasoning_end: str
+    """What stands between the reasoning and the answer."""
 
 
 class Template:
@@ -44,12 +48,13 @@ class Template:
             )
         props = await self._worker.call("/props")
         caps = props.get("chat_template_caps", {})
-        thought = {"role": "assistant", "reasoning_content": _MARK, "content": "Hi"}
-        reasons = _MARK in await self._try([_HELLO, thought])
+        thought = {"role": "assistant", "reasoning_content": _MARK, "content": _OTHER_MARK}
+        _, found, after = (await self._try([_HELLO, thought])).partition(_MARK)
+        reasons, end = bool(found), after.partition(_OTHER_MARK)[0] if _OTHER_MARK in after else ""
         switch = reasons and await self._try([_HELLO]) != await self._try([_HELLO], **_NO_THINKING)
         tools = bool(caps.get("supports_tools") and caps.get("supports_tool_calls"))
         self._abilities = Abilities(
-            tools, reasons, switch, props.get("media_marker", "<__media__>")
+            tools, reasons, switch, props.get("media_marker", "<__media__>"), end.strip()
         )
         return self._abilities
 
@@ -89,6 +94,19 @@ class Template:
         else:
             chat = replace(chat, reasoning=False)
         return await self.body(replace(chat, messages=tuple(history))), answer
+
+    async def around_users(self, body: dict[str, Any]) -> list[str]:
+        """The prompt up to the start of the first user message's text, and up to the end of the
+        last one's. The conversation must have no images."""
+        messages = list(body["messages"])
+        if users := [at for at, message in enumerate(messages) if message["role"] == "user"]:
+            first, last = users[0], users[-1]
+            messages[first] = messages[first] | {
+                "content": _OTHER_MARK + messages[first]["content"]
+            }
+            messages[last] = messages[last] | {"content": messages[last]["content"] + _OTHER_MARK}
+        *pieces, _ = (await self.render(body | {"messages": messages})).split(_OTHER_MARK)
+        return list(accumulate(pieces))
 
     async def render(self, body: dict[str, Any]) -> str:
         answer = await self._worker.call("/apply-template", body, blame="The chat template refused")

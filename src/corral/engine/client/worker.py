@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ class Worker:
         self.vocabulary = Vocabulary(launch.files.header)
         self.has_served = False
         self.calls = self.progress = self._queued_calls = 0
+        self._check: asyncio.Task[None] | None = None
         self._wrapping: tuple[list[int], list[int]] | None = None
 
     @classmethod
@@ -45,8 +48,14 @@ class Worker:
         queued = not path.endswith(("tokenize", "/apply-template", "/input_tokens", "/props"))
         self.calls += 1
         self._queued_calls += queued
+        answered = False
         try:
-            return await self.process.wire.call(path, body, listen if listener else None)
+            answer = await self.process.wire.call(path, body, listen if listener else None)
+            answered = True
+            return answer
+        except asyncio.CancelledError:
+            self._check_for_life()
+            raise
         except orjson.JSONEncodeError as error:
             raise InvalidRequest(f"The request is not valid Unicode or JSON: {error}.") from None
         except Refused as refusal:
@@ -59,7 +68,25 @@ class Worker:
         finally:
             self.calls -= 1
             self._queued_calls -= queued
-            self.progress += queued or not self._queued_calls
+            self.progress += answered and (queued or not self._queued_calls)
+
+    def _check_for_life(self) -> None:
+        """A caller gave up, perhaps since the engine hangs. Keep a call open that only its main
+        loop can answer, so that the watchdog goes on counting."""
+
+        async def check() -> None:
+            try:
+                with contextlib.suppress(Refused, OSError):
+                    await self.process.wire.call("/lora-adapters")
+                self.progress += 1
+            finally:
+                self.calls -= 1
+                self._queued_calls -= 1
+
+        if self.process.alive and (self._check is None or self._check.done()):
+            self.calls += 1
+            self._queued_calls += 1
+            self._check = asyncio.create_task(check())
 
     async def tokenize(
         self, text: str | list[str], *, add_special: bool = False, parse_special: bool = False

@@ -52,13 +52,13 @@ class Kernels:
     def __init__(self, home: Path) -> None:
         self._home = home
         q8_key = hashlib.sha256(_Q8_SOURCE.read_bytes()).hexdigest()[:8]
-        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{_cpu_key()}-{q8_key}"
+        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{cpu_key()}-{q8_key}"
         self._verdict = self.folder / "failed.json"
 
     @property
     def library(self) -> Path | None:
         library = _entry(self.folder / "lib")
-        usable = library.exists() and not self._verdict.exists() and _wheel_is_pinned()
+        usable = library.exists() and not self._verdict.exists() and wheel_is_pinned()
         return library if usable else None
 
     @property
@@ -123,7 +123,7 @@ class Kernels:
     def _check_platform(self) -> None:
         if sys.platform != "linux":
             raise EngineError("they can be loaded only on Linux")
-        if not _wheel_is_pinned():
+        if not wheel_is_pinned():
             raise EngineError(f"they are made for xllamacpp {source.VERSION}")
         for variable, names in (("CC", _C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
             chosen = os.environ.get(variable, "").split()[:1]
@@ -136,7 +136,7 @@ class Kernels:
 
     def _test(self, library: Path) -> None:
         script = Path(__file__).with_name("selftest.py")
-        _run([sys.executable, "-P", str(script), str(library)], "their self-test failed")
+        run_tool([sys.executable, "-P", str(script), str(library)], "their self-test failed")
         probe_wheel(library)
 
 
@@ -159,20 +159,27 @@ def compile_target(
         progress(Step(_LABEL, done, 100, "items"))
 
     configure = [program, "-S", str(tree), "-B", str(build), "-G", generator]
-    _run([*configure, *_CMAKE_FLAGS, *flags], "cmake could not configure the build", report)
+    run_tool([*configure, *_CMAKE_FLAGS, *flags], "cmake could not configure the build", report)
     jobs = str(min(usable_cores(), 16))
-    _run([program, "--build", str(build), "-t", target, "-j", jobs], "the build failed", report)
+    run_tool([program, "--build", str(build), "-t", target, "-j", jobs], "the build failed", report)
     return build / "bin"
 
 
+def c_compiler() -> list[str]:
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        return chosen
+    if found := next(filter(shutil.which, _C_COMPILERS), None):
+        return [found]
+    raise EngineError("there is no C compiler")
+
+
 def _compile_q8(tree: Path, built: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, _C_COMPILERS))]
     headers = [f"-I{tree / 'ggml' / folder}" for folder in ("include", "src", "src/ggml-cpu")]
     flags = ["-O2", "-march=native", "-shared", "-fPIC", *headers]
     # A library's symbols come before those of what it links to, so one load puts ours first.
     links = [f"-L{built}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lggml-cpu", "-ldl"]
     output = ["-o", str(built / _Q8_LIBRARY)]
-    _run([*compiler, *flags, str(_Q8_SOURCE), *links, *output], "they did not compile")
+    run_tool([*c_compiler(), *flags, str(_Q8_SOURCE), *links, *output], "they did not compile")
 
 
 def _entry(folder: Path) -> Path:
@@ -180,7 +187,9 @@ def _entry(folder: Path) -> Path:
     return folder / (_Q8_LIBRARY if (folder / _Q8_LIBRARY).exists() else _LIBRARY)
 
 
-def _run(command: list[str], failure: str, on_line: Callable[[str], None] | None = None) -> None:
+def run_tool(
+    command: list[str], failure: str, on_line: Callable[[str], None] | None = None
+) -> None:
     tail: deque[str] = deque(maxlen=20)
     # An outer make would pass on its own jobs and variables.
     environment = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS")}
@@ -206,11 +215,11 @@ def _run(command: list[str], failure: str, on_line: Callable[[str], None] | None
         raise EngineError(f"{failure} (it {describe_exit(process.returncode)})", "".join(tail))
 
 
-def _wheel_is_pinned() -> bool:
+def wheel_is_pinned() -> bool:
     return importlib.metadata.version("xllamacpp") == source.VERSION
 
 
-def _cpu_key() -> str:
+def cpu_key() -> str:
     """Tells CPUs apart, since one home may be shared by unlike machines."""
     first_cpu = read(Path("/proc/cpuinfo")).partition("\n\n")[0]
     traits = re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first_cpu, re.M)

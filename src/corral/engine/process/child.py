@@ -30,17 +30,31 @@ def main() -> None:
             return
     if "command" in order:
         _become(order["command"])
-    if order.get("kernels"):
-        ctypes.CDLL(order["kernels"], mode=ctypes.RTLD_GLOBAL)
+    # The first library to define a function takes all calls to it.
+    hooks, _ = (
+        order.get(name) and ctypes.CDLL(order[name], mode=ctypes.RTLD_GLOBAL)
+        for name in ("hooks", "kernels")
+    )
+    if hooks:
+        _attach(hooks, order["switches"])
 
     server = _serve(order["params"]) if "params" in order else None
-    answer = {"address": server.listening_address} if server else _describe()
+    hooked = bool(hooks and hooks.corral_is_called())
+    answer = {"address": server.listening_address, "hooked": hooked} if server else _describe()
     print(json.dumps(answer), file=answers, flush=True)
     if server:
         with contextlib.suppress(OSError):
             sys.stdin.buffer.read()
     # The server's destructor would wait for its clients.
     os._exit(0)
+
+
+def _attach(hooks: ctypes.CDLL, switches: str) -> None:
+    import xllamacpp
+
+    hooks.corral_attach.restype = hooks.corral_is_called.restype = ctypes.c_bool
+    if not hooks.corral_attach(os.fsencode(xllamacpp.xllamacpp.__file__), os.fsencode(switches)):
+        sys.exit("E start: the engine lacks a function that Corral's hooks need.")
 
 
 def _become(command: list[str]) -> None:

@@ -13,6 +13,8 @@ from corral.core.settings import LoadSettings
 from corral.engine.builds.engine import Engine
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
+from corral.planner import defaults
+from corral.planner.estimate import sampled_rows
 from corral.planner.plan import Plan
 
 # A binary's flags and their values. None is for a flag that takes no value.
@@ -21,7 +23,7 @@ Flags: TypeAlias = dict[str, object]
 _MAX_DEVICES = 128
 _ALL_LAYERS = 9999
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-_NGRAM_KEY, _NGRAM_DRAFT = 4, 16
+_NGRAM_KEY, _NGRAM_DRAFT = 4, defaults.DRAFT_TOKENS
 _DRAFT_TOKENS = 3
 
 
@@ -128,8 +130,8 @@ def _serving(plan: Plan, endpoint: Endpoint) -> Iterator[Option]:
     # Each slot streams, while other calls tokenize and render.
     threads = plan.slots + 4
     yield Option(None, {"n_threads_http": threads}, {"--threads-http": threads}, {})
-    # Each slot owns its share, so requests that each fit cannot overflow together.
-    yield Option(None, {"kv_unified": False}, {"--no-kv-unified": None}, {})
+    # With a cache for each slot, every gap among the busy ones costs a pass over the weights.
+    yield Option(None, {"kv_unified": True}, {"--kv-unified": None}, {})
     # The engine's own cache in RAM is outside any plan, and mixes up adapters.
     yield Option(None, {"cache_ram_mib": 0}, {"--cache-ram": 0}, {})
     yield Option(None, {"cache_idle_slots": False}, {"--no-cache-idle-slots": None}, {})
@@ -162,10 +164,12 @@ def _files(files: Files, private: Path) -> Iterator[Option]:
 
 
 def _memory(plan: Plan, settings: LoadSettings) -> Iterator[Option]:
-    context, batch, threads = plan.context * plan.slots, plan.batch, plan.threads
+    context, batch, threads = plan.tokens, plan.batch, plan.threads
     yield Option("ctx", {"n_ctx": context}, {"--ctx-size": context})
     yield Option("slots", {"n_parallel": plan.slots}, {"--parallel": plan.slots})
-    yield Option("batch", {"n_batch": batch}, {"--batch-size": batch})
+    # The engine aborts if the drafts of all slots overflow a batch.
+    whole = max(batch, sampled_rows(plan.slots, plan.speculates))
+    yield Option("batch", {"n_batch": whole}, {"--batch-size": whole})
     yield Option("batch", {"n_ubatch": batch}, {"--ubatch-size": batch})
     # A binary's other thread counts follow this one.
     owners = ("cpuparams", "cpuparams_batch")

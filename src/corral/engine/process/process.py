@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import mmap
 import os
 import re
 import secrets
@@ -30,6 +31,9 @@ _TAIL_LINES = 12
 _LONGEST_SOCKET_PARENT = 60
 _STAMP = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} ")
 _STALL_SECONDS = 120.0
+# The signals that a program's own faults raise.
+_FAULTS = ("SIGSEGV", "SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGTRAP")
+_MOST_SLOTS = 256
 _NO_MEMORY = re.compile(
     r"out of memory|OutOf\w*Memory|bad_alloc|insufficient memory|cannot allocate memory"
     r"|(failed|unable) to allocate|memory allocation .*failed",
@@ -39,6 +43,14 @@ _NO_MEMORY = re.compile(
 
 class OutOfMemory(EngineError):
     """A load failed for lack of memory. A smaller plan may work."""
+
+
+class Crashed(EngineError):
+    """A load ended with a signal."""
+
+
+class Interrupted(Crashed):
+    """A load was stopped, or ended with a signal that only comes from outside."""
 
 
 class Process:
@@ -53,6 +65,7 @@ class Process:
         self._folders = folders
         self._lines: deque[str] = deque(maxlen=200)
         self._killed_for: str | None = None
+        self._no_drafts: mmap.mmap | None = None
         self.ended = asyncio.create_task(self._watch())
 
     @classmethod
@@ -87,6 +100,16 @@ class Process:
     @property
     def alive(self) -> bool:
         return self._child.returncode is None and self._killed_for is None
+
+    @property
+    def is_hooked(self) -> bool:
+        """Whether Corral's hooks are at work in it."""
+        return self._no_drafts is not None
+
+    def allow_drafts(self, slot: int, allowed: bool) -> None:
+        """Without the hooks, a worker that speculates always does."""
+        if self._no_drafts is not None:
+            self._no_drafts[slot] = not allowed
 
     def kill(self, reason: str) -> None:
         """End it now. `reason` becomes the error of the requests that it was serving."""
@@ -139,10 +162,18 @@ class Process:
     async def _load_wheel(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
         assert self._child.stdin
         assert self._child.stdout
-        self._child.stdin.write(order(engine.kernels, params=wheel_params(launch, endpoint)))
-        if not (answer := await self._child.stdout.readline()):
+        switches = endpoint.private_folder / "no-drafts"
+        with switches.open("w+b") as file:
+            file.truncate(_MOST_SLOTS)
+            no_drafts = mmap.mmap(file.fileno(), _MOST_SLOTS) if engine.hooks else None
+        hooks = {"hooks": str(engine.hooks), "switches": str(switches)} if engine.hooks else {}
+        params = wheel_params(launch, endpoint)
+        self._child.stdin.write(order(engine.kernels, params=params, **hooks))
+        if not (line := await self._child.stdout.readline()):
             return False
-        port = json.loads(answer)["address"].rpartition(":")[2]
+        answer = json.loads(line)
+        self._no_drafts = no_drafts if answer["hooked"] else None
+        port = answer["address"].rpartition(":")[2]
         on_tcp = sys.platform == "win32"
         self.wire = Wire((endpoint.host, int(port)) if on_tcp else endpoint.host, endpoint.key)
         return True
@@ -167,7 +198,7 @@ class Process:
     async def _load_failure(self, engine: Engine) -> EngineError:
         failure = await self.failure()
         if self._killed_for:
-            return EngineError(f"The model failed to load: {failure.cause}", failure.log)
+            return Interrupted(f"The model failed to load: {failure.cause}", failure.log)
         # A warning may tell of an allocation that the engine then managed without.
         lines = (line for line in self._lines if not line.startswith("W "))
         short = self._child.returncode == -9 or any(map(_NO_MEMORY.search, lines))
@@ -175,7 +206,9 @@ class Process:
         crashed = engine.program is not None and self._child.returncode == -signal.SIGSEGV
         short |= crashed and self._first_error() is None
         cause = self._first_error() or failure.cause
-        kind = OutOfMemory if short else EngineError
+        kind: type[EngineError] = OutOfMemory if short else EngineError
+        if not short and (self._child.returncode or 0) < 0:
+            kind = Crashed if failure.cause.rstrip(".").endswith(_FAULTS) else Interrupted
         return kind(f"The model failed to load: {cause}", failure.log)
 
     async def _check_stretch(self, launch: Launch) -> None:

@@ -1,209 +1,284 @@
 """Brings a slot as close to a prompt as it can come without reading anything twice.
 
-A start that a slot or the disk holds is restored. One that another request is reading is waited
-for. What is left is read in steps, which stop to save a start that others share, and are short
-while other replies stream.
+A prefix that another slot holds is shared, and one that a snapshot holds is restored. One that
+another request is reading is waited for. The rest is read in steps, one prompt at a time. The steps
+stop where prompts fork, and are short enough to let other requests in.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from corral.engine.client.generation import Generation, Target, read
-from corral.engine.client.prompts import Prompt
+from corral.core.tasks import Signal
+from corral.engine.client.generation import Controls, Generation, Listener
+from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.worker import Worker
-from corral.runtime.cache.prefixes import State, first, pack
-from corral.runtime.cache.slots import FEW_TOKENS, Slot, Slots, Ticket
-from corral.runtime.cache.snapshots import Snapshots
+from corral.runtime.cache.costs import Costs
+from corral.runtime.cache.parking import Parking
+from corral.runtime.cache.prefix_cache import Entry
+from corral.runtime.cache.prefixes import Kind, State, pack, shared
+from corral.runtime.cache.scheduler import Scheduler, Ticket
+from corral.runtime.cache.slots import Slot
+from corral.runtime.cache.snapshots import Snapshot, Snapshots
 
-# The length of a step: while other replies wait for their next token, and otherwise.
-_SHARED_STEP_SECONDS = 0.15
-_STEP_SECONDS = 0.5
+# A step lasts about this many decode steps: while other replies wait for a token, and otherwise.
+_SHARED_STEP, _LONE_STEP = 10, 100
+# The engine's attention works in tiles of this many tokens.
+_TILE = 64
+# With more steps than this to go, a prefill leaves a third of the time to the running replies.
+_LONG_PREFILL = 8
 # How long a reader waits for requests that have arrived but are not tokenized yet.
 _GATHER_SECONDS = 0.05
-# Where a model with forgetful memory takes a checkpoint, counted from a prompt's end.
-_CHECKPOINT_OFFSET = 4
 
 
 @dataclass(eq=False, slots=True)
 class _Reader:
+    slot: Slot
     ticket: Ticket
-    position: int
-    reading: bool = False
+    prompt: Prompt
+    following: bool = False
+
+    @property
+    def position(self) -> int:
+        return self.slot.likely_serves(self.ticket.prompt)
+
+    @property
+    def unread(self) -> int:
+        return len(self.ticket.prompt) - self.position
 
 
+@dataclass
 class Prefiller:
-    def __init__(
-        self, worker: Worker, slots: Slots, snapshots: Snapshots, arriving: Callable[[], int]
-    ) -> None:
-        self._worker = worker
-        self._slots = slots
-        self._snapshots = snapshots
-        self._arriving = arriving
-        self._readers: list[_Reader] = []
-        self._changed = asyncio.Event()
-        self._anchors = 0
-        self._saving_idle = asyncio.Lock()
+    worker: Worker
+    prompter: Prompter
+    slots: list[Slot]
+    scheduler: Scheduler[Slot]
+    snapshots: Snapshots
+    parking: Parking
+    costs: Costs
+    arriving: Callable[[], int]
 
-    async def approach(self, target: Target, slot: Slot, ticket: Ticket, prompt: Prompt) -> int:
-        """Returns how many tokens it read, as opposed to found."""
-        wanted = ticket.prompt
-        if self._snapshots.is_worth_saving(slot, kept=slot.state.serves(wanted)):
-            await self._snapshots.save(slot)
-        if len(wanted) - slot.state.serves(wanted) <= FEW_TOKENS:
-            return 0
-        reader = _Reader(ticket, slot.state.serves(wanted))
-        self._readers.append(reader)
+    def __post_init__(self) -> None:
+        self._readers: list[_Reader] = []
+        self._changed = Signal()
+        self._forks_passed = 0
+        # The slots that are generating, and whether each could do with drafts.
+        self._writers: dict[Slot, bool] = {}
+
+    async def prepare(self, slot: Slot, ticket: Ticket, prompt: Prompt, *, reuse: bool) -> int:
+        """Returns how many tokens it read, as opposed to found. The last few are left unread."""
+        self._readers.append(reader := _Reader(slot, ticket, prompt))
         try:
-            await self._gather()
-            known = await self._follow(target, slot, reader)
+            self.costs.note_prompt(ticket.prompt)
+            await self.snapshots.preserve(slot, kept=reader.position)
+            if ticket.alone:
+                if slot.contents.scope != ticket.prompt.scope:
+                    await self.parking.clear_all(slot)
+                return 0
+            await self._share(reader)
+            await self.parking.clear_way(reader.unread, ticket.granted - len(ticket.prompt))
+            await self.parking.make_room(slot)
+            if reader.unread <= self.costs.few_tokens:
+                return 0
+            known = await self._find(reader) if reuse else []
             # The engine takes an image only in a whole prompt.
-            return 0 if prompt.images else await self._read(target, slot, reader, prompt, known)
+            return 0 if prompt.images else await self._read(reader, known, reuse=reuse)
         finally:
             self._readers.remove(reader)
-            self._notify()
+            self._changed.notify()
 
-    def begin(self, slot: Slot, wanted: State) -> None:
-        """Note that the slot is about to read `wanted`."""
-        plan, kept = self._worker.plan, slot.state.serves(wanted)
-        stops = None
-        if plan.checkpoints:
-            end = len(wanted) - _CHECKPOINT_OFFSET
-            earlier = [stop for stop in slot.state.stops or () if stop <= kept]
-            added = [stop for stop in (end - plan.batch, end) if stop >= max(kept, 1)]
-            stops = tuple(earlier + added)[-plan.checkpoints :]
-        slot.state, slot.saved = replace(wanted, stops=stops), min(slot.saved, kept)
+    async def vacate(self, slot: Slot, ticket: Ticket) -> None:
+        """For a prompt that must be read from its start."""
+        await self.snapshots.preserve(slot)
+        await (self.parking.clear_all(slot) if ticket.alone else self.parking.make_room(slot))
 
-    def end(self, slot: Slot, generation: Generation) -> int:
-        """Note how far it came. Returns how many tokens it read."""
-        # The last token that was sampled has not been read.
-        tokens = first(slot.state.tokens, generation.read_tokens) + pack(generation.ids[:-1])
-        slot.state = replace(slot.state, tokens=tokens)
-        count = generation.read_tokens - generation.cached_tokens
-        self._snapshots.note_reading(count, generation.read_seconds)
-        return count
-
-    async def save_idle(self) -> None:
-        async with self._saving_idle:
-            for slot in self._slots.all:
-                if slot in self._slots.idle and self._snapshots.is_worth_saving(slot):
-                    await self._save_idle(slot)
-            await self._snapshots.settle()
-
-    async def _save_idle(self, slot: Slot) -> None:
-        self._slots.borrow(slot)
+    async def generate(
+        self,
+        slot: Slot,
+        ticket: Ticket,
+        prompt: Prompt,
+        controls: Controls,
+        state: Generation,
+        listen: Listener,
+    ) -> None:
+        """Read the rest of the prompt, and write."""
+        # Drafts have no logprobs, and change the shape of a batch, and with it the rounding.
+        self._writers[slot] = controls.logprobs is None and not ticket.alone
+        self._switch_drafts()
         try:
-            await self._snapshots.save(slot)
+            await slot.generate(ticket.prompt, prompt, controls, state, listen)
         finally:
-            self._slots.release(slot)
+            del self._writers[slot]
+            self._switch_drafts()
+            self._changed.notify()
 
-    async def _gather(self) -> None:
-        deadline = time.monotonic() + _GATHER_SECONDS
-        while self._arriving() and time.monotonic() < deadline:
-            await asyncio.sleep(0.002)
+    def _switch_drafts(self) -> None:
+        """They pay only while a decode step has time to spare, which more replies use up."""
+        has_time = len(self._writers) <= (self.costs.tokens_in(1) or 1)
+        for slot, takes_drafts in self._writers.items():
+            self.worker.process.allow_drafts(slot.number, takes_drafts and has_time)
 
-    async def _follow(self, target: Target, slot: Slot, reader: _Reader) -> list[State]:
-        """Restore the best there is, until no earlier reader is about to save something better.
+    def _can_share(self, reader: _Reader) -> bool:
+        """Cells are found by position, so there must be one for each token, and none forgotten."""
+        plain = not self.worker.plan.checkpoints and not reader.prompt.images
+        return plain and self.worker.process.is_hooked
 
-        Returns the states that it came across.
-        """
+    async def _share(self, reader: _Reader) -> None:
         wanted = reader.ticket.prompt
+        if self._can_share(reader) and reader.unread > self.costs.few_tokens:
+            source = max(self.slots, key=lambda other: other.contents.serves(wanted))
+            if source.contents.serves(wanted) - reader.position >= self.costs.few_tokens:
+                await reader.slot.share(source, wanted)
+
+    async def _find(self, reader: _Reader) -> list[Snapshot]:
+        """Take the best there is, until no earlier reader is about to reach something better.
+
+        Returns the snapshots that it came across.
+        """
+        deadline = time.monotonic() + _GATHER_SECONDS
+        while self.arriving() and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
         while True:
-            anchors = self._anchors
-            known = [
-                other.state
-                for other in self._slots.all
-                if other is slot or other in self._slots.idle
-            ]
-            known += await self._restore(target, slot, wanted)
-            reader.position = slot.state.serves(wanted)
-            while anchors == self._anchors and self._has_leader(reader):
-                await self._changed.wait()
-            if anchors == self._anchors:
+            passed = self._forks_passed
+            await self._share(reader)
+            known = await self._restore(reader)
+            if passed == self._forks_passed and not self._has_leader(reader):
                 return known
+            reader.following = True
+            self._changed.notify()
+            while passed == self._forks_passed and self._has_leader(reader):
+                await self._changed.wait()
+            reader.following = False
 
     def _has_leader(self, reader: _Reader) -> bool:
         for other in self._readers[: self._readers.index(reader)]:
-            common = self._common(other.ticket.prompt, reader.ticket.prompt)
-            if common >= other.position and self._snapshots.pays(common - reader.position, common):
+            common = _common(other.ticket.prompt, reader.ticket.prompt)
+            if common >= other.position and self._is_worth_a_stop(reader, common, reader.position):
                 return True
         return False
 
-    async def _restore(self, target: Target, slot: Slot, wanted: State) -> list[State]:
-        snapshots, held = self._snapshots, slot.state.serves(wanted)
+    def _is_worth_a_stop(self, reader: _Reader, fork: int, start: int, uses: int = 1) -> bool:
+        """Whether it pays to hand on the tokens up to `fork`, to those who have `start` of them."""
+        if self._can_share(reader):
+            return fork - start >= self.costs.few_tokens
+        return self.snapshots.can_keep(fork) and self.costs.save_pays(fork - start, fork, uses)
 
-        def improves(state: State) -> bool:
-            return snapshots.pays(state.serves(wanted) - held, len(state))
+    async def _restore(self, reader: _Reader) -> list[Snapshot]:
+        wanted, costs, held = reader.ticket.prompt, self.costs, reader.position
+        if not self._can_share(reader):
+            await self._save_idle_source(reader)
+        known = await self.snapshots.near(wanted, held)
+        room = self.scheduler.unreserved + reader.ticket.granted
 
-        if not snapshots.pays(len(wanted) - held, len(wanted)):
-            return []
-        for other in self._slots.all:
-            unsaved = other.state.serves(wanted) - other.saved >= FEW_TOKENS
-            if other in self._slots.idle and unsaved and improves(other.state):
-                await self._save_idle(other)
-        await snapshots.settle()
-        entries = await snapshots.near(wanted)
-        if useful := [entry for entry in entries if improves(entry.state)]:
-            best = max(useful, key=lambda entry: (entry.state.serves(wanted), -len(entry.state)))
-            if target.scales and slot.state.scope != wanted.scope:
-                # The engine empties a slot whose adapters change, so change them beforehand.
-                slot.forget()
-                await read(target, [0], Generation(), reuse=False)
-            await snapshots.restore(slot, best)
-        return [entry.state for entry in entries]
+        def spared_seconds(snapshot: Snapshot) -> tuple[float, int, int]:
+            gain, size = snapshot.state.serves(wanted) - held, len(snapshot.state)
+            from_disk = isinstance(snapshot, Entry)
+            if size > room or not costs.restore_pays(gain, size, from_disk=from_disk):
+                return 0, 0, 0
+            seconds = costs.read_seconds(gain) - costs.restore_seconds(size, from_disk=from_disk)
+            return seconds, gain, -size - from_disk
 
-    async def _read(
-        self, target: Target, slot: Slot, reader: _Reader, prompt: Prompt, known: list[State]
-    ) -> int:
-        wanted, count = reader.ticket.prompt, 0
-        anchored = min(slot.saved, reader.position)
-        reader.reading = True
+        best = max(known, key=spared_seconds, default=None)
+        if best and spared_seconds(best)[1]:
+            await self.parking.make_room(reader.slot, len(best.state))
+            await self.snapshots.restore(reader.slot, best)
+        return known
+
+    async def _save_idle_source(self, reader: _Reader) -> None:
+        """Without the hooks, the way from one slot to another is through a snapshot."""
+        wanted = reader.ticket.prompt
+        kept = (snapshot.state.serves(wanted) for snapshot in self.snapshots.ram.snapshots)
+        best = max(reader.position, 0, *kept)
+        source = max(self.scheduler.idle, key=lambda s: s.contents.serves(wanted), default=None)
+        if source and self.snapshots.unsaved(source):
+            gain = source.contents.serves(wanted) - max(best, source.saved)
+            if self.costs.save_pays(gain, source.length):
+                await self.snapshots.save(source)
+
+    async def _read(self, reader: _Reader, known: list[Snapshot], *, reuse: bool) -> int:
+        slot, wanted, count, pause = reader.slot, reader.ticket.prompt, 0, 0.0
+        checkpoints = await self._checkpoints(reader) if reuse else {}
+        anchors = (s.state.serves(wanted) for s in known if s.kind != Kind.LATEST)
+        anchored = max(anchors, default=0)
+        if not self.worker.plan.checkpoints:
+            anchored = max(anchored, min(slot.saved, reader.position))
         while True:
-            while self._must_yield(reader):
-                await self._changed.wait()
-            fork = self._next_fork(reader, known, anchored)
+            await self._wait_turn(reader, pause)
+            forks = checkpoints | (self._forks(reader, known, anchored) if reuse else {})
+            sure = slot.contents.serves(wanted)
+            # Going back to a checkpoint just to save it there would take the one before it.
+            start = sure + (bool(self.worker.plan.checkpoints) and slot.length > sure)
+            ahead = (at for at in forks if at >= start and at > anchored)
+            fork = min(
+                (
+                    at
+                    for at in ahead
+                    if at not in checkpoints or self._is_worth_a_stop(reader, at, anchored)
+                ),
+                default=None,
+            )
             end = min(reader.position + self._step(), fork or len(wanted))
-            if not fork and len(wanted) - end < FEW_TOKENS:
+            if not fork and len(wanted) - end < _TILE:
                 return count
-            if end > reader.position:
-                generation, reuse = Generation(), slot.state.scope == wanted.scope
-                self.begin(slot, replace(wanted, tokens=first(wanted.tokens, end)))
-                try:
-                    await read(target, prompt.tokens[:end], generation, reuse=reuse)
-                finally:
-                    count += self.end(slot, generation)
-                reader.position = end
+            started = time.monotonic()
+            if end > sure or slot.length > end:
+                count += await slot.read(wanted.scope, reader.prompt.tokens[:end])
+            pause = (time.monotonic() - started) / 2
             if end == fork:
-                await self._snapshots.save(slot, anchor=True)
-                anchored, self._anchors = end, self._anchors + 1
-            self._notify()
+                if not self._can_share(reader):
+                    await self.snapshots.save(slot, forks[fork])
+                anchored, self._forks_passed = end, self._forks_passed + 1
+            self._changed.notify()
 
-    def _must_yield(self, reader: _Reader) -> bool:
-        """Readers take turns whole, since sharing the engine would make them all late."""
-        return any(o.reading and o.ticket.due < reader.ticket.due for o in self._readers)
+    async def _wait_turn(self, reader: _Reader, pause_seconds: float) -> None:
+        """One prompt is prefilled at a time, since sharing the engine would make them all late."""
+        if reader.unread > _LONG_PREFILL * self._step():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_seconds):
+                    while self._writers:
+                        await self._changed.wait()
+        while any(not o.following and o.ticket.due < reader.ticket.due for o in self._readers):
+            await self._changed.wait()
 
-    def _next_fork(self, reader: _Reader, known: list[State], anchored: int) -> int | None:
-        """The nearest point ahead where another prompt parts from this one, if worth a save."""
-        ticket = reader.ticket
-        others = [other.prompt for other in self._slots.tickets if other is not ticket]
-        forks = (self._common(state, ticket.prompt) for state in (*others, *known))
-        ahead = (fork for fork in forks if fork >= reader.position)
-        return min(
-            (fork for fork in ahead if self._snapshots.pays(fork - anchored, fork)), default=None
-        )
+    async def _checkpoints(self, reader: _Reader) -> dict[int, Kind]:
+        """A sliding-window or recurrent model can go back only to where it was saved."""
+        if not self.worker.plan.checkpoints:
+            return {}
+        wanted = reader.ticket.prompt
+        starts = await self.prompter.forks(reader.prompt)
+        forks = [min(shared(pack(start), wanted.tokens), len(wanted) - 1) for start in starts]
+        return dict.fromkeys(forks[1:], Kind.TURN) | dict.fromkeys(forks[:1], Kind.SHARED)
 
-    def _common(self, left: State, right: State) -> int:
-        return min(left.shared(right), len(left) - 1, len(right) - 1)
+    def _forks(self, reader: _Reader, known: list[Snapshot], anchored: int) -> dict[int, Kind]:
+        """The points ahead where other prompts part from this one, if they are worth a stop."""
+        wanted, position = reader.ticket.prompt, reader.position
+        if self._can_share(reader):
+            # Anyone else can share them later, with no stop.
+            others = [other.ticket.prompt for other in self._readers if other is not reader]
+            anchored = position
+        else:
+            others = [t.prompt for t in self.scheduler.tickets if t is not reader.ticket]
+            others += [snapshot.state for snapshot in known]
+            others += [slot.contents for slot in self.scheduler.idle]
+        forks = [fork for other in others if (fork := _common(other, wanted)) >= position]
+        return {
+            fork: Kind.SHARED
+            for fork in set(forks)
+            if self._is_worth_a_stop(reader, fork, anchored, sum(at >= fork for at in forks))
+        }
 
     def _step(self) -> int:
-        batch, rate = self._worker.plan.batch, self._snapshots.read_rate or 0
-        if self._slots.busy > len(self._readers):
-            return max(round(rate * _SHARED_STEP_SECONDS) // 16 * 16, FEW_TOKENS)
-        return batch * max(round(rate * _STEP_SECONDS / batch), 1)
+        plan, is_shared = self.worker.plan, self.scheduler.busy > len(self._readers)
+        tokens = self.costs.tokens_in(_SHARED_STEP if is_shared else _LONE_STEP)
+        # A mixture reads all of its experts in each step, and a checkpoint follows each step.
+        wants_batches = plan.checkpoints or self.worker.launch.files.header.get("expert_count")
+        least = plan.batch if wants_batches and not is_shared else _TILE
+        return max((tokens or (_TILE if is_shared else plan.batch)) // _TILE * _TILE, least)
 
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+
+def _common(left: State, right: State) -> int:
+    return min(left.shared(right), len(left) - 1, len(right) - 1)

@@ -10,6 +10,7 @@ import contextlib
 import json
 import logging
 import os
+import secrets
 import shutil
 import sqlite3
 import time
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import xxhash
 
-from corral.runtime.cache.prefixes import State, first
+from corral.runtime.cache.prefixes import Kind, State, first, superseded
 
 log = logging.getLogger("corral")
 
@@ -30,23 +31,25 @@ CREATE TABLE IF NOT EXISTS entries (
     size INTEGER, anchor INTEGER, used REAL, PRIMARY KEY (scope, tokens));
 CREATE INDEX IF NOT EXISTS by_use ON entries (used, size, name);
 """
-_FIELDS = "SELECT tokens, stops, name, slots, checksum, anchor FROM entries WHERE scope = ? AND"
+# `slots` counts the KV caches in the file. The engine would refuse an entry with more than one, so
+# that is never found, and goes when it is the oldest.
+_FIELDS = (
+    "SELECT tokens, stops, name, checksum, anchor FROM entries WHERE scope = ? AND slots = 1 AND"
+)
 _BELOW = f"{_FIELDS} tokens <= ? ORDER BY tokens DESC LIMIT 1"
 _ABOVE = f"{_FIELDS} tokens > ? ORDER BY tokens LIMIT 1"
-# A conversation's next save differs from its last in no more than the closing tokens.
-_SUPERSEDED_WITHIN = 32
+_TURNS = f"{_FIELDS} anchor = {Kind.TURN} AND tokens = substr(?, 1, length(tokens))"
 _STEPS_BACK = 8
+# A file that is not listed may still be on its way in.
+_ABANDONED_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     state: State
     name: str
-    slots: int
-    """Of the worker that saved it."""
     checksum: str
-    anchor: bool
-    """Whether it was saved as a start that several prompts share."""
+    kind: Kind
 
 
 class PrefixCache:
@@ -83,34 +86,29 @@ class PrefixCache:
                 self._drop(index, entry.name)
         return intact
 
-    def add(self, file: Path, state: State, slots: int, *, anchor: bool) -> None:
-        """Take over a saved file, which is gone afterwards either way."""
+    def add(self, file: Path, state: State, kind: Kind, *, copy: bool = False) -> None:
+        """Take over a saved file, which is gone afterwards either way; or else `copy` it."""
+        kept = self.folder / secrets.token_hex(8)
+        listed = False
         with self._index() as index:
-            size, checksum = file.stat().st_size, _checksum(file, state.scope)
-            index.execute("BEGIN IMMEDIATE")
-            self._sweep(index)
-            for old in _near(index, state):
-                outdated = len(old.state) - old.state.shared(state) < _SUPERSEDED_WITHIN
-                if old.state.tokens == state.tokens or (outdated and not old.anchor and not anchor):
-                    self._drop(index, old.name)
-            if self._make_room(index, size):
-                file.chmod(0o600)
-                shutil.move(file, self.folder / file.name)
-                row = (
-                    json.dumps(state.stops),
-                    file.name,
-                    slots,
-                    checksum,
-                    size,
-                    anchor,
-                    time.time(),
-                )
+            size = file.stat().st_size
+            if size <= self._limit(index, size):
+                self._sweep(index)
+                checksum = _checksum(file, state.scope)
+                (shutil.copyfile if copy else shutil.move)(file, kept)
+                kept.chmod(0o600)
+                index.execute("BEGIN IMMEDIATE")
+                self._make_room(index, state, kind, size)
+                row = (json.dumps(state.stops), kept.name, 1, checksum, size, kind, time.time())
                 index.execute(
                     "INSERT INTO entries VALUES (?,?,?,?,?,?,?,?,?)",
                     (state.scope, state.tokens, *row),
                 )
-            index.execute("COMMIT")
-        file.unlink(missing_ok=True)
+                index.execute("COMMIT")
+                listed = True
+        for leftover in [kept] * (not listed) + [file] * (not copy):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
 
     def size_bytes(self) -> int:
         total = 0
@@ -150,36 +148,59 @@ class PrefixCache:
         if not isinstance(error, OSError | sqlite3.OperationalError):
             self.clear()
 
-    def _make_room(self, index: sqlite3.Connection, size: int) -> bool:
-        (held,) = index.execute("SELECT total(size) FROM entries").fetchone()
-        # However large the setting, the cache leaves most of the disk's free space to others.
-        limit = min(self.limit_bytes, (shutil.disk_usage(self.folder).free + held + size) // 4)
-        while size <= limit < held + size:
+    def _limit(self, index: sqlite3.Connection, arriving_bytes: int) -> float:
+        """However large the setting, the cache leaves most of the disk's free space to others."""
+        room = shutil.disk_usage(self.folder).free + _held(index) + arriving_bytes
+        return min(self.limit_bytes, room // 4)
+
+    def _make_room(self, index: sqlite3.Connection, state: State, kind: Kind, size: int) -> None:
+        same = "SELECT name FROM entries WHERE scope = ? AND tokens = ?"
+        outdated = [name for (name,) in index.execute(same, (state.scope, state.tokens))]
+        if kind == Kind.TURN:
+            rows = index.execute(_TURNS, (state.scope, state.tokens))
+            candidates = [_entry(state.scope, row) for row in rows]
+        else:
+            candidates = _near(index, state)
+        outdated += (entry.name for entry in superseded(candidates, state, kind))
+        for name in outdated:
+            self._drop(index, name)
+        held, limit = _held(index), self._limit(index, size)
+        while held and held + size > limit:
             name, freed = index.execute("SELECT name, size FROM entries ORDER BY used").fetchone()
             self._drop(index, name)
             held -= freed
-        return bool(size <= limit)
 
     def _sweep(self, index: sqlite3.Connection) -> None:
-        """Remove the files that a killed process moved in and never listed."""
+        """Remove the files that a killed process began and never listed."""
         if not self._swept:
             self._swept = True
             listed = {name for (name,) in index.execute("SELECT name FROM entries")}
             for path in self.folder.iterdir():
-                if path.name not in listed and not path.name.startswith("index."):
-                    path.unlink(missing_ok=True)
+                unlisted = path.name not in listed and not path.name.startswith("index.")
+                with contextlib.suppress(OSError):
+                    if unlisted and time.time() - path.stat().st_ctime > _ABANDONED_SECONDS:
+                        path.unlink()
 
     def _drop(self, index: sqlite3.Connection, name: str) -> None:
         index.execute("DELETE FROM entries WHERE name = ?", (name,))
         (self.folder / Path(name).name).unlink(missing_ok=True)
 
 
+def _held(index: sqlite3.Connection) -> float:
+    return float(index.execute("SELECT total(size) FROM entries").fetchone()[0])
+
+
+def _entry(scope: str, row: tuple[bytes, str, str, str, int]) -> Entry:
+    tokens, listed, name, checksum, kind = row
+    stops = json.loads(listed)
+    state = State(scope, tokens, None if stops is None else tuple(stops))
+    return Entry(state, name, checksum, Kind(kind))
+
+
 def _near(index: sqlite3.Connection, prompt: State) -> list[Entry]:
     def query(sql: str, tokens: bytes) -> Entry | None:
-        if not (row := index.execute(sql, (prompt.scope, tokens)).fetchone()):
-            return None
-        stops = json.loads(row[1])
-        return Entry(State(prompt.scope, row[0], None if stops is None else tuple(stops)), *row[2:])
+        row = index.execute(sql, (prompt.scope, tokens)).fetchone()
+        return _entry(prompt.scope, row) if row else None
 
     found = [above] if (above := query(_ABOVE, prompt.tokens)) else []
     bound = prompt.tokens

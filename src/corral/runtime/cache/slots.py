@@ -1,105 +1,258 @@
-"""Who gets a slot next, and which one. This only decides; `reuse.py` talks to the engine."""
+"""The one owner of what a slot holds. Every read, write, save and restore goes through it."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
 
-from corral.runtime.cache.prefixes import State
+from corral.core.errors import CorralError
+from corral.core.events import Token
+from corral.core.sampling import Sampling
+from corral.engine.client import logprobs, slot_files
+from corral.engine.client.generation import Controls, Generation, Listener, Target, generate
+from corral.engine.client.prompts import Prompt
+from corral.engine.client.worker import Worker
+from corral.runtime.cache.costs import Costs
+from corral.runtime.cache.prefixes import State, first, pack
 
-# Fewer tokens than this are read sooner than they are found, saved or restored.
-FEW_TOKENS = 64
-# A request goes ahead of one that came a second earlier, if it is this many tokens smaller. So a
-# short one passes a batch job, and a long one waits only so long.
-_TOKENS_PER_SECOND = 50
+log = logging.getLogger("corral")
+
+# Where the engine takes a checkpoint, counted from a prompt's end.
+_CHECKPOINT_OFFSET = 4
+_READ_ONLY = Controls(Sampling(temperature=0), 0)
 
 
-@dataclass(eq=False, slots=True)
 class Slot:
-    number: int
-    state: State = field(default_factory=State)
-    saved: int = 0
-    """How many of its tokens the disk has too."""
-    used: float = 0.0
+    """It does one thing at a time. A move that fails leaves it as it was, or else empty."""
 
-    def forget(self) -> None:
-        self.state, self.saved = State(), 0
+    def __init__(self, number: int, worker: Worker, costs: Costs) -> None:
+        self.number = number
+        self.scales: tuple[float, ...] = ()
+        """Of the adapters, for its present holder."""
+        self.cells = 0
+        """About how many tokens of the KV cache it takes."""
+        self.saved = 0
+        """How many of its tokens a snapshot has too."""
+        self.used = 0.0
+        self._worker = worker
+        self._costs = costs
+        self._state = State()
+        # Tokens after `_state`, whose ids the engine did not tell.
+        self._unknown = 0
+        self._step: tuple[State, Generation] | None = None
+        self._lock = asyncio.Lock()
+        self._lent: dict[asyncio.Future[None], int] = {}
+
+    @property
+    def contents(self) -> State:
+        """What it is known to hold at this moment."""
+        if not self._step:
+            return self._state
+        prompt, generation = self._step
+        count = max(len(self._state), generation.read_tokens)
+        return replace(prompt, tokens=first(prompt.tokens, count))
+
+    @property
+    def length(self) -> int:
+        return len(self._state) + self._unknown
+
+    def likely_serves(self, prompt: State) -> int:
+        """A prompt that goes on from all that is known probably repeats the rest too."""
+        served = self._state.serves(prompt)
+        return min(self.length, len(prompt) - 1) if served == len(self._state) else served
+
+    async def generate(
+        self, wanted: State, prompt: Prompt, controls: Controls, state: Generation, listen: Listener
+    ) -> None:
+        """`wanted` is the prompt with its scope."""
+        async with self._lock:
+            await self._run(wanted, prompt, controls, state, listen)
+
+    async def read(self, scope: str, tokens: list[int]) -> int:
+        """Hold exactly `tokens`. Returns how many of them had to be read."""
+        state = Generation()
+        await self.generate(State(scope, pack(tokens)), Prompt(tokens), _READ_ONLY, state, _go_on)
+        return state.read_tokens - state.cached_tokens
+
+    async def score(
+        self, scope: str, context: Sequence[int], tokens: Sequence[int], alternatives: int
+    ) -> list[Token]:
+        """The logprob of each of `tokens`, after `context`, with which the slot starts."""
+        async with self._changing():
+            scored = logprobs.score(self._target, context, tokens, alternatives)
+            self.cells = len(context) + len(tokens)
+            found = [token async for token in scored]
+            stops = () if self._worker.plan.checkpoints else None
+            self._state = State(scope, pack([*context, *tokens[:-1]]), stops)
+        return found
+
+    async def held_tokens(self) -> list[int]:
+        """As the engine has them. This costs a save."""
+        async with self._lock:
+            return await slot_files.held_tokens(self._worker, self.number)
+
+    async def save(self, path: Path) -> State | None:
+        """What the file now holds, or None if that failed."""
+        saved: State | None = None
+
+        async def move() -> None:
+            nonlocal saved
+            async with self._lock:
+                seconds = await slot_files.save(self._worker, self.number, path)
+                self._costs.save.add(path.stat().st_size, seconds)
+                # The file knows better what the slot holds, but not which images.
+                if -1 not in (tokens := slot_files.read_tokens(path)):
+                    self._state, self._unknown = replace(self._state, tokens=pack(tokens)), 0
+                saved, self.saved = self._state, self.length
+
+        await self._finish(move)
+        return saved if saved and saved.scope else None
+
+    async def restore(self, state: State, path: Path) -> None:
+        async def move() -> None:
+            async with self._replacing(state.scope):
+                seconds = await slot_files.restore(self._worker, self.number, path)
+                self._costs.restore.add(path.stat().st_size, seconds)
+                self._state, self.saved, self.cells = state, len(state), len(state)
+
+        await self._finish(move)
+
+    async def share(self, source: Slot, prompt: State) -> None:
+        """Take the cells of as much of `prompt` as `source` holds, even while that is busy."""
+
+        async def move() -> None:
+            async with self._replacing(prompt.scope):
+                if not (count := source.contents.serves(prompt)):
+                    return
+                tokens, saved = first(prompt.tokens, count), min(source.saved, count)
+                done = asyncio.get_running_loop().create_future()
+                source._lent[done] = count
+                try:
+                    await slot_files.share(self._worker, self.number, source.number, tokens)
+                finally:
+                    del source._lent[done]
+                    done.set_result(None)
+                self._state, self.saved, self.cells = State(prompt.scope, tokens), saved, count
+
+        await self._finish(move)
+
+    async def erase(self, is_unwanted: Callable[[], bool] = lambda: True) -> None:
+        """The slot may change hands while this waits its turn, so `is_unwanted` is asked then."""
+
+        async def move() -> None:
+            async with self._lock:
+                if self.cells and is_unwanted():
+                    await self._truncate(0)
+                    await slot_files.erase(self._worker, self.number)
+                    self.cells = 0
+
+        await self._finish(move)
+
+    @property
+    def _target(self) -> Target:
+        return Target(self._worker, self.number, self.scales)
+
+    async def _run(
+        self, wanted: State, prompt: Prompt, controls: Controls, state: Generation, listen: Listener
+    ) -> None:
+        reuse, kept = self._state.scope == wanted.scope, self._state.serves(wanted)
+        wanted = replace(wanted, stops=self._checkpoints(kept, len(wanted)))
+        await self._truncate(kept)
+        self._step, first_token = (wanted, state), None
+
+        def timed(state: Generation) -> bool:
+            nonlocal first_token
+            first_token = first_token or (time.perf_counter(), state.generated_tokens)
+            return listen(state)
+
+        try:
+            await generate(self._target, prompt, replace(controls, reuse=reuse), state, timed)
+        finally:
+            self.used = time.monotonic()
+            # If the engine said nothing, it may not have begun, and then holds what it held.
+            if state.read_tokens:
+                self._record(state)
+            self._step = None
+        self._costs.note_prefill(state.read_tokens - state.cached_tokens, state.read_seconds)
+        if first_token and state.ended:
+            started, count = first_token
+            self._costs.note_decode(state.generated_tokens - count, time.perf_counter() - started)
+
+    def _record(self, generation: Generation) -> None:
+        # The last token that was sampled has not been read.
+        state, written = self.contents, max(generation.generated_tokens - 1, 0)
+        if len(generation.ids) == generation.generated_tokens:
+            self._state = replace(state, tokens=state.tokens + pack(generation.ids[:-1]))
+        else:
+            self._state, self._unknown = state, written
+        self.cells = self.length
+
+    def _checkpoints(self, kept: int, length: int) -> tuple[int, ...] | None:
+        """Those that the engine has once it has read from `kept` to `length`. They push out all
+        earlier ones."""
+        plan, end = self._worker.plan, length - _CHECKPOINT_OFFSET
+        if not plan.checkpoints:
+            return None
+        # A sliding window can go back only to before where a prompt parts.
+        margin = bool(plan.state_size.window)
+        return tuple(at + margin for at in (length - plan.batch, end) if at > kept)
+
+    async def _truncate(self, kept: int) -> None:
+        """Disown the rest at once, and wait for those who are sharing it."""
+        state = self._state
+        self._state = replace(state, tokens=first(state.tokens, kept)) if kept else State()
+        self._unknown, self.saved = 0, min(self.saved, kept)
+        if sharing := [done for done, count in self._lent.items() if count > kept]:
+            await asyncio.wait(sharing)
+
+    @asynccontextmanager
+    async def _changing(self) -> AsyncIterator[None]:
+        async with self._lock:
+            await self._truncate(0)
+            self.used = time.monotonic()
+            yield
+
+    @asynccontextmanager
+    async def _replacing(self, scope: str) -> AsyncIterator[None]:
+        changes_adapters = self.scales and self._state.scope != scope
+        async with self._changing():
+            if changes_adapters:
+                # The engine empties a slot whose adapters change, so change them beforehand.
+                controls = replace(_READ_ONLY, reuse=False)
+                await generate(self._target, Prompt([0]), controls, Generation(), _go_on)
+            if self._worker.launch.files.draft:
+                # Only this also empties the draft model's cache.
+                await slot_files.erase(self._worker, self.number)
+            yield
+
+    async def _finish(self, move: Callable[[], Awaitable[None]]) -> None:
+        """The engine cannot call off a move, so it runs to its end even if the caller leaves."""
+
+        async def attempt() -> None:
+            try:
+                await move()
+            except (CorralError, OSError) as error:
+                log.debug("Slot %d could not be moved: %s", self.number, error)
+
+        await asyncio.shield(attempt())
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
-    prompt: State
-    due: float
-    alone: bool = False
-    """Whether it must have the worker to itself."""
+def choose(idle: list[Slot], prompt: State, few_tokens: int) -> Slot:
+    """The slot that has most of the prompt, unless that trades a conversation for a little of it.
+    Otherwise an empty one, or the least recently used."""
 
-    @classmethod
-    def issue(cls, prompt: State, work_tokens: int, *, alone: bool = False) -> Ticket:
-        return cls(prompt, time.monotonic() + work_tokens / _TOKENS_PER_SECOND, alone)
-
-
-def choose(idle: list[Slot], prompt: State) -> Slot:
-    """The slot that has most of the prompt, unless that trades a conversation for a few tokens."""
-
-    def merit(slot: Slot) -> tuple[int, float]:
-        gain = slot.state.serves(prompt)
-        wasteful = gain < FEW_TOKENS <= len(slot.state) - gain
-        return -1 if wasteful else gain, -slot.used
+    def merit(slot: Slot) -> tuple[int, bool, float]:
+        gain = slot.likely_serves(prompt)
+        wasteful = slot.length - gain > max(4 * gain, few_tokens)
+        return -1 if wasteful else gain, not slot.length, -slot.used
 
     return max(idle, key=merit)
 
 
-class Slots:
-    def __init__(self, count: int) -> None:
-        self.all = [Slot(number) for number in range(count)]
-        self.idle = list(self.all)
-        self._holders: dict[Slot, Ticket] = {}
-        self._queue: dict[Ticket, asyncio.Future[Slot]] = {}
-
-    @property
-    def busy(self) -> int:
-        return len(self._holders)
-
-    @property
-    def waiting(self) -> int:
-        return len(self._queue)
-
-    @property
-    def tickets(self) -> list[Ticket]:
-        return [*self._holders.values(), *self._queue]
-
-    async def take(self, ticket: Ticket) -> Slot:
-        granted: asyncio.Future[Slot] = asyncio.get_running_loop().create_future()
-        self._queue[ticket] = granted
-        self._admit()
-        try:
-            return await granted
-        except asyncio.CancelledError:
-            self._queue.pop(ticket, None)
-            if not granted.cancelled():
-                self.release(granted.result())
-            self._admit()
-            raise
-
-    def borrow(self, slot: Slot) -> None:
-        """Hold an idle slot for upkeep, which counts as neither a request nor a use."""
-        self.idle.remove(slot)
-
-    def release(self, slot: Slot) -> None:
-        if self._holders.pop(slot, None):
-            slot.used = time.monotonic()
-        self.idle.append(slot)
-        self._admit()
-
-    def _admit(self) -> None:
-        while self.idle and self._queue:
-            ticket = min(self._queue, key=lambda waiting: waiting.due)
-            if self._holders and any(t.alone for t in (ticket, *self._holders.values())):
-                return
-            granted = self._queue.pop(ticket)
-            if not granted.cancelled():
-                slot = choose(self.idle, ticket.prompt)
-                self.idle.remove(slot)
-                self._holders[slot] = ticket
-                granted.set_result(slot)
+def _go_on(_: Generation) -> bool:
+    return True

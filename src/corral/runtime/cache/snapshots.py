@@ -1,122 +1,165 @@
-"""Moves one worker's slots to and from the prefix cache, whenever that beats reading again."""
+"""Keeps one worker's slots in RAM and on disk, whenever that beats reading them again."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import logging
-import secrets
-from dataclasses import replace
+import time
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from corral.core.errors import CorralError
 from corral.core.tasks import in_thread
 from corral.engine.client import slot_files
-from corral.engine.client.slot_layout import refit
 from corral.engine.client.worker import Worker
+from corral.runtime.cache.costs import Costs
 from corral.runtime.cache.prefix_cache import Entry, PrefixCache
-from corral.runtime.cache.prefixes import State, pack
-from corral.runtime.cache.slots import FEW_TOKENS, Slot
+from corral.runtime.cache.prefixes import Kind, State
+from corral.runtime.cache.ram_cache import RamCache, RamSnapshot
+from corral.runtime.cache.slots import Slot
 from corral.runtime.spec import Spec
 
-log = logging.getLogger("corral")
+Snapshot: TypeAlias = RamSnapshot | Entry
 
-# A cautious figure for a disk, with the checksum and the engine's own copy.
-_DISK_BYTES_PER_SECOND = 500e6
-# A restore must be twice as fast as reading. A save may never be used, so it must be cheaper still.
-_RESTORE_MARGIN = 2
-_SAVE_MARGIN = 5
+# A greeting is not worth a file, however slow the model.
+_LEAST_ON_DISK = 64
 
 
 class Snapshots:
-    def __init__(self, spec: Spec, worker: Worker, cache: PrefixCache) -> None:
+    def __init__(self, spec: Spec, worker: Worker, disk: PrefixCache, costs: Costs) -> None:
+        self.ram = RamCache(worker.plan.snapshot_bytes)
         self._worker = worker
-        self._cache = cache
-        plan = worker.plan
-        kv_bytes = sum(device.kv_bytes for device in plan.devices)
-        self._token_seconds = kv_bytes / (plan.context * plan.slots) / _DISK_BYTES_PER_SECOND
+        self._disk = disk
+        self._costs = costs
         self._scope = _scope(spec, worker)
-        self._saving: set[asyncio.Task[None]] = set()
-        self.read_rate: float | None = None
-        """Prompt tokens per second, as measured lately."""
+        self._filing: dict[asyncio.Task[None], State] = {}
+        self._writer: asyncio.Task[None] | None = None
 
     def scope(self, scales: tuple[float, ...]) -> str:
         return f"{self._scope}{scales or ''}"
 
-    def note_reading(self, tokens: int, seconds: float) -> None:
-        if tokens >= FEW_TOKENS and seconds > 0:
-            self.read_rate = (tokens / seconds + (self.read_rate or tokens / seconds)) / 2
+    def can_keep(self, tokens: int) -> bool:
+        fits = self._worker.plan.state_size.bytes_of(tokens) <= self.ram.limit_bytes
+        return fits or self._is_for_disk(tokens)
 
-    def pays(self, gain: int, size: int, margin: float = _RESTORE_MARGIN) -> bool:
-        """Whether to move the state of `size` tokens, to be spared reading `gain` of them."""
-        if gain < FEW_TOKENS or not self._cache.limit_bytes:
-            return False
-        return not self.read_rate or gain / self.read_rate > margin * size * self._token_seconds
+    def unsaved(self, slot: Slot, kept: int = 0) -> int:
+        """The tokens that would have to be read again if the slot lost all but `kept`."""
+        state = slot.contents
+        if not state.scope.startswith(self._scope):
+            return 0
+        elsewhere = (snapshot.state.serves(state) + 1 for snapshot in self.ram.snapshots)
+        return max(slot.length - max(slot.saved, kept, *elsewhere), 0)
 
-    def is_worth_saving(self, slot: Slot, kept: int = 0) -> bool:
-        """`kept` tokens are not about to be lost."""
-        size = len(slot.state)
-        return self.pays(size - max(slot.saved, kept), size, _SAVE_MARGIN)
-
-    async def near(self, prompt: State) -> list[Entry]:
-        entries = await in_thread(lambda: self._cache.near(prompt))
-        return [entry for entry in entries if len(entry.state) < self._worker.plan.context]
-
-    async def save(self, slot: Slot, *, anchor: bool = False) -> None:
-        """The slot must be idle. Filing an anchor is waited for; any other goes on behind."""
-        state, slot.saved = slot.state, len(slot.state)
-        try:
-            file = await slot_files.save(self._worker, slot.number)
-        except CorralError as error:
-            log.debug("A slot could not be saved: %s", error)
+    async def preserve(self, slot: Slot, kept: int = 0) -> None:
+        """Before the slot loses all but `kept` tokens, save it if that is likely to pay."""
+        costs, lost = self._costs, self.unsaved(slot, kept)
+        if lost < costs.few_tokens:
             return
-        filing = asyncio.create_task(in_thread(lambda: self._file(file, state, anchor)))
-        self._saving.add(filing)
-        filing.add_done_callback(self._saving.discard)
-        if anchor:
-            await asyncio.shield(filing)
+        # A conversation that goes on from most of a state seldom comes back for the rest.
+        chance = costs.return_chance * (1 - kept / slot.length)
+        costs.note_loss(slot.contents, slot.length - lost)
+        if costs.save_pays(lost, slot.length, chance):
+            await self.save(slot)
+
+    async def save(self, slot: Slot, kind: Kind = Kind.LATEST, *, to_disk: bool = False) -> None:
+        """To RAM if there is room. The disk gets it later, or else at once."""
+        if not to_disk and await self._save_to_ram(slot, kind):
+            if self.ram.is_crowded:
+                self.write_behind(lambda: self.ram.is_crowded)
+        elif self._is_for_disk(slot.length):
+            path, state = slot_files.new_path(self._worker), None
+            try:
+                state = await slot.save(path)
+            finally:
+                if not state:
+                    path.unlink(missing_ok=True)
+            if state:
+                saved = state
+                self._file(in_thread(lambda: self._disk.add(path, saved, kind)), saved)
+
+    async def near(self, prompt: State, held: int) -> list[Snapshot]:
+        """Those that may serve more of `prompt` than the `held` tokens, and their neighbours."""
+        entries: list[Entry] = []
+        if self._is_for_disk(len(prompt) - held):
+            if filing := [
+                task
+                for task, state in self._filing.items()
+                if state.serves(prompt) > held + _LEAST_ON_DISK
+            ]:
+                await asyncio.wait(filing)
+            entries = await in_thread(lambda: self._disk.near(prompt))
+        return [*self.ram.snapshots, *entries]
+
+    async def restore(self, slot: Slot, snapshot: Snapshot) -> None:
+        if isinstance(snapshot, RamSnapshot):
+            # Its descriptor must not come to mean another file while the engine opens it.
+            await asyncio.shield(self._restore_from_ram(slot, snapshot))
+            return
+        path, started = slot_files.new_path(self._worker), time.perf_counter()
+        try:
+            if await in_thread(lambda: self._disk.lend(snapshot, path)):
+                self._costs.verify.add(path.stat().st_size, time.perf_counter() - started)
+                await slot.restore(snapshot.state, path)
+        except OSError:
+            pass
+        finally:
+            path.unlink(missing_ok=True)
+
+    def write_behind(self, go_on: Callable[[], bool]) -> None:
+        """Copy from RAM to the disk, the oldest first, for as long as `go_on` says."""
+
+        async def write() -> None:
+            while go_on() and (waiting := self.ram.unwritten):
+                await self._write(waiting[0])
+
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(write())
 
     async def settle(self) -> None:
-        """Wait until all that was saved can be found."""
-        if self._saving:
-            await asyncio.wait(self._saving)
+        """Wait for the disk."""
+        if tasks := [*self._filing, *filter(None, [self._writer])]:
+            await asyncio.wait(tasks)
 
-    async def restore(self, slot: Slot, entry: Entry) -> None:
-        """On any fault, the slot is left as it was or empty."""
-        file = self._worker.process.slot_folder / secrets.token_hex(8)
-        try:
-            if await in_thread(lambda: self._fetch(entry, file)):
-                slot.forget()
-                await slot_files.restore(self._worker, slot.number, file)
-                slot.state, slot.saved = entry.state, len(entry.state)
-        except (CorralError, OSError) as error:
-            log.debug("A slot could not be restored: %s", error)
-        finally:
-            file.unlink(missing_ok=True)
+    async def close(self) -> None:
+        """Give the disk all that it lacks, and free the RAM."""
+        await self.settle()
+        self.write_behind(lambda: True)
+        await self.settle()
+        for snapshot in [*self.ram.snapshots]:
+            self.ram.drop(snapshot)
 
-    def _file(self, file: Path, state: State, anchor: bool) -> None:
-        try:
-            tokens = slot_files.read_tokens(file)
-        except (CorralError, OSError):
-            file.unlink(missing_ok=True)
-            return
-        # The file knows better what the slot held, but not which images.
-        if -1 not in tokens:
-            state = replace(state, tokens=pack(tokens))
-        self._cache.add(file, state, self._worker.plan.slots, anchor=anchor)
+    def _is_for_disk(self, tokens: int) -> bool:
+        return tokens >= _LEAST_ON_DISK and self._disk.limit_bytes > 0
 
-    def _fetch(self, entry: Entry, file: Path) -> bool:
-        slots = self._worker.plan.slots
-        if entry.slots == slots:
-            return self._cache.lend(entry, file)
-        lent = file.with_suffix(".lent")
-        has_values = not self._worker.launch.files.header.get("attention.key_length_mla")
-        try:
-            return self._cache.lend(entry, lent) and refit(
-                lent, file, entry.slots, slots, has_values=has_values
-            )
-        finally:
-            lent.unlink(missing_ok=True)
+    async def _save_to_ram(self, slot: Slot, kind: Kind) -> bool:
+        async def save() -> bool:
+            with self.ram.blank(self._worker.plan.state_size.bytes_of(slot.length), kind) as blank:
+                if blank and (state := await slot.save(blank.path)):
+                    self.ram.add(blank, state, unwritten=self._is_for_disk(len(state)))
+                    return True
+            return False
+
+        # Its descriptor must not come to mean another file while the engine opens it.
+        return await asyncio.shield(save())
+
+    async def _restore_from_ram(self, slot: Slot, snapshot: RamSnapshot) -> None:
+        if snapshot in self.ram.snapshots:
+            self.ram.touch(snapshot)
+            with self.ram.using(snapshot) as path:
+                await slot.restore(snapshot.state, path)
+
+    async def _write(self, snapshot: RamSnapshot) -> None:
+        def write(path: Path) -> None:
+            self._disk.add(path, snapshot.state, snapshot.kind, copy=True)
+
+        with self.ram.using(snapshot) as path:
+            await in_thread(lambda: write(path))
+        snapshot.unwritten = False
+
+    def _file(self, work: Coroutine[Any, Any, None], state: State) -> None:
+        task = asyncio.create_task(work)
+        self._filing[task] = state
+        task.add_done_callback(self._filing.pop)
 
 
 def _scope(spec: Spec, worker: Worker) -> str:
@@ -128,7 +171,7 @@ def _scope(spec: Spec, worker: Worker) -> str:
         files.stamps,
         (plan.kv_type, plan.flash_attention, spec.load.rope_base, spec.load.rope_scale),
         # LongRoPE turns to other frequencies beyond the original context.
-        plan.context > files.header.get("rope.scaling.original_context_length", 2**32),
+        plan.tokens > files.header.get("rope.scaling.original_context_length", 2**32),
         # A draft model's state is in no snapshot, but shapes the checkpoints.
         bool(files.draft and plan.speculates),
     )

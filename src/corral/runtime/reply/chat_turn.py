@@ -21,7 +21,8 @@ from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.template import Abilities
 from corral.runtime.reply import tools
-from corral.runtime.reply.steps import OutOfTokens, Render, Steps
+from corral.runtime.reply.slot_lease import Render
+from corral.runtime.reply.steps import OutOfTokens, Steps
 from corral.runtime.reply.stops import StopMatcher
 from corral.runtime.request.prepare import Job
 
@@ -60,7 +61,7 @@ class ChatTurn:
         answering = last.role == "assistant" and bool(last.text)
         thinks = abilities.reasons and chat.reasoning not in (False, 0) and not answering
         if thinks or (self._offers and (abilities.tools or not self._must_call)):
-            await self._start_freely()
+            await self._start_freely(abilities)
         else:
             self._next = "calls" if self._must_call else "answer"
 
@@ -86,13 +87,16 @@ class ChatTurn:
 
         return render
 
-    async def _start_freely(self) -> None:
+    async def _start_freely(self, abilities: Abilities) -> None:
         output = self._output
+        # A model that cannot rewind would read its reasoning again for one token too many.
+        is_exact = (await self._steps.lease.worker()).plan.checkpoints and not self._offers
         try:
             await self._steps.run(
                 lambda prompter: prompter.turn(self._so_far()),
                 self._hear,
                 resumable=lambda: not output.calls,
+                end_at=abilities.reasoning_end if is_exact and self._is_bound else None,
             )
         except InvalidReply:
             # The model garbled its own markup, which matters little if a grammar comes next.

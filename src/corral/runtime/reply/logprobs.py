@@ -1,63 +1,86 @@
-"""Accounts for every token of an answer that asked for logprobs."""
+"""Accounts for every token of a step that asked for logprobs."""
 
 from __future__ import annotations
 
 from corral.core.events import Token
-from corral.engine.client import logprobs, slot_files
-from corral.engine.client.generation import Generation, Target
+from corral.engine.client import logprobs
+from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt
+from corral.engine.client.worker import Worker
+from corral.runtime.reply.slot_lease import SlotLease
+
+# How many tokens may wait behind a drafted one before the step stops to score them.
+_MOST_WAITING = 32
 
 
 class LogprobRecorder:
-    """The engine streams a character that spans several tokens as one, and skips the others.
+    """The engine leaves two kinds of gap. It streams a character that spans several tokens as one,
+    and skips the others. And without the hooks it may draft tokens, which come with no logprob.
 
-    Those can be recovered only once the slot is idle, so from the first gap on, tokens wait here
-    to keep their order. The text does not wait.
+    Gaps can be filled only once the slot is idle, so from the first one on, tokens wait here to
+    keep their order. The text does not wait.
     """
 
-    def __init__(self, target: Target, prompt: Prompt, alternatives: int, cap: int) -> None:
-        self._place = target
+    def __init__(self, worker: Worker, prompt: Prompt, alternatives: int) -> None:
+        self._worker = worker
         self._prompt = prompt
         self._alternatives = alternatives
-        self._cap = cap
-        self._count = 0
+        self._ids: list[int | None] = []
         self._waiting: list[Token | None] = []
+        self._has_drafts = False
+
+    @property
+    def count(self) -> int:
+        return len(self._ids)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._has_drafts and len(self._waiting) >= _MOST_WAITING
+
+    @property
+    def ids(self) -> list[int]:
+        """Complete once `rest` has run."""
+        return [token for token in self._ids if token is not None]
 
     def record(self, state: Generation) -> tuple[Token, ...]:
         """The tokens that can be reported now."""
-        assert state.logprobs
-        self._waiting += [None] * (state.generated_tokens - self._count - 1)
-        self._count = state.generated_tokens
-        worker, spelled = self._place.worker, bytes(state.logprobs["bytes"])
-        token = logprobs.token_from(worker, state.logprobs, spelled, self._alternatives)
+        self._skip_to(state.generated_tokens - 1)
+        self._ids.append(state.ids[-1])
+        if not state.logprobs:
+            self._has_drafts = True
+            self._waiting.append(None)
+            return ()
+        spelled = bytes(state.logprobs["bytes"])
+        token = logprobs.token_from(self._worker, state.logprobs, spelled, self._alternatives)
         if self._waiting:
             self._waiting.append(token)
             return ()
         return (token,)
 
-    async def rest(self, state: Generation) -> tuple[Token, ...]:
-        """The tokens that had to wait, with the gaps filled."""
-        total = min(state.generated_tokens, self._cap)
-        waiting = self._waiting + [None] * (total - self._count)
-        if not waiting:
+    async def rest(self, lease: SlotLease, total: int) -> tuple[Token, ...]:
+        """Those of the step's first `total` tokens that had to wait, with the gaps filled."""
+        self._skip_to(total)
+        if not self._waiting:
             return ()
-        worker = self._place.worker
-        held = await slot_files.held_tokens(worker, self._place.slot)
-        start = len(self._prompt.tokens) + total - len(waiting)
-        # The slot never holds the very last token that was sampled.
-        ids = held[start : start + len(waiting)]
-        ids += [token.id for token in waiting[len(ids) :] if token]
-        tokens = []
-        for at, (known, spelled) in enumerate(zip(waiting, await worker.spell(ids), strict=False)):
-            special = ids[at] in worker.vocabulary.special
+        worker, prompt = self._worker, self._prompt.tokens
+        start = self.count - len(self._waiting)
+        if None in self._ids:
+            # The slot never holds the very last token that was sampled.
+            held = (await lease.held_tokens())[len(prompt) : len(prompt) + self.count]
+            self._ids[: len(held)] = held
+        ids, tokens = self.ids, []
+        for at, spelled in enumerate(await worker.spell(ids[start:]), start):
+            known, special = self._waiting[at - start], ids[at] in worker.vocabulary.special
             if known:
                 tokens.append(Token(known.id, spelled, known.logprob, special, known.alternatives))
             elif self._prompt.images:
                 # Scoring takes a prompt of token ids, which cannot hold an image.
                 tokens.append(Token(ids[at], spelled, None, special))
             else:
-                scored = logprobs.score(
-                    self._place, held[: start + at], [ids[at]], self._alternatives
-                )
-                tokens += [token async for token in scored]
+                tokens += await lease.score(prompt + ids[:at], [ids[at]], self._alternatives)
         return tuple(tokens)
+
+    def _skip_to(self, count: int) -> None:
+        gap = [None] * (count - self.count)
+        self._ids += gap
+        self._waiting += gap

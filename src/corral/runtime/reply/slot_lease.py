@@ -1,29 +1,29 @@
-"""A reply's hold on a worker and one of its slots. It moves when the reply outgrows them."""
+"""A reply's hold on a worker, one of its slots, and tokens of its KV cache for the next step."""
 
 from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
-from typing import Self, TypeVar
+from dataclasses import dataclass
+from typing import Self, TypeAlias, TypeVar
 
 from corral.core.errors import EngineError, PromptTooLong
 from corral.core.events import Token
-from corral.engine.client import logprobs
-from corral.engine.client.generation import Controls, Generation, Listener, Target, generate
+from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.template import Abilities
 from corral.engine.client.worker import Worker
-from corral.planner.plan import Needs
 from corral.runtime.cache.prefixes import State, pack
-from corral.runtime.cache.slots import Slot, Ticket
+from corral.runtime.cache.scheduler import Ticket, due_after
+from corral.runtime.cache.slots import Slot
 from corral.runtime.request.prepare import Job
 from corral.runtime.workers.loaded_model import LoadedModel
 from corral.runtime.workers.pool import Pool
 
 T = TypeVar("T")
+Render: TypeAlias = Callable[[Prompter], Awaitable[Prompt]]
 
 # The question itself may be what kills a worker.
 _TRIES = 3
@@ -32,18 +32,28 @@ _WRITING_COST = 4
 _USUAL_REPLY = 512
 
 
+@dataclass(frozen=True, slots=True)
+class Room:
+    """Tokens for a step to write in. It waits for `least`, if the model can have that many."""
+
+    least: int
+    most: int
+    pausable: bool
+
+
 class SlotLease:
     def __init__(self, pool: Pool, job: Job, index: int = 0) -> None:
         self._pool = pool
         self._job = job
-        request = job.request
-        # Drafts change the shape of a batch, and with it the rounding.
-        self._needs = Needs(logprobs=request.logprobs is not None or request.repeatable)
         self._index = index
+        self._context = 0
         self._held = AsyncExitStack()
         self._loaded: LoadedModel | None = None
         self._slot: Slot | None = None
         self._ticket: Ticket | None = None
+        self._is_private = job.request.repeatable or not job.request.cache
+        # A scope of its own keeps a request from taking any state, and from leaving any to others.
+        self._own_scope = secrets.token_hex(8) if self._is_private else ""
         self.read_tokens = 0
         self.load_seconds = self.queue_seconds = 0.0
 
@@ -54,122 +64,134 @@ class SlotLease:
         await self._leave()
 
     @property
-    def target(self) -> Target:
-        assert self._loaded
-        assert self._slot
-        return Target(self._loaded.worker, self._slot.number, self._job.scales)
+    def space(self) -> int:
+        """How many tokens the step may write."""
+        _, _, ticket = self._holding
+        return ticket.granted - len(ticket.prompt)
 
-    @property
-    def can_grow(self) -> bool:
-        plan = self.target.worker.plan
-        return plan.context < plan.context_limit
+    def must_pause(self, written: int) -> bool:
+        """A step that others wait for still writes what it was promised, so short replies end."""
+        loaded, _, ticket = self._holding
+        had_its_turn = written >= ticket.least - len(ticket.prompt)
+        return loaded.scheduler.evacuating or (had_its_turn and ticket.pause_for is not None)
 
     async def worker(self) -> Worker:
-        if not self._loaded:
-            started = time.perf_counter()
-            worker_lease = self._pool.lease(self._job.spec, self._needs)
-            self._loaded = await self._held.enter_async_context(worker_lease)
-            self.load_seconds += time.perf_counter() - started
-            biased = self._job.request.sampling.logit_bias or {}
-            self._loaded.worker.vocabulary.check(list(biased), "logit_bias")
-        return self._loaded.worker
+        return (await self._model()).worker
+
+    async def abilities(self) -> Abilities:
+        await self.ask(lambda prompter: prompter.template.abilities())
+        return await (await self._model()).abilities(self._job.spec)
 
     async def ask(self, question: Callable[[Prompter], Awaitable[T]]) -> T:
         """Put a question that takes no slot to the worker or, if it dies, to the next one."""
         tries = _TRIES
         while True:
-            worker, tries = await self.worker(), tries - 1
-            assert self._loaded
+            loaded, tries = await self._model(), tries - 1
             try:
-                return await question(self._loaded.prompter)
+                return await question(loaded.prompter)
             except EngineError:
-                if worker.process.alive or not tries:
+                if loaded.worker.process.alive or not tries:
                     raise
                 await self._leave()
 
-    async def abilities(self) -> Abilities:
-        await self.ask(lambda prompter: prompter.template.abilities())
-        assert self._loaded
-        return await self._loaded.abilities(self._job.spec)
-
-    async def settle(
-        self,
-        render: Callable[[Prompter], Awaitable[Prompt]],
-        room: int,
-        on_fit: Callable[[Prompt], None],
-    ) -> Prompt:
-        """Sit down on a worker that has space for the prompt and, if it can, `room` more tokens."""
+    async def reserve(self, render: Render, room: Room, on_fit: Callable[[Prompt], None]) -> Prompt:
+        """Lease a worker whose context fits the prompt, and take a slot and tokens there."""
         while True:
             prompt = await self.ask(render)
-            assert self._loaded
-            worker, count = self._loaded.worker, len(prompt.tokens)
-            if count >= (limit := worker.plan.context_limit):
+            loaded, count = await self._model(), len(prompt.tokens)
+            if count >= (limit := loaded.worker.plan.context_limit):
                 message = f"The prompt is too long: {count} tokens, where the limit is {limit}."
                 raise PromptTooLong(message, count, limit)
-            self._needs = replace(self._needs, context=count + room)
-            if worker.plan.covers(self._needs):
+            self._context = count + room.least
+            if loaded.worker.plan.covers(self._context) and not loaded.scheduler.evacuating:
+                loaded.needs.note_context(self._context)
                 on_fit(prompt)
-                if not self._slot:
-                    started = time.perf_counter()
-                    await self._take_slot(self._loaded, prompt)
-                    self.queue_seconds += time.perf_counter() - started
                 # A worker that died during the wait takes only its running requests with it.
-                if worker.process.alive:
+                if await self._take_slot(loaded, prompt, room) and loaded.worker.process.alive:
                     return prompt
             await self._leave()
 
     async def run(
         self, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
     ) -> None:
+        loaded, slot, ticket = self._holding
+        prefiller = loaded.cache.prefiller
+        self.read_tokens += await prefiller.prepare(
+            slot, ticket, prompt, reuse=not self._is_private
+        )
+        try:
+            await prefiller.generate(slot, ticket, prompt, controls, state, listener)
+        finally:
+            self.read_tokens += state.read_tokens - state.cached_tokens
+        loaded.worker.has_served = True
+
+    async def score_prompt(self, prompt: Prompt, alternatives: int) -> list[Token]:
+        """The prompt's own tokens. This reads all but the last of them, from the start."""
+        loaded, slot, ticket = self._holding
+        await loaded.cache.prefiller.vacate(slot, ticket)
+        self.read_tokens += len(prompt.tokens) - 1
+        return await self.score([], prompt.tokens, alternatives)
+
+    async def score(
+        self, context: Sequence[int], tokens: Sequence[int], alternatives: int
+    ) -> list[Token]:
+        _, slot, ticket = self._holding
+        return await slot.score(ticket.prompt.scope, context, tokens, alternatives)
+
+    async def held_tokens(self) -> list[int]:
+        return await self._holding[1].held_tokens()
+
+    @property
+    def _holding(self) -> tuple[LoadedModel, Slot, Ticket]:
         assert self._loaded
         assert self._slot
         assert self._ticket
-        prefiller, slot, ticket = self._loaded.prefiller, self._slot, self._ticket
-        ticket.prompt = replace(ticket.prompt, tokens=pack(prompt.tokens))
-        if not self._is_private:
-            self.read_tokens += await prefiller.approach(self.target, slot, ticket, prompt)
-        controls = replace(controls, reuse=slot.state.scope == ticket.prompt.scope)
-        prefiller.begin(slot, ticket.prompt)
-        try:
-            await generate(self.target, prompt, controls, state, listener)
-        finally:
-            self.read_tokens += prefiller.end(slot, state)
-        self.target.worker.has_served = True
+        return self._loaded, self._slot, self._ticket
 
-    async def score(self, prompt: Prompt, alternatives: int) -> AsyncIterator[Token]:
-        """The prompt's own tokens. This reads all but the last of them, from the start."""
-        assert self._slot
-        assert self._ticket
-        self._slot.forget()
-        async for token in logprobs.score(self.target, [], prompt.tokens, alternatives):
-            yield token
-        self.read_tokens += len(prompt.tokens) - 1
-        self._slot.state = State(self._ticket.prompt.scope, pack(prompt.tokens[:-1]), ())
+    async def _model(self) -> LoadedModel:
+        if not self._loaded:
+            started = time.perf_counter()
+            lease = self._pool.lease(self._job.spec, self._context)
+            self._loaded = await self._held.enter_async_context(lease)
+            self.load_seconds += time.perf_counter() - started
+            biased = self._job.request.sampling.logit_bias or {}
+            self._loaded.worker.vocabulary.check(list(biased), "logit_bias")
+        return self._loaded
 
-    @property
-    def _is_private(self) -> bool:
-        return self._job.request.repeatable or not self._job.request.cache
-
-    async def _take_slot(self, loaded: LoadedModel, prompt: Prompt) -> None:
-        request = self._job.request
-        # A scope of its own keeps a request from taking any state, and from leaving any to others.
-        scope = (
-            secrets.token_hex(8) if self._is_private else loaded.snapshots.scope(self._job.scales)
+    async def _take_slot(self, loaded: LoadedModel, prompt: Prompt, room: Room) -> bool:
+        """False if the worker is being replaced."""
+        earlier, count, context = self._ticket, len(prompt.tokens), loaded.worker.plan.context
+        scope = self._own_scope or loaded.cache.snapshots.scope(self._job.scales)
+        writing = _WRITING_COST * min(room.most, _USUAL_REPLY) * (self._index + 1)
+        due = due_after(writing + (0 if earlier else count))
+        if earlier and earlier.pause_for:
+            due = max(due, earlier.pause_for.due + 1)
+        self._ticket = ticket = Ticket(
+            State(scope, pack(prompt.tokens)),
+            least=min(count + room.least, context),
+            most=min(count + room.most, context),
+            due=due,
+            pausable=room.pausable,
+            alone=self._job.request.repeatable,
+            resumed=bool(earlier and earlier.granted),
         )
-        writing = _WRITING_COST * min(request.sampling.max_tokens or _USUAL_REPLY, _USUAL_REPLY)
-        work = len(prompt.tokens) + writing * (self._index + 1)
-        self._ticket = Ticket.issue(
-            State(scope, pack(prompt.tokens)), work, alone=request.repeatable
-        )
-        self._slot = slot = await loaded.slots.take(self._ticket)
-        self._held.callback(loaded.slots.release, slot)
-        if self._is_private:
-            self._held.callback(slot.forget)
-        if (
-            self._is_private or request.prompt_logprobs is not None
-        ) and loaded.snapshots.is_worth_saving(slot):
-            await loaded.snapshots.save(slot)
+        if self._slot and loaded.scheduler.renew(self._slot, ticket):
+            return True
+        self._give_back_slot()
+        started = time.perf_counter()
+        self._slot = await loaded.scheduler.take(ticket)
+        self.queue_seconds += time.perf_counter() - started
+        if self._slot:
+            self._slot.scales = self._job.scales
+        return self._slot is not None
+
+    def _give_back_slot(self) -> None:
+        if self._loaded and (slot := self._slot):
+            self._slot = None
+            self._loaded.needs.note_context(slot.length)
+            self._loaded.scheduler.release(slot)
 
     async def _leave(self) -> None:
-        self._loaded = self._slot = None
+        self._give_back_slot()
+        self._loaded = None
         await self._held.aclose()

@@ -1,29 +1,30 @@
 """A reply is written in steps, each one request to the engine. This runs them and keeps count.
 
-The slot keeps what the last step read and wrote, so a new step costs only its own few tokens.
+The slot keeps what the last step read and wrote, so a new step costs only its own few tokens. One
+that can be resumed ends early when its tokens run out or another request waits, and then goes on.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
-from corral.core.errors import PromptTooLong
+from corral.core import limits
+from corral.core.errors import PromptTooLong, Unsupported
+from corral.core.request import Chat
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.runtime.reply.logprobs import LogprobRecorder
 from corral.runtime.reply.output import Output
-from corral.runtime.reply.slot_lease import SlotLease
+from corral.runtime.reply.slot_lease import Render, Room, SlotLease
 from corral.runtime.request.prepare import Job
 
 if TYPE_CHECKING:
     from corral.grammar import Binding
 
-Render: TypeAlias = Callable[[Prompter], Awaitable[Prompt]]
-
-# Room for a step that can go on in a larger context, and for one that cannot and names no cap.
+# Room for a step that can be resumed, and for one that cannot and names no cap.
 _ROOM_TO_START = 256
 _ROOM_TO_FINISH = 2048
 
@@ -48,85 +49,128 @@ class Steps:
         *,
         binding: Binding | None = None,
         resumable: Callable[[], bool] | None = None,
+        end_at: str | None = None,
     ) -> None:
-        """Generate until the model or the listener stops. While `resumable` says so, a full
-        context is left for a larger one, where `render` must give the prompt to go on from."""
+        """Generate until the model or the listener stops. While `resumable` says so, the step may
+        end early, and `render` must then give the prompt to go on from."""
+        paused = False
+
+        def listen(state: Generation) -> bool:
+            nonlocal paused
+            if not listener(state):
+                return False
+            paused = bool(resumable and self._must_pause(state) and resumable())
+            return not paused
+
+        resumed = False
         while True:
-            state = await self._attempt(render, listener, binding, resumable is not None)
-            if state.ended != "limit":
+            prompt, controls = await self._prepare(render, binding, bool(resumable), resumed)
+            state, paused, resumed = Generation(), False, True
+            await self._generate(prompt, replace(controls, end_at=end_at), state, listen)
+            if state.ended != "limit" and not paused:
                 return
-            if not (self._left() and resumable and resumable() and self.lease.can_grow):
+            if not (resumable and resumable()):
                 raise OutOfTokens
 
     async def answer(self, render: Render, binding: Binding | None) -> None:
         """A step whose text is the answer, with its tokens if the request wants logprobs."""
-        output, alternatives = self.output, self.job.request.logprobs
-        if alternatives is None:
-            resumable = None if binding else lambda: True
+        if (alternatives := self.job.request.logprobs) is None:
             await self.run(
                 render,
-                lambda state: output.add_text(state.text),
+                lambda state: self.output.add_text(state.text),
                 binding=binding,
-                resumable=resumable,
+                resumable=None if binding else lambda: True,
             )
             return
-        prompt, controls = await self._prepare(render, binding, resumable=False)
-        cap = controls.max_tokens
-        recorder, state = (
-            LogprobRecorder(self.lease.target, prompt, alternatives, cap),
-            Generation(),
-        )
+        chat = self.job.request.prompt
+        has_images = isinstance(chat, Chat) and any(message.images for message in chat.messages)
+        resumable, so_far = not binding and not has_images, None
+
+        async def render_or_resume(prompter: Prompter) -> Prompt:
+            # By ids, since the text might be split into other tokens than were reported.
+            return Prompt(so_far) if so_far else await render(prompter)
+
+        while True:
+            prompt, controls = await self._prepare(
+                render_or_resume, binding, resumable, bool(so_far)
+            )
+            so_far = await self._with_logprobs(prompt, controls, alternatives, resumable)
+            if not so_far:
+                return
+
+    async def _with_logprobs(
+        self, prompt: Prompt, controls: Controls, alternatives: int, resumable: bool
+    ) -> list[int] | None:
+        """The tokens to go on from, if the answer is not finished."""
+        output, worker, cap = self.output, await self.lease.worker(), controls.max_tokens
+        if prompt.images and worker.plan.speculates and not worker.process.is_hooked:
+            raise Unsupported(
+                "On this engine, logprobs with images need speculate off.", "logprobs"
+            )
+        recorder, state = LogprobRecorder(worker, prompt, alternatives), Generation()
+        has_more = resumable and cap < self._left()
+        paused = False
 
         def listen(state: Generation) -> bool:
-            if state.generated_tokens > cap:
+            nonlocal paused
+            if state.generated_tokens > cap or not output.add_text(
+                state.text, recorder.record(state)
+            ):
                 return False
-            return output.add_text(state.text, recorder.record(state))
+            ends = state.ids[-1] in worker.vocabulary.special
+            paused = resumable and not ends and (recorder.is_behind or self._must_pause(state))
+            return not paused
 
         # One token more puts the last one into the slot, where the recorder can find it.
         await self._generate(
             prompt, replace(controls, max_tokens=cap + 1, logprobs=alternatives), state, listen
         )
-        output.generated_tokens -= max(state.generated_tokens - cap, 0)
-        output.add_text("", await recorder.rest(state))
-        if not output.stop and (state.generated_tokens > cap or state.ended == "limit"):
+        is_cut = not output.stop and (state.generated_tokens > cap or state.ended == "limit")
+        # A step goes on from its last whole character.
+        goes_on = paused or (is_cut and has_more and recorder.count > 0)
+        total = recorder.count if goes_on else min(state.generated_tokens, cap)
+        output.generated_tokens -= state.generated_tokens - total
+        output.add_text("", await recorder.rest(self.lease, total))
+        if is_cut and not goes_on:
             raise OutOfTokens
+        return prompt.tokens + recorder.ids if goes_on else None
 
     def _left(self) -> int:
         return (self.job.request.sampling.max_tokens or 2**31) - self.output.generated_tokens
 
-    async def _attempt(
-        self, render: Render, listener: Listener, binding: Binding | None, resumable: bool
-    ) -> Generation:
-        prompt, controls = await self._prepare(render, binding, resumable=resumable)
-        state = Generation()
-        await self._generate(prompt, controls, state, listener)
-        return state
+    def _must_pause(self, state: Generation) -> bool:
+        """Only after text, since the event that ends a reply has none."""
+        has_text = bool(state.text or state.reasoning)
+        return has_text and self.lease.must_pause(state.generated_tokens)
 
     async def _prepare(
-        self, render: Render, binding: Binding | None, *, resumable: bool
+        self, render: Render, binding: Binding | None, resumable: bool, resumed: bool
     ) -> tuple[Prompt, Controls]:
         request, left = self.job.request, self._left()
         if left <= 0:
             raise OutOfTokens
         grammar = await self._grammar(binding) if binding else None
+        # A tool call cannot be resumed once it has begun.
         if resumable and not self.job.offers:
-            room = min(left, _ROOM_TO_START)
+            least = min(left, _ROOM_TO_START)
         else:
-            room = left if request.sampling.max_tokens else _ROOM_TO_FINISH
+            least = left if request.sampling.max_tokens else _ROOM_TO_FINISH
+        room = Room(least, left, pausable=resumable)
         try:
-            prompt = await self.lease.settle(render, room, self._accept)
+            prompt = await self.lease.reserve(render, room, self._accept)
         except PromptTooLong:
             if self.begun:
                 raise OutOfTokens from None
             raise
         if not self.begun and request.prompt_logprobs is not None:
-            async for token in self.lease.score(prompt, request.prompt_logprobs):
+            for token in await self.lease.score_prompt(prompt, request.prompt_logprobs):
                 self.output.add_prompt_tokens((token,))
         sampling = request.sampling
-        if sampling.seed is not None and self.index:
-            sampling = sampling.model_copy(update={"seed": sampling.seed + self.index})
-        space = self.lease.target.worker.plan.context - len(prompt.tokens)
-        return prompt, Controls(sampling, min(left, space), grammar=grammar)
+        # With the same seed, a resumed step would draw the same numbers again.
+        shift = self.index + limits.REPLIES * self.output.generated_tokens * resumed
+        if sampling.seed is not None and shift:
+            sampling = sampling.model_copy(update={"seed": sampling.seed + shift})
+        return prompt, Controls(sampling, self.lease.space, grammar=grammar)
 
     async def _grammar(self, binding: Binding) -> str:
         worker = await self.lease.worker()

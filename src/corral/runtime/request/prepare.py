@@ -12,7 +12,7 @@ from corral.core.messages import Message, Role
 from corral.core.request import Chat, JsonSchema, Request, Tool
 from corral.core.settings import Settings
 from corral.engine.process.launch import Files
-from corral.runtime.request.checks import check_mode, check_request
+from corral.runtime.request.checks import check_mode
 from corral.runtime.spec import Spec
 from corral.store.package import Package
 
@@ -47,7 +47,7 @@ class Job:
 
 
 async def prepare(spec: Spec, files: Files, request: Request, settings: Settings) -> Job:
-    check_request(request)
+    """`request` has passed `check_request`."""
     check_mode(spec.name, files.header, "generate")
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     if chat:

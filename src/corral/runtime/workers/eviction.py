@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from corral.core.errors import DoesNotFit
+from corral.planner import defaults
 from corral.planner.machine import Machine
 from corral.planner.plan import Plan
 
@@ -20,29 +21,32 @@ class Tenant:
 
 
 def make_room(
-    machine: Machine, tenants: Sequence[Tenant], most: int | None, fit: Callable[[Machine], Plan]
-) -> tuple[list[Tenant], Plan]:
-    """The tenants to evict, and the plan to load then. `machine` is as if it had no tenants.
+    machine: Machine,
+    tenants: Sequence[Tenant],
+    most: int | None,
+    fit: Callable[[Machine], Plan],
+    context: int = 0,
+) -> tuple[list[Tenant], Machine, Plan]:
+    """The tenants to evict, what the others leave, and the plan for that. `machine` is as if it
+    had no tenants.
 
-    Sharing may cost the newcomer slots, but no context, and no GPU that an idle tenant holds.
+    Sharing may cost the newcomer slots and spare tokens, but not the `context` that it needs, nor
+    a GPU that an idle tenant holds.
     """
     alone = fit(machine)
+    least = min(alone.context, max(context, defaults.CONTEXT))
     order = sorted(tenants, key=lambda tenant: (tenant.busy, tenant.last_used))
     for count, following in enumerate(order):
         if most is not None and len(order) - count >= most:
             continue
         try:
-            plan = fit(_without(machine, order[count:]))
+            plan = fit(left := _without(machine, order[count:]))
         except DoesNotFit:
             continue
-        placed = (plan.gpu_layers, plan.cpu_expert_layers) == (
-            alone.gpu_layers,
-            alone.cpu_expert_layers,
-        )
-        if plan.context >= alone.context and (placed or following.busy):
+        if plan.context >= least and (plan.placement == alone.placement or following.busy):
             # It could grow as far as it could alone, by evicting more when the time comes.
-            return order[:count], replace(plan, context_limit=alone.context_limit)
-    return order, alone
+            return order[:count], left, replace(plan, context_limit=alone.context_limit)
+    return order, machine, alone
 
 
 def _without(machine: Machine, tenants: Sequence[Tenant]) -> Machine:

@@ -1,25 +1,23 @@
-"""A worker in the pool, with what the runtime keeps about it."""
+"""A worker in the pool: who uses it, what they still need of it, and when it should go."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import time
-
-import psutil
+from dataclasses import dataclass, replace
 
 from corral.engine.client.prompts import Prompter
 from corral.engine.client.template import Abilities
 from corral.engine.client.worker import Worker
-from corral.planner.plan import Needs
-from corral.runtime.cache.prefill import Prefiller
+from corral.engine.process import usage
+from corral.runtime.cache.kv_cache import KvCache
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.cache.slots import Slots
-from corral.runtime.cache.snapshots import Snapshots
 from corral.runtime.spec import Spec
 from corral.runtime.workers import status_files
 from corral.runtime.workers.eviction import Tenant
+from corral.runtime.workers.needs import Needs
+from corral.runtime.workers.status import ModelStatus
 from corral.runtime.workers.watchdog import Watchdog
 
 _TICK_SECONDS = 0.25
@@ -27,81 +25,135 @@ _TICK_SECONDS = 0.25
 _QUIET_SECONDS = 1
 
 
+@dataclass(eq=False, slots=True)
+class User:
+    """One of the models that a worker serves. They differ only in what each request carries."""
+
+    spec: Spec
+    leases: int = 0
+    last_used: float = 0.0
+    expires_at: float | None = None
+    dismissed: bool = False
+    has_abilities: bool = False
+
+
 class LoadedModel:
     def __init__(
-        self, spec: Spec, needs: Needs, worker: Worker, cache: PrefixCache, stall_seconds: float
+        self, spec: Spec, worker: Worker, needs: Needs, disk: PrefixCache, stall_seconds: float
     ) -> None:
         self.spec = spec
-        self.needs = needs
         self.worker = worker
+        self.needs = needs
         self.prompter = Prompter(worker)
-        self.slots = Slots(worker.plan.slots)
-        self.snapshots = Snapshots(spec, worker, cache)
-        self.prefiller = Prefiller(worker, self.slots, self.snapshots, self._arriving)
-        self._upkeep: asyncio.Task[None] | None = None
+        self.cache = KvCache(spec, worker, self.prompter, disk, self._arriving)
+        self.scheduler = self.cache.scheduler
         self.batch_turn = asyncio.Semaphore(2)
+        """For embeddings: one batch runs, and the next is ready."""
         self.watchdog = Watchdog(stall_seconds)
-        self._listed: set[str] = set()
-        self.leases = 0
+        self.users: dict[str, User] = {}
         self.last_used = time.monotonic()
-        self.expires_at: float | None = None
+        self.draining = False
+        """A load waits for its memory. That may yet be called off."""
         self.retiring = False
+        """It stops once its requests have finished."""
+        self._saving: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
         self._saved_until = self.last_used
         self._published: status_files.Status | None = None
 
-    def serves(self, spec: Spec, needs: Needs) -> bool:
-        usable = self.worker.process.alive and not self.retiring
-        return usable and self.spec.loads_like(spec) and self.worker.plan.covers(needs)
+    @property
+    def leases(self) -> int:
+        return sum(user.leases for user in self.users.values())
 
-    def acquire(self, spec: Spec) -> None:
-        self.leases += 1
-        self.spec, self.expires_at = spec, None
+    @property
+    def is_open(self) -> bool:
+        return self.worker.process.alive and not (self.draining or self.retiring)
 
-    def release(self) -> None:
+    def suits(self, spec: Spec, context: int) -> bool:
+        """False if it must be replaced for this request, or should be while that costs little."""
+        if not self.worker.plan.covers(context):
+            return False
+        if self.needs.context_has_lapsed(context):
+            return not all(ticket.pausable for ticket in self.scheduler.tickets)
+        return bool(self.leases) or not self.needs.asks_for_change(spec)
+
+    def acquire(self, spec: Spec) -> User:
+        user = self.users.setdefault(spec.label, User(spec))
+        user.spec, user.expires_at, user.dismissed = spec, None, False
+        user.leases += 1
+        self.spec = spec
+        self.needs.note_preferences(spec)
+        return user
+
+    def release(self, user: User) -> None:
         """Keep-alive counts from the end of the last request."""
-        self.leases -= 1
-        self.last_used = time.monotonic()
-        if not self.leases and not math.isinf(self.spec.settings.keep_alive):
-            self.expires_at = time.time() + self.spec.settings.keep_alive
+        user.leases -= 1
+        self.last_used = user.last_used = time.monotonic()
+        if not user.leases and not math.isinf(seconds := user.spec.settings.keep_alive):
+            user.expires_at = time.time() + seconds
+        if user.dismissed or self.retiring:
+            self._tidy()
+
+    def dismiss(self, user: User) -> None:
+        """It leaves once its requests have finished, and the worker leaves with its last user."""
+        user.dismissed = True
+        self.retiring |= self.worker.process.alive and all(u.dismissed for u in self.users.values())
+        self._tidy()
+
+    def retire(self) -> None:
+        self.retiring |= self.worker.process.alive
+        self._tidy()
+
+    async def abilities(self, spec: Spec) -> Abilities:
+        """What the template can do. The model's listing is told too, since it can only guess."""
+        found, user = await self.prompter.template.abilities(), self.users[spec.label]
+        if not (user.has_abilities or spec.load.template):
+            user.has_abilities = True
+            await asyncio.to_thread(spec.model.note_reasoning, found.reasons)
+        return found
 
     @property
     def tenant(self) -> Tenant:
         plan = self.worker.plan
-        return Tenant(
-            self.spec.key, plan.ram_bytes, plan.vram_bytes, self.leases > 0, self.last_used
-        )
+        # One that is leaving anyway is the first to wait for.
+        busy, used = (False, -math.inf) if self.retiring else (self.leases > 0, self.last_used)
+        return Tenant(self.spec.key, plan.ram_bytes, plan.vram_bytes, busy, used)
 
     @property
     def status(self) -> status_files.Status:
-        plan = self.worker.plan
+        plan, users = self.worker.plan, self.users.values()
+        ends = [math.inf if user.expires_at is None else user.expires_at for user in users]
+        names = sorted({user.spec.name for user in users}) or [self.spec.name]
         return status_files.Status(
-            self.spec.name,
+            names[0],
             self.worker.process.pid,
             self.worker.engine.name,
             plan.context,
             plan.slots,
             plan.ram_bytes,
             sum(plan.vram_bytes),
-            self.slots.busy,
-            self.slots.waiting,
-            self.expires_at,
+            self.scheduler.busy,
+            self.scheduler.waiting,
+            None if math.isinf(end := max(ends, default=math.inf)) else end,
+            plan.tokens,
+            tuple(names[1:]),
         )
 
-    async def abilities(self, spec: Spec) -> Abilities:
-        """What the template can do. The model's listing is told too, since it can only guess."""
-        found = await self.prompter.template.abilities()
-        if spec.name not in self._listed and not spec.load.template:
-            self._listed.add(spec.name)
-            await asyncio.to_thread(spec.model.note_reasoning, found.reasons)
-        return found
+    def statuses(self) -> list[ModelStatus]:
+        whole = self.status
+        return [
+            ModelStatus(
+                user.spec,
+                replace(whole, model=user.spec.name, expires_at=user.expires_at, shared_with=()),
+                user.leases > 0,
+                user.last_used or self.last_used,
+            )
+            for user in self.users.values()
+        ]
 
     def private_bytes(self) -> int:
-        """The RAM that its exit would free, beyond file pages, which count as free already."""
-        try:
-            memory = psutil.Process(self.worker.process.pid).memory_info()
-        except psutil.Error:
-            return 0
-        return int(memory.rss - getattr(memory, "shared", 0))
+        """The RAM that its end would free."""
+        return usage.private_bytes(self.worker.process.pid) + self.cache.snapshots.ram.size_bytes
 
     async def supervise(self) -> None:
         """Watch the worker until its process ends, for whatever reason."""
@@ -110,37 +162,44 @@ class LoadedModel:
             if (status := self.status) != self._published:
                 status_files.publish(process.slot_folder, status)
                 self._published = status
-            expired = self.expires_at is not None and time.time() >= self.expires_at
-            if expired or status_files.is_asked_to_stop(process.slot_folder):
-                self.retiring = True
-            if not self.leases and (self._upkeep is None or self._upkeep.done()):
-                if self.retiring:
-                    self._upkeep = asyncio.create_task(self.stop())
-                elif self._saved_until != self.last_used < time.monotonic() - _QUIET_SECONDS:
-                    self._saved_until = self.last_used
-                    self._upkeep = asyncio.create_task(self.prefiller.save_idle())
+            self.retiring |= process.alive and status_files.is_asked_to_stop(process.slot_folder)
+            self._tidy()
+            is_saving = self._saving and not self._saving.done()
+            if self._is_quiet() and self._saved_until != self.last_used and not is_saving:
+                self._saved_until = self.last_used
+                self._saving = asyncio.create_task(self.cache.save_while(self._is_quiet))
             hung = self.watchdog.tick(
                 _TICK_SECONDS,
                 working=worker.calls > 0,
                 progress=worker.progress,
-                cpu_seconds=self._cpu_seconds() if worker.calls else 0,
+                cpu_seconds=lambda: usage.cpu_seconds(process.pid),
             )
             if hung:
                 process.kill(hung)
             await asyncio.wait([process.ended], timeout=_TICK_SECONDS)
 
-    async def stop(self) -> None:
+    def _tidy(self) -> None:
+        for label, user in [*self.users.items()]:
+            expired = user.expires_at is not None and time.time() >= user.expires_at
+            if not user.leases and (expired or user.dismissed):
+                if len(self.users) > 1:
+                    del self.users[label]
+                else:
+                    self.retiring |= self.worker.process.alive
+        if self.retiring and not self.leases and not self._stopping:
+            self._stopping = asyncio.create_task(self._stop())
+
+    async def _stop(self) -> None:
         """Save what the slots hold, then end the process. The watchdog still bounds the wait."""
-        self.retiring = True
         try:
-            await self.prefiller.save_idle()
+            if self.worker.process.alive:
+                await self.cache.save_all()
         finally:
             await self.worker.process.stop()
 
-    def _arriving(self) -> int:
-        return max(self.leases - self.slots.busy - self.slots.waiting, 0)
+    def _is_quiet(self) -> bool:
+        idle = not (self.leases or self.retiring)
+        return idle and self.last_used < time.monotonic() - _QUIET_SECONDS
 
-    def _cpu_seconds(self) -> float:
-        with contextlib.suppress(psutil.Error):
-            return sum(psutil.Process(self.worker.process.pid).cpu_times()[:2])
-        return 0
+    def _arriving(self) -> int:
+        return max(self.leases - self.scheduler.busy - self.scheduler.waiting, 0)

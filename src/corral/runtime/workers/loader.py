@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from dataclasses import replace
 
 from corral.core.errors import DoesNotFit, EngineError
@@ -11,19 +12,19 @@ from corral.core.settings import Settings
 from corral.core.units import format_bytes
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
-from corral.engine.client.worker import Worker
 from corral.engine.process.launch import Files, Launch
 from corral.engine.process.process import OutOfMemory
-from corral.planner.cores import usable_cores
+from corral.planner import defaults
 from corral.planner.fit import Parts, fit
-from corral.planner.hardware import free_ram_bytes
+from corral.planner.hardware import free_ram_bytes, this_machine
 from corral.planner.machine import Machine
-from corral.planner.plan import Needs, Plan
+from corral.planner.plan import Plan
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.spec import Spec
-from corral.runtime.workers.eviction import held_on, make_room
+from corral.runtime.workers.eviction import held_on
 from corral.runtime.workers.loaded_model import LoadedModel
-from corral.runtime.workers.pool import Pool
+from corral.runtime.workers.needs import Needs
+from corral.runtime.workers.room import Demand, Room
 from corral.store.store import Store
 
 log = logging.getLogger("corral")
@@ -40,19 +41,20 @@ class Loader:
         self._store = store
         self._engines = engines
         self._cache = cache
+        self._capacities: dict[str, Machine] = {}
         self.tuning: asyncio.Task[None] | None = None
 
-    async def __call__(self, pool: Pool, spec: Spec, needs: Needs) -> LoadedModel:
+    async def __call__(self, room: Room, spec: Spec, demand: Demand) -> LoadedModel:
         hold = spec.hold()
         try:
-            loaded = await self._load(pool, spec, needs)
+            loaded = await self._load(room, spec, demand)
         except BaseException:
             hold.close()
             raise
         loaded.worker.process.ended.add_done_callback(lambda _: hold.close())
         return loaded
 
-    async def _load(self, pool: Pool, spec: Spec, needs: Needs) -> LoadedModel:
+    async def _load(self, room: Room, spec: Spec, demand: Demand) -> LoadedModel:
         await asyncio.to_thread(self._store.require_intact, spec.model)
         files = await asyncio.to_thread(spec.files)
         parts = await asyncio.to_thread(spec.parts, files)
@@ -65,7 +67,7 @@ class Loader:
                     "%s: %s Trying the %s engine.", spec.name, failures[-1][1].cause, engine.name
                 )
             try:
-                worker = await self._start(pool, engine, spec, files, parts, needs)
+                loaded = await self._start(room, engine, spec, files, parts, demand)
             except EngineError as error:
                 failures.append((engine, error))
                 continue
@@ -73,51 +75,61 @@ class Loader:
             for failed, failure in failures:
                 if not isinstance(failure, OutOfMemory):
                     self._engines.blame(failed, failure)
-            return LoadedModel(spec, needs, worker, self._cache, self._settings.stall_timeout)
+            return loaded
         raise failures[0][1]
 
     async def _start(
-        self, pool: Pool, engine: Engine, spec: Spec, files: Files, parts: Parts, needs: Needs
-    ) -> Worker:
-        def plan_for(machine: Machine) -> Plan:
-            return fit(parts, spec.load, needs, machine)
+        self, room: Room, engine: Engine, spec: Spec, files: Files, parts: Parts, demand: Demand
+    ) -> LoadedModel:
+        settings = spec.load.model_copy(update=spec.preferences)
+        if files.projector and not (engine.hooks or files.draft or settings.speculate):
+            # Drafts could not be kept from a request for logprobs, nor be scored after an image.
+            settings = settings.model_copy(update={"speculate": False})
+        stall_seconds = self._settings.stall_timeout
 
-        machine = await self._capacity(pool, engine)
-        tenants = [loaded.tenant for loaded in pool.models.values()]
-        victims, plan = make_room(machine, tenants, self._settings.max_models, plan_for)
-        for victim in victims:
-            log.info("Unloading %s to make room.", pool.models[victim.key].spec.name)
-        await pool.unload(*(victim.key for victim in victims))
-        tries = _SMALLER_TRIES
-        while True:
-            log.info("Loading %s: %s.", spec.name, _describe(plan))
-            try:
-                launch = Launch(files, spec.load, plan, self._settings.stall_timeout)
-                return await self._engines.start(engine, launch)
-            except OutOfMemory as error:
-                machine = _smaller(machine, plan)
-                if not (tries := tries - 1):
-                    raise
+        def plan_for(machine: Machine, context: int = demand.context) -> Plan:
+            return fit(parts, settings, context, machine)
+
+        claim = room.claim(demand, lambda: self._capacity(room, engine), plan_for)
+        async with claim as (machine, plan):
+            tries, started = _SMALLER_TRIES, time.monotonic()
+            while True:
+                log.info("Loading %s: %s.", spec.name, _describe(plan))
                 try:
-                    plan = plan_for(machine)
-                except DoesNotFit:
-                    raise error from None
-                log.warning("%s ran out of memory as it loaded. Trying a smaller plan.", spec.name)
+                    launch = Launch(files, settings, plan, stall_seconds)
+                    worker = await self._engines.start(engine, launch)
+                    break
+                except OutOfMemory as error:
+                    machine = _smaller(machine, plan)
+                    if not (tries := tries - 1):
+                        raise
+                    try:
+                        plan = plan_for(machine)
+                    except DoesNotFit:
+                        raise error from None
+                    log.warning(
+                        "%s ran out of memory as it loaded. Trying a smaller plan.", spec.name
+                    )
+        usual = plan_for(machine, 0) if demand.context > defaults.CONTEXT else plan
+        needs = Needs(plan, usual, spec.preferences, time.monotonic() - started)
+        return LoadedModel(spec, worker, needs, self._cache, stall_seconds)
 
-    async def _capacity(self, pool: Pool, engine: Engine) -> Machine:
-        """What would be free if this pool held nothing."""
+    async def _capacity(self, room: Room, engine: Engine) -> Machine:
+        """What would be free if the pool held nothing."""
+        # Nobody can say how much of its memory a worker has taken in the middle of its load.
+        if room.is_loading and engine.identity in self._capacities:
+            return self._capacities[engine.identity]
         gpus = await asyncio.to_thread(engine.gpus)
-        models = pool.models.values()
-        tenants = [loaded.tenant for loaded in models]
-        ram_bytes = free_ram_bytes() + sum(loaded.private_bytes() for loaded in models)
-        return Machine(
-            min(ram_bytes, self._settings.memory_limit or ram_bytes),
-            usable_cores(),
-            tuple(
+        tenants = [loaded.tenant for loaded in room.models.values()]
+        held_bytes = sum(loaded.private_bytes() for loaded in room.models.values())
+        self._capacities[engine.identity] = machine = replace(
+            this_machine(free_ram_bytes() + held_bytes, self._settings),
+            gpus=tuple(
                 replace(gpu, free_bytes=gpu.free_bytes + held_on(at, tenants))
                 for at, gpu in enumerate(gpus)
             ),
         )
+        return machine
 
 
 def _smaller(machine: Machine, plan: Plan) -> Machine:
@@ -132,5 +144,5 @@ def _describe(plan: Plan) -> str:
     on_gpu = (
         f" and {format_bytes(sum(plan.vram_bytes))} of GPU memory" if any(plan.vram_bytes) else ""
     )
-    size = f"{plan.slots} slots of {plan.context} tokens"
+    size = f"{plan.slots} slots in {plan.tokens} tokens, a context of {plan.context}"
     return f"{size}, {format_bytes(plan.ram_bytes)} of RAM{on_gpu}"

@@ -1,7 +1,7 @@
-"""The loaded models. A worker either covers a request's needs, or is replaced once it drains.
+"""The loaded models. A request leases one, and waits if it must first be loaded or replaced.
 
-Those who need a load wait in one line. Its head may evict: the victim takes no new work, which
-then joins the line behind, and finishes what it has. So nothing is cut, and no model starves.
+Each model's loads follow one another in a task of their own, so one model never waits for another
+unless they compete for memory. That is settled in `room.py`.
 """
 
 from __future__ import annotations
@@ -12,15 +12,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 
 from corral.core.errors import Unavailable
+from corral.core.tasks import Signal
 from corral.engine.process.launch import Files
-from corral.planner.plan import Needs
 from corral.runtime.spec import Spec
-from corral.runtime.workers.loaded_model import LoadedModel
-from corral.runtime.workers.status import ModelStatus, PoolStatus
+from corral.runtime.workers.loaded_model import LoadedModel, User
+from corral.runtime.workers.room import CalledOff, Demand, Room
+from corral.runtime.workers.status import PoolStatus
 
 log = logging.getLogger("corral")
 
@@ -30,8 +29,8 @@ _LONGEST_BACKOFF_SECONDS = 30
 @dataclass(eq=False, slots=True)
 class _Waiter:
     spec: Spec
-    needs: Needs
-    lease: asyncio.Future[LoadedModel]
+    context: int
+    lease: asyncio.Future[tuple[LoadedModel, User]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,57 +43,57 @@ class Crash:
 
 
 class Pool:
-    def __init__(self, load: Callable[[Pool, Spec, Needs], Awaitable[LoadedModel]]) -> None:
+    def __init__(
+        self, load: Callable[[Room, Spec, Demand], Awaitable[LoadedModel]], most: int | None
+    ) -> None:
         self._load = load
         self.models: dict[str, LoadedModel] = {}
         self.crashes: dict[str, Crash] = {}
         self.loads = self.crash_count = 0
+        self._changed = Signal()
+        self._room = Room(self.models, most, self._changed)
         self._waiting: list[_Waiter] = []
-        self._dispatcher: asyncio.Task[None] | None = None
-        self._supervisors: dict[LoadedModel, asyncio.Task[None]] = {}
-        self._released = asyncio.Event()
+        self._providers: dict[str, asyncio.Task[None]] = {}
+        self._supervisors: set[asyncio.Task[None]] = set()
         self._closed = False
 
+    @property
+    def running(self) -> int:
+        """Replies that hold a slot."""
+        return sum(loaded.scheduler.busy for loaded in self.models.values())
+
     @asynccontextmanager
-    async def lease(self, spec: Spec, needs: Needs) -> AsyncIterator[LoadedModel]:
-        loaded = await self._acquire(spec, needs | Needs(spec.context))
+    async def lease(self, spec: Spec, context: int = 0) -> AsyncIterator[LoadedModel]:
+        """A worker that covers `context`."""
+        loaded, user = await self._acquire(spec, context)
         try:
             yield loaded
         finally:
-            self._release(loaded)
+            self._release(loaded, user)
 
     async def files(self, spec: Spec) -> Files:
         """The model's checked files, with no need to load it."""
-        loaded = self.models.get(spec.key)
-        if loaded and loaded.spec.loads_like(spec):
+        if loaded := self.models.get(spec.key):
             return loaded.worker.launch.files
         return await asyncio.to_thread(spec.files)
 
-    async def unload(self, *keys: str) -> None:
-        """Take no more work for these models, let what runs finish, and stop their workers."""
-        leaving = [self.models[key] for key in keys if key in self.models]
-        for loaded in leaving:
-            loaded.retiring |= loaded.worker.process.alive
-        for loaded in leaving:
-            supervisor = self._supervisors.get(loaded)
-            while loaded.leases and loaded.worker.process.alive:
-                self._released.clear()
-                await self._released.wait()
-            if loaded.worker.process.alive:
-                await loaded.stop()
-            if supervisor:
-                await asyncio.shield(supervisor)
+    async def unload(self, chosen: Callable[[Spec], bool]) -> None:
+        """Let these models' requests finish, and stop the workers that no other model shares."""
+        leaving = self._dismiss(chosen)
+
+        def has_left(loaded: LoadedModel, user: User) -> bool:
+            stays = user.dismissed and user in loaded.users.values()
+            return not stays or loaded not in self.models.values()
+
+        await self._changed.until(lambda: all(has_left(*pair) for pair in leaving))
 
     def status(self) -> PoolStatus:
-        models = (
-            ModelStatus(loaded.spec, loaded.status, loaded.leases > 0, loaded.last_used)
-            for loaded in self.models.values()
-        )
+        models = (status for loaded in self.models.values() for status in loaded.statuses())
         return PoolStatus(tuple(models), self.loads, self.crash_count, tuple(self.troubles()))
 
     def troubles(self) -> list[str]:
         """What is wrong with the workers at this moment."""
-        hung = [r.spec.name for r in self.models.values() if r.watchdog.worried]
+        hung = [loaded.spec.name for loaded in self.models.values() if loaded.watchdog.worried]
         failing = [crash for crash in self.crashes.values() if crash.retry_at > time.monotonic()]
         return [f"{name} makes no progress." for name in hung] + [
             f"{crash.model} keeps crashing. {crash.cause}" for crash in failing
@@ -103,91 +102,126 @@ class Pool:
     async def close(self) -> None:
         """Stop every worker now."""
         self._closed = True
-        if self._dispatcher:
-            self._dispatcher.cancel()
-            await asyncio.wait([self._dispatcher])
+        if providers := [*self._providers.values()]:
+            for provider in providers:
+                provider.cancel()
+            await asyncio.wait(providers)
         _fail(self._waiting, Unavailable("Corral is shutting down."))
         for loaded in self.models.values():
-            loaded.retiring = True
+            loaded.retire()
             if loaded.leases:
                 loaded.worker.process.kill("Corral shut down before the reply was finished.")
-        await self.unload(*self.models)
+        await self._changed.until(lambda: not self.models)
 
-    async def _acquire(self, spec: Spec, needs: Needs) -> LoadedModel:
-        loaded = self.models.get(spec.key)
-        if loaded and not loaded.worker.process.alive:
-            await asyncio.shield(self._supervisors[loaded])
-        if (crash := self.crashes.get(spec.key)) and crash.retry_at > time.monotonic():
-            await asyncio.sleep(crash.retry_at - time.monotonic())
+    async def _acquire(self, spec: Spec, context: int) -> tuple[LoadedModel, User]:
         if self._closed:
             raise Unavailable("Corral is shutting down.")
+        # Its settings or its files have changed.
+        self._dismiss(lambda other: other.label == spec.label and other.key != spec.key)
         loaded = self.models.get(spec.key)
-        if loaded and loaded.serves(spec, needs):
-            loaded.acquire(spec)
-            return loaded
-        waiter = _Waiter(spec, needs, asyncio.get_running_loop().create_future())
+        if loaded and loaded.is_open and loaded.suits(spec, context):
+            return loaded, loaded.acquire(spec)
+        waiter = _Waiter(spec, context, asyncio.get_running_loop().create_future())
         self._waiting.append(waiter)
-        if not self._dispatcher or self._dispatcher.done():
-            self._dispatcher = asyncio.create_task(self._dispatch())
+        if spec.key not in self._providers:
+            self._providers[spec.key] = asyncio.create_task(self._provide(spec.key))
         try:
             return await waiter.lease
         except asyncio.CancelledError:
             if not waiter.lease.cancelled() and not waiter.lease.exception():
-                self._release(waiter.lease.result())
+                self._release(*waiter.lease.result())
             raise
         finally:
             self._waiting.remove(waiter)
+            self._changed.notify()
 
-    def _release(self, loaded: LoadedModel) -> None:
-        loaded.release()
-        self._released.set()
+    def _release(self, loaded: LoadedModel, user: User) -> None:
+        loaded.release(user)
+        self._changed.notify()
 
-    def _waiting_for(self, spec: Spec) -> list[_Waiter]:
-        alike = (w for w in self._waiting if w.spec.key == spec.key and w.spec.loads_like(spec))
-        return [waiter for waiter in alike if not waiter.lease.done()]
+    def _dismiss(self, chosen: Callable[[Spec], bool]) -> list[tuple[LoadedModel, User]]:
+        users = ((m, user) for m in self.models.values() for user in m.users.values())
+        found = [(loaded, user) for loaded, user in users if chosen(user.spec)]
+        for loaded, user in found:
+            loaded.dismiss(user)
+        return found
 
-    async def _dispatch(self) -> None:
-        """Load for the longest waiter, then hand the worker to all whom it serves."""
-        while head := next((w for w in self._waiting if not w.lease.done()), None):
-            spec, old = head.spec, self.models.get(head.spec.key)
-            await self.unload(spec.key)
-            # Needs only add up, or two kinds of request would replace each other's worker forever.
-            kept = old.needs if old and old.spec.loads_like(spec) else Needs()
-            needs = reduce(or_, (waiter.needs for waiter in self._waiting_for(spec)), kept)
-            try:
-                loaded = self.models[spec.key] = await self._load(self, spec, needs)
-            except Exception as error:
-                _fail(self._waiting_for(spec), error)
-                continue
-            self.loads += 1
-            loaded.acquire(spec)
-            for waiter in self._waiting_for(spec):
-                if loaded.worker.plan.covers(waiter.needs):
-                    loaded.acquire(waiter.spec)
-                    waiter.lease.set_result(loaded)
-            loaded.release()
-            self._supervisors[loaded] = asyncio.create_task(self._supervise(loaded))
+    def _waiting_for(self, key: str) -> list[_Waiter]:
+        return [w for w in self._waiting if w.spec.key == key and not w.lease.done()]
+
+    def _unsuited(self, key: str) -> list[_Waiter]:
+        """Those who wait for something other than the worker that is there."""
+        loaded, waiters = self.models.get(key), self._waiting_for(key)
+        if not loaded or loaded.retiring or not loaded.worker.process.alive:
+            return waiters
+        return [waiter for waiter in waiters if not loaded.suits(waiter.spec, waiter.context)]
+
+    async def _provide(self, key: str) -> None:
+        try:
+            while waiters := self._waiting_for(key):
+                loaded, crash = self.models.get(key), self.crashes.get(key)
+                if (loaded and not loaded.is_open) or self._is_saving(waiters[0].spec):
+                    await self._changed.wait()
+                elif not loaded and crash and crash.retry_at > time.monotonic():
+                    await asyncio.sleep(crash.retry_at - time.monotonic())
+                elif loaded and (suited := [w for w in waiters if loaded.suits(w.spec, w.context)]):
+                    _hand_over(loaded, suited)
+                else:
+                    await self._load_for(waiters)
+        finally:
+            del self._providers[key]
+
+    def _is_saving(self, spec: Spec) -> bool:
+        """Whether a worker of the same weights is stopping, whose prompts the next one can use."""
+        stopping = (m for m in self.models.values() if m.retiring and not m.leases)
+        return any(loaded.spec.model.identity == spec.model.identity for loaded in stopping)
+
+    async def _load_for(self, waiters: list[_Waiter]) -> None:
+        spec = waiters[0].spec
+        key, context = spec.key, max(spec.context, *(waiter.context for waiter in waiters))
+        try:
+            demand = Demand(key, context, lambda: bool(self._unsuited(key)))
+            loaded = self.models[key] = await self._load(self._room, spec, demand)
+        except CalledOff:
+            return
+        except Exception as error:
+            # One request's preferences may be to blame, and then the others get a try of their own.
+            _fail([w for w in self._unsuited(key) if w.spec.preferences == spec.preferences], error)
+            return
+        self.loads += 1
+        # Its keep-alive starts even if all have left.
+        user = loaded.acquire(spec)
+        _hand_over(loaded, [w for w in self._waiting_for(key) if loaded.suits(w.spec, w.context)])
+        loaded.release(user)
+        self._supervisors.add(task := asyncio.create_task(self._supervise(loaded)))
+        task.add_done_callback(self._supervisors.discard)
 
     async def _supervise(self, loaded: LoadedModel) -> None:
-        spec, process = loaded.spec, loaded.worker.process
+        key, process = loaded.spec.key, loaded.worker.process
         try:
             await loaded.supervise()
-            earlier = self.crashes.pop(spec.key, None)
+            earlier = self.crashes.pop(key, None)
             if not loaded.retiring:
-                failure = await process.failure()
+                failure, name = await process.failure(), loaded.spec.name
                 streak = earlier.streak + 1 if earlier and not loaded.worker.has_served else 1
                 retry_at = time.monotonic() + backoff_seconds(streak)
-                self.crashes[spec.key] = Crash(spec.name, failure.cause, streak, retry_at)
+                self.crashes[key] = Crash(name, failure.cause, streak, retry_at)
                 self.crash_count += 1
-                log.warning("%s: %s", spec.name, failure.cause)
+                log.warning("%s: %s", name, failure.cause)
+            await loaded.cache.snapshots.close()
         finally:
-            del self._supervisors[loaded], self.models[spec.key]
-            self._released.set()
+            del self.models[key]
+            self._changed.notify()
 
 
 def backoff_seconds(streak: int) -> float:
     """The first crash may be chance, and costs no wait."""
     return 0 if streak < 2 else min(2.0 ** (min(streak, 10) - 3), _LONGEST_BACKOFF_SECONDS)
+
+
+def _hand_over(loaded: LoadedModel, waiters: list[_Waiter]) -> None:
+    for waiter in waiters:
+        waiter.lease.set_result((loaded, loaded.acquire(waiter.spec)))
 
 
 def _fail(waiters: list[_Waiter], error: Exception) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -29,6 +30,14 @@ class Status:
     waiting: int
     expires_at: float | None
     """When it will be unloaded, in seconds since the epoch; None while it is busy or pinned."""
+    tokens: int = 0
+    """In its KV cache."""
+    shared_with: Sequence[str] = ()
+    """Other models that this worker serves."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.model, *self.shared_with)
 
 
 def publish(folder: Path, status: Status) -> None:
@@ -42,9 +51,11 @@ def publish(folder: Path, status: Status) -> None:
 def loaded(home: Path) -> dict[Path, Status]:
     found = {}
     for folder in live_folders(home / "run"):
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        with contextlib.suppress(OSError, ValueError, TypeError):
             fields = json.loads((folder / _STATUS).read_bytes())
-            found[folder] = Status(*(fields[name] for name in Status.__dataclass_fields__))
+            found[folder] = Status(
+                **{k: fields[k] for k in Status.__dataclass_fields__ if k in fields}
+            )
     return found
 
 

@@ -50,7 +50,7 @@ async def greeting(call: Call) -> Response:
 @dialect.route("GET", "/health", "/v1/health", "/ping", keyless=True)
 async def health(call: Call) -> Response:
     """200, or 503 while a worker hangs or keeps crashing, and during a shutdown."""
-    if call.service.runtime.closing:
+    if call.service.runtime.intake.closed:
         return json_response({"status": "shutting down"}, 503)
     if troubles := call.service.troubles():
         # This route takes no key, so with one it names no models.

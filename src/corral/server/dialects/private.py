@@ -117,7 +117,7 @@ async def status(call: Call) -> dict[str, Any]:
     loaded = service.runtime.status().models
     return {
         "loaded": [asdict(m.worker) | {"model": shown(m.spec.name)} for m in loaded],
-        "queued": service.runtime.queued,
+        "queued": service.runtime.intake.queued,
         "tokens": service.metrics.totals(),
         "ram": {"total_bytes": total_ram_bytes(), "free_bytes": free_ram_bytes()},
     }

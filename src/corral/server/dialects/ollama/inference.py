@@ -37,9 +37,7 @@ class ModelBody(Body):
     def spec(self, service: Service) -> Spec:
         package = read_options(self.options)
         lasting = {} if self.keep_alive is None else {"keep_alive": self.keep_alive}
-        spec = service.find(
-            self.model, {**service.runtime.within_reach(package.settings), **lasting}
-        )
+        spec = service.find(self.model, lasting, package.settings)
         return replace(spec, context=package.context or spec.context)
 
 

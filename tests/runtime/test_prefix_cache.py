@@ -1,6 +1,5 @@
-"""The scheduler's decisions and the cache's accounts, with no engine."""
+"""The prefix cache's index and accounts, with no engine."""
 
-import asyncio
 import concurrent.futures
 import itertools
 import random
@@ -11,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.cache.prefixes import State, pack, shared
-from corral.runtime.cache.slots import Slot, Slots, Ticket, choose
+from corral.runtime.cache.prefixes import Kind, State, pack, shared
 
 sequences = st.lists(st.sampled_from([1, 257, 65537, -5]), min_size=1, max_size=6)
 
@@ -24,7 +22,7 @@ def state(tokens, stops=None, scope="s"):
 def put(cache, tokens, content=b"x" * 100, *, anchor=False, **fields):
     file = cache.folder.parents[1] / secrets.token_hex(8)
     file.write_bytes(content)
-    cache.add(file, state(tokens, **fields), 1, anchor=anchor)
+    cache.add(file, state(tokens, **fields), Kind(anchor))
 
 
 def files(cache):
@@ -41,57 +39,11 @@ def test_shared_length(left, right):
     assert shared(pack(left), pack(right)) == max(alike)
 
 
-def test_forgetful_memory_serves_only_from_its_stops():
+def test_a_model_that_cannot_rewind_serves_only_from_its_checkpoints():
     held = state(range(100), stops=(40, 96))
     served = [held.serves(state([*range(common), -1, -1])) for common in (100, 99, 95, 39)]
     assert served == [100, 96, 40, 0]
     assert held.serves(state(range(200), scope="other")) == 0
-
-
-def test_a_conversation_is_not_overwritten_for_a_few_tokens():
-    talk, empty = Slot(0, state(range(500)), used=1), Slot(1, used=2)
-    assert choose([talk, empty], state([*range(20), -1])) is empty
-    assert choose([talk, empty], state([*range(400), -1])) is talk
-
-
-def test_a_short_request_passes_a_batch_job_but_not_forever():
-    batch, short = Ticket.issue(State(), 2000), Ticket.issue(State(), 50)
-    assert short.due < batch.due < short.due + 60
-
-
-@settings(max_examples=40)
-@given(st.integers(1, 4), st.integers(0, 10**6))
-def test_random_admissions_and_cancellations_leave_the_accounts_whole(count, seed):
-    rng, slots, running, served = random.Random(seed), Slots(count), [], []
-
-    async def client(ticket):
-        slot = await slots.take(ticket)
-        running.append((slot, ticket))
-        try:
-            assert len({held for held, _ in running}) == len(running) <= count
-            assert len(running) == 1 or not any(other.alone for _, other in running)
-            for _ in range(rng.randrange(4)):
-                await asyncio.sleep(0)
-            served.append(ticket)
-        finally:
-            running.remove((slot, ticket))
-            slots.release(slot)
-
-    async def main():
-        tasks = []
-        for _ in range(30):
-            tasks.append(
-                asyncio.create_task(client(Ticket(State(), rng.random(), rng.random() < 0.2)))
-            )
-            if rng.random() < 0.5:
-                await asyncio.sleep(0)
-            if rng.random() < 0.4:
-                rng.choice(tasks).cancel()
-        await asyncio.wait_for(asyncio.wait(tasks), 10)
-        return [task.result() for task in tasks if not task.cancelled()]
-
-    assert len(asyncio.run(main())) == len(served)
-    assert (len(slots.idle), slots.busy, slots.waiting) == (count, 0, 0)
 
 
 @settings(max_examples=60)
@@ -125,6 +77,15 @@ def test_a_conversation_replaces_its_own_last_save_but_no_anchor(tmp_path):
     for length in (200, 300, 400):
         put(cache, range(length))
     assert len(files(cache)) == 2
+
+
+def test_the_last_two_turns_of_a_conversation_are_kept(tmp_path):
+    cache = PrefixCache(tmp_path, 10**6)
+    for length in (100, 200, 300, 400):
+        put(cache, range(length), anchor=Kind.TURN, stops=())
+    edits = [state([*range(length), -1]) for length in (450, 350, 250)]
+    served = [max(entry.state.serves(edit) for entry in cache.near(edit)) for edit in edits]
+    assert served == [400, 300, 0]
 
 
 def test_a_damaged_index_is_a_miss_and_then_starts_afresh(tmp_path):

@@ -1,0 +1,44 @@
+"""Builds `c/hooks.c`, which takes a moment and needs only a C compiler."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+from corral.core.errors import EngineError
+from corral.engine.builds import source
+from corral.engine.kernels.build import c_compiler, cpu_key, run_tool, wheel_is_pinned
+
+log = logging.getLogger("corral")
+
+_SOURCE = Path(__file__).parent / "c" / "hooks.c"
+
+
+def hooks_library(home: Path) -> Path | None:
+    """None where they cannot be had. Everything works without them, at some cost. Blocks."""
+    if sys.platform != "linux" or not wheel_is_pinned():
+        return None
+    library = home / "engines" / "hooks" / f"{_name()}.so"
+    if library.exists():
+        return library
+    try:
+        compiler = c_compiler()
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as work:
+            built = Path(work) / library.name
+            command = [*compiler, "-O2", "-shared", "-fPIC", str(_SOURCE), "-ldl", "-o", str(built)]
+            run_tool(command, "they did not compile")
+            built.replace(library)
+    except (OSError, EngineError) as error:
+        log.debug("The engine runs without Corral's hooks: %s", error)
+        return None
+    return library
+
+
+@functools.cache
+def _name() -> str:
+    return f"{source.VERSION}-{cpu_key()}-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:8]}"

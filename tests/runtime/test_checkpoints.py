@@ -1,0 +1,137 @@
+"""Models that cannot rewind read no more than on the bare engine, under real templates."""
+
+import json
+import random
+import subprocess
+import tempfile
+from pathlib import Path
+
+import filelock
+import httpx2
+import platformdirs
+import pytest
+
+import corral
+from corral.core.progress import silent
+from corral.engine.builds import source
+from corral.engine.builds.probe import CHILD_COMMAND, order
+from tests.helpers import rendered, worker_of
+from tests.tiny import tiny_model
+
+pytestmark = pytest.mark.usefixtures("own_home", "free_moves")
+
+FAMILIES = {
+    "Qwen3.5-4B": "hybrid",
+    "openai-gpt-oss-120b": "gemma3",
+    "google-gemma-4-31B-it": "gemma3",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama",
+}
+LOOK = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [{"type": "function", "function": LOOK}]
+
+
+@pytest.fixture(scope="session")
+def templates():
+    """The folder of real chat templates in the engine's source."""
+    kept = platformdirs.user_cache_path("corral-tests") / f"templates-{source.VERSION}"
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{kept}.lock"):
+        if not kept.exists():
+            with tempfile.TemporaryDirectory(dir=kept.parent) as work:
+                (source.fetch_source(Path(work), silent) / "models" / "templates").rename(kept)
+    return kept
+
+
+def chats():
+    """Each request in turn, and whether it is one that forks from the last."""
+    rng = random.Random(0)
+
+    def said(role, size, **fields):
+        text = "".join(rng.choices("abcdefgh ", k=size - 2)).join("xx")
+        return {"role": role, "content": text, **fields}
+
+    def thought():
+        return {"reasoning_content": said("", 100)["content"]}
+
+    system = said("system", 1500)
+    yield [system, said("user", 700)], False
+    messages = [system, said("user", 700)]
+    yield messages, True
+    for turn in range(2):
+        for step in range(3):
+            call = {"id": f"call{turn}{step}abc", "type": "function"}
+            call["function"] = {"name": "look", "arguments": "{}"}
+            messages.append({"role": "assistant", "content": "", "tool_calls": [call], **thought()})
+            messages.append(said("tool", 200, tool_call_id=call["id"]))
+            yield messages, False
+        messages += [said("assistant", 100, **thought()), said("user", 100)]
+        yield messages, True
+
+
+def read_by_bare_engine(path, folder, bias):
+    params = {"model.path": str(path), "hostnames": [str(folder / "s.sock")], "n_ctx": 16384}
+    params |= {"n_parallel": 4, "kv_unified": True, "cpuparams.n_threads": 1, "verbosity": 1}
+    params |= {"cpuparams_batch.n_threads": 1}
+    transport = httpx2.HTTPTransport(uds=str(folder / "s.sock"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen(CHILD_COMMAND, **pipes) as child,
+        httpx2.Client(transport=transport) as http,
+    ):
+        child.stdin.write(order(None, params=params))
+        child.stdin.flush()
+        assert json.loads(child.stdout.readline())["address"]
+        for messages, forks in chats():
+            body = {"messages": messages, "tools": TOOLS, "max_tokens": 1, "logit_bias": bias}
+            reply = http.post("http://engine/v1/chat/completions", json=body, timeout=120).json()
+            if forks:
+                yield reply["timings"]["prompt_n"]
+
+
+@pytest.mark.parametrize(("family", "kind"), FAMILIES.items())
+def test_prompts_that_fork_are_read_from_a_checkpoint(templates, tmp_path_factory, family, kind):
+    folder = tmp_path_factory.mktemp("m")
+    path = tiny_model(folder, kind, template=(templates / f"{family}.jinja").read_text())
+    read = []
+    with corral.load(path) as model:
+        # Random letters would break gpt-oss's format.
+        opening = {model.tokenize("<|channel|>")[-1]: 100}
+        for messages, forks in chats():
+            usage = model.chat(messages, tools=TOOLS, max_tokens=1, logit_bias=opening).usage
+            if forks:
+                read.append(usage.prompt_tokens - usage.cached_tokens)
+        prompt = [*rendered(model, messages, tools=TOOLS).tokens, 70]
+        warm, cold = (
+            model.complete(prompt, temperature=0, max_tokens=6, logprobs=0, cache=cache)
+            for cache in (True, False)
+        )
+    assert warm.usage.cached_tokens > len(prompt) - 8
+    assert [(t.id, t.logprob) for t in warm.tokens] == [
+        (t.id, pytest.approx(t.logprob, abs=0.02)) for t in cold.tokens
+    ]
+    bare = list(read_by_bare_engine(path, folder, opening))
+    assert all(ours <= theirs + 64 for ours, theirs in zip(read, bare, strict=True))
+    assert max(bare) < cold.usage.prompt_tokens - 1500
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "hybrid"])
+def test_reasoning_is_not_read_again_for_the_answer(tmp_path, monkeypatch, templates, kind):
+    path = tiny_model(tmp_path, kind, template=(templates / "Qwen3.5-4B.jinja").read_text())
+    with corral.load(path, speculate=False) as model:
+        worker, read = worker_of(model), []
+        call = worker.call
+
+        def counting(route, body=None, listener=None, **options):
+            def listen(event):
+                if progress := event.get("prompt_progress"):
+                    read[-1] = progress["processed"] - progress["cache"]
+                return listener(event)
+
+            read.append(0)
+            return call(route, body, listener and listen, **options)
+
+        monkeypatch.setattr(worker, "call", counting)
+        reply = model.chat("Hi", reasoning=1500, choices=["yes", "no"], seed=1)
+    assert len(reply.reasoning) >= 1490
+    assert reply.text in ("yes", "no")
+    assert sum(read) < reply.usage.prompt_tokens + 64

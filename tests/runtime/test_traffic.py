@@ -1,0 +1,326 @@
+"""No request holds up the rest. A stream here is endless: it runs until the test closes it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+import corral
+from corral.core.config import Config
+from corral.core.events import Chunk
+from corral.core.reply import collect
+from corral.core.units import GIB, KIB
+from corral.engine.builds.engines import Engines
+from corral.library.options import completion_request
+from corral.planner.plan import StateSize
+from corral.runtime.cache.costs import Costs, Pace
+from corral.runtime.runtime import Runtime
+from corral.runtime.workers import needs
+from corral.store import making
+from corral.store.package import Package
+from tests import gguf_files
+from tests.tiny import tiny_model
+
+# Never at the edge of its context in the time of a test.
+LONGEST = 2**17
+X = {3 + ord("x"): 100}
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    def long(folder):
+        numbers = {"llama.context_length": LONGEST}
+        return gguf_files.edited(tiny_model(folder, "llama"), folder / "m.gguf", numbers=numbers)
+
+    return [long(tmp_path_factory.mktemp("tiny")) for _ in range(2)]
+
+
+@pytest.fixture
+def tight(monkeypatch):
+    """A machine with no memory to spare, so a worker has 512 tokens until it needs more."""
+    monkeypatch.setattr("corral.planner.defaults.CONTEXT", 512)
+    monkeypatch.setattr("corral.planner.defaults.KV_SHARE_OF_RAM", 0)
+
+
+class Client:
+    def __init__(self, runtime, paths):
+        self.runtime, self.pool, self.paths = runtime, runtime.pool, paths
+
+    def spec(self, number=0, options=None, **settings):
+        model = self.runtime.store.get(str(self.paths[number]))
+        return self.runtime.specify(model, settings, apart=False, options=options)
+
+    def loaded(self, spec):
+        return self.pool.models[spec.key]
+
+    async def ask(self, spec, prompt="a", events=None, **options):
+        events = [] if events is None else events
+        options = {"max_tokens": 4, "ignore_eos": True} | options
+        await self.runtime.generate(spec, completion_request(prompt, options), events.append)
+        return collect(events)[0]
+
+    @contextlib.asynccontextmanager
+    async def stream(self, spec, **options):
+        """It must still be running at the end, with nothing lost or repeated."""
+        events = []
+        options = {"max_tokens": None, "logit_bias": X} | options
+        task = asyncio.create_task(self.ask(spec, "stream", events, **options))
+        await until(lambda: len(events) > 1 or task.done())
+        try:
+            yield
+            count = len(events)
+            await until(lambda: len(events) > count + 20 or task.done())
+            assert not task.done(), task.result()
+            assert {event.text for event in events if isinstance(event, Chunk)} <= {"x", ""}
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+def scene(own_home, paths):
+    """Runs a coroutine function with a client of a new runtime. The deadline turns a hang into a
+    failure."""
+
+    def run(test, **flags):
+        async def main():
+            runtime = Runtime(Config(flags=flags), bounded=True)
+            try:
+                await asyncio.wait_for(test(Client(runtime, paths)), 90)
+            finally:
+                await runtime.close()
+
+        asyncio.run(main())
+
+    return run
+
+
+def test_logprobs_and_a_second_model_do_not_wait_for_a_stream(scene, hooked):
+    async def test(client):
+        first, second = client.spec(0), client.spec(1)
+        async with client.stream(first):
+            asked = [client.ask(first, logprobs=1), client.ask(first), client.ask(second)]
+            scored, *others = await asyncio.gather(*asked)
+        assert [token.logprob < 0 for token in scored.tokens] == [True] * 4
+        assert [reply.usage.completion_tokens for reply in others] == [4, 4]
+        assert client.pool.loads == 2
+
+    scene(test)
+
+
+def test_a_repeatable_request_pauses_a_stream_and_is_the_same_as_alone(scene):
+    async def test(client):
+        spec, options = client.spec(), {"repeatable": True, "seed": 1, "logprobs": 0}
+        alone = await client.ask(spec, "some text " * 60, **options)
+        async with client.stream(spec):
+            assert (await client.ask(spec, "some text " * 60, **options)).tokens == alone.tokens
+
+    scene(test)
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": 0}], ids=["plain", "logprobs"])
+def test_a_longer_prompt_replaces_the_worker_under_a_stream(scene, tight, options):
+    async def test(client):
+        spec = client.spec(slots=2)
+        async with client.stream(spec, **options):
+            reply = await client.ask(spec, [70] * 5000)
+            assert client.loaded(spec).worker.plan.context > 5000
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5000, 4)
+
+    scene(test)
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": 0}], ids=["plain", "logprobs"])
+def test_replies_that_outgrow_the_cache_together_all_finish_whole(scene, tight, options):
+    async def test(client):
+        spec, more = client.spec(slots=3), {"max_tokens": 700, "logit_bias": X}
+        asked = (client.ask(spec, [70 + n] * 200, **more, **options) for n in range(4))
+        for reply in await asyncio.gather(*asked):
+            assert (reply.text, reply.usage.completion_tokens) == ("x" * 700, 700)
+            assert len(reply.tokens) == 700 * len(options)
+        assert client.loaded(spec).worker.plan.tokens <= 2048
+
+    scene(test)
+
+
+def test_a_growing_context_keeps_what_was_read(scene, tight, free_moves):
+    async def test(client):
+        spec = client.spec()
+        await client.ask(spec, [70] * 400)
+        assert (await client.ask(spec, [70] * 400 + [71] * 400)).usage.cached_tokens == 400
+        await client.ask(spec)
+        assert client.pool.loads == 2
+
+    scene(test)
+
+
+def test_slots_that_were_given_up_for_a_long_prompt_come_back(scene, monkeypatch):
+    from corral.runtime.workers.loader import fit
+
+    def fewer_slots(parts, settings, context, machine):
+        plan = fit(parts, settings, context, machine)
+        sizes = {"context": 8192, "tokens": 8192, "slots": 1}
+        return replace(plan, **sizes) if context > 4096 else replace(plan, context=4096)
+
+    monkeypatch.setattr("corral.runtime.workers.loader.fit", fewer_slots)
+
+    async def test(client):
+        spec = client.spec()
+        await client.ask(spec, [70] * 4200)
+        await client.ask(spec)
+        assert client.loaded(spec).worker.plan.slots == 1
+        monkeypatch.setattr(needs.Needs, "_has_lapsed", lambda self, last_wanted: True)
+        await client.ask(spec)
+        assert client.loaded(spec).worker.plan.slots == 8
+
+    scene(test)
+
+
+def test_per_request_options_restart_a_worker_once_and_never_under_a_stream(
+    scene, monkeypatch, caplog
+):
+    async def test(client):
+        plain, small, large = (client.spec(options={"batch": n} if n else {}) for n in (0, 64, 128))
+        async with client.stream(plain):
+            await client.ask(small)
+        assert (client.pool.loads, "batch=64 runs without" in caplog.text) == (1, True)
+        for spec in [small, large, plain] * 2:
+            await client.ask(spec)
+        assert (client.pool.loads, client.loaded(plain).worker.plan.batch) == (2, 64)
+        monkeypatch.setattr(needs.Needs, "_has_lapsed", lambda self, last_wanted: True)
+        await client.ask(plain)
+        assert client.loaded(plain).worker.plan.batch == 512
+
+    scene(test)
+
+
+def test_a_slow_load_delays_no_other_model(scene, monkeypatch, paths):
+    start = Engines.start
+
+    async def test(client):
+        begun, go_on = asyncio.Event(), asyncio.Event()
+
+        async def slow(self, engine, launch):
+            if launch.files.weights == paths[0]:
+                begun.set()
+                await go_on.wait()
+            return await start(self, engine, launch)
+
+        monkeypatch.setattr(Engines, "start", slow)
+        waiting = asyncio.create_task(client.ask(client.spec(0)))
+        await begun.wait()
+        assert (await client.ask(client.spec(1))).usage.completion_tokens == 4
+        go_on.set()
+        assert (await waiting).usage.completion_tokens == 4
+
+    scene(test)
+
+
+def test_a_drain_that_nobody_waits_for_is_called_off(scene):
+    async def test(client):
+        first, second = client.spec(0), client.spec(1)
+        async with client.stream(first):
+            rival = asyncio.create_task(client.ask(second))
+            await until(lambda: client.loaded(first).draining)
+            latecomer = asyncio.create_task(client.ask(first))
+            await asyncio.sleep(0.05)
+            assert not latecomer.done()
+            rival.cancel()
+            assert (await latecomer).usage.completion_tokens == 4
+        assert client.pool.loads == 1
+
+    scene(test, max_models=1)
+
+
+def test_models_that_differ_in_their_defaults_share_a_worker(scene, paths):
+    async def test(client):
+        store, runtime = client.runtime.store, client.runtime
+        base = store.get(str(paths[0]))
+        packages = {"terse": Package(settings={"max_tokens": 2}), "pirate": Package(system="Arr")}
+        terse, pirate = (
+            runtime.specify(making.create(store, name, base, package), apart=False)
+            for name, package in packages.items()
+        )
+        async with client.stream(pirate):
+            assert (await client.ask(terse, max_tokens=None)).usage.completion_tokens == 2
+            assert {model.spec.name for model in runtime.status().models} == {
+                terse.name,
+                pirate.name,
+            }
+            await runtime.unload(terse.name)
+            assert [model.spec.name for model in runtime.status().models] == [pirate.name]
+        await runtime.unload(pirate.name)
+        assert (client.pool.loads, client.pool.models) == (1, {})
+
+    scene(test)
+
+
+def test_a_client_that_keeps_retrying_does_not_keep_a_frozen_worker_alive(scene):
+    async def test(client):
+        spec = client.spec()
+        await client.ask(spec)
+        os.kill(client.loaded(spec).worker.process.pid, signal.SIGSTOP)
+        troubles, reply = set(), None
+        while not reply:
+            with contextlib.suppress(TimeoutError):
+                reply = await asyncio.wait_for(client.ask(spec), 0.2)
+            troubles.update(client.runtime.status().troubles)
+            await asyncio.sleep(0.3)
+        assert (client.pool.crash_count, "no progress" in troubles.pop()) == (1, True)
+
+    scene(test, stall_timeout=30)
+
+
+def test_the_queue_counts_each_of_n_replies(scene):
+    async def test(client):
+        spec = client.spec(slots=1)
+        async with client.stream(spec):
+            waiting = asyncio.create_task(client.ask(spec, n=3))
+            await until(lambda: client.loaded(spec).scheduler.waiting == 3)
+            assert client.runtime.intake.queued == 3
+            with pytest.raises(corral.Unavailable, match="queue is full"):
+                await client.ask(spec, n=2)
+        await waiting
+
+    scene(test, max_queue=4)
+
+
+@pytest.fixture
+def gpu_speeds(monkeypatch):
+    """The clock says 9,000 tokens/s of prefill, 200 of decode, and 3 GiB/s for 128 KiB a token."""
+    start = Costs.__init__
+
+    def as_on_a_gpu(self, size):
+        start(self, StateSize(token_bytes=128 * KIB))
+        self.step_seconds = 1 / 200
+
+    add = Pace.add
+    monkeypatch.setattr(Costs, "__init__", as_on_a_gpu)
+    monkeypatch.setattr(Costs, "note_prefill", lambda self, *_: add(self._prefill, 9000, 1))
+    monkeypatch.setattr(Costs, "note_decode", lambda self, *_: None)
+    monkeypatch.setattr(Pace, "add", lambda self, *_: add(self, 3 * GIB, 1))
+
+
+def test_at_a_gpus_speed_prefixes_and_conversations_are_reused(scene, gpu_speeds, hooked):
+    async def test(client):
+        spec = client.spec(slots=4)
+        await client.ask(spec, [60] * 100)
+        asked = (client.ask(spec, [70] * 1900 + [80 + n] * 20) for n in range(8))
+        reused = sorted(reply.usage.cached_tokens for reply in await asyncio.gather(*asked))
+        assert reused == [0] + [1900] * 7
+        for turn in range(2):
+            replies = [await client.ask(spec, [90 + n] * 1000 + [7] * turn) for n in range(8)]
+        assert [reply.usage.cached_tokens for reply in replies] == [1000] * 8
+        await client.runtime.unload(spec.name)
+        await client.ask(spec, [60] * 100)
+        assert (await client.ask(spec, [97] * 1000 + [8])).usage.cached_tokens == 1000
+
+    scene(test)
