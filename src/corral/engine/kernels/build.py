@@ -32,8 +32,8 @@ log = logging.getLogger("corral")
 
 _LABEL = "Building kernels for this CPU"
 _LIBRARY = "libggml-cpu.so"
-_Q8_LIBRARY = "libcorral-q8.so"
-_Q8_SOURCE = Path(__file__).parent / "c" / "q8.c"
+_PRODUCTS_LIBRARY = "libcorral-products.so"
+_PRODUCTS = [Path(__file__).parent / "c" / name for name in ("q8.c", "q4k.c")]
 _C_COMPILERS = ("cc", "gcc", "clang")
 _RETRY_DOWNLOAD_SECONDS = 24 * 3600
 _UNWANTED = ("TESTS", "EXAMPLES", "TOOLS", "COMMON", "SERVER", "APP")
@@ -51,8 +51,8 @@ class Kernels:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        q8_key = hashlib.sha256(_Q8_SOURCE.read_bytes()).hexdigest()[:8]
-        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{cpu_key()}-{q8_key}"
+        own_key = hashlib.sha256(b"".join(map(Path.read_bytes, _PRODUCTS))).hexdigest()[:8]
+        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{cpu_key()}-{own_key}"
         self._verdict = self.folder / "failed.json"
 
     @property
@@ -103,21 +103,21 @@ class Kernels:
             tree = source.fetch_source(work, progress)
             built = compile_target(tree, work / "build", progress)
             self._test(built / _LIBRARY)
-            self._add_q8(tree, built)
+            self._add_products(tree, built)
             shutil.rmtree(self.folder / "lib", ignore_errors=True)
             built.rename(self.folder / "lib")
             self._verdict.unlink(missing_ok=True)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
-    def _add_q8(self, tree: Path, built: Path) -> None:
-        """Our Q8_0 products only add speed, so the other kernels are kept if these fail."""
+    def _add_products(self, tree: Path, built: Path) -> None:
+        """Our own products only add speed, so the other kernels are kept if these fail."""
         try:
-            _compile_q8(tree, built)
-            self._test(built / _Q8_LIBRARY)
+            _compile_products(tree, built)
+            self._test(built / _PRODUCTS_LIBRARY)
         except EngineError as error:
-            (built / _Q8_LIBRARY).unlink(missing_ok=True)
-            log.warning("The native kernels lack the faster Q8_0 products: %s.", error.cause)
+            (built / _PRODUCTS_LIBRARY).unlink(missing_ok=True)
+            log.warning("The native kernels lack Corral's faster products: %s.", error.cause)
             log.debug("%s", error.log)
 
     def _check_platform(self) -> None:
@@ -173,18 +173,18 @@ def c_compiler() -> list[str]:
     raise EngineError("there is no C compiler")
 
 
-def _compile_q8(tree: Path, built: Path) -> None:
+def _compile_products(tree: Path, built: Path) -> None:
     headers = [f"-I{tree / 'ggml' / folder}" for folder in ("include", "src", "src/ggml-cpu")]
     flags = ["-O2", "-march=native", "-shared", "-fPIC", *headers]
     # A library's symbols come before those of what it links to, so one load puts ours first.
     links = [f"-L{built}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lggml-cpu", "-ldl"]
-    output = ["-o", str(built / _Q8_LIBRARY)]
-    run_tool([*c_compiler(), *flags, str(_Q8_SOURCE), *links, *output], "they did not compile")
+    output = ["-o", str(built / _PRODUCTS_LIBRARY)]
+    run_tool([*c_compiler(), *flags, *map(str, _PRODUCTS), *links, *output], "they did not compile")
 
 
 def _entry(folder: Path) -> Path:
     """The library to load, which brings in the others."""
-    return folder / (_Q8_LIBRARY if (folder / _Q8_LIBRARY).exists() else _LIBRARY)
+    return folder / (_PRODUCTS_LIBRARY if (folder / _PRODUCTS_LIBRARY).exists() else _LIBRARY)
 
 
 def run_tool(

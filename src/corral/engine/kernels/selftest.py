@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import random
+import struct
 import sys
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -32,6 +33,21 @@ class _Ggml:
         values = ctypes.cast(self._call("get_data", product), ctypes.POINTER(c_float))
         return [values[i] for i in range(_ROWS * len(inputs) // _WIDTH)]
 
+    def multiply_repacked(self, suffix: str, rng: random.Random) -> list[float]:
+        """Q4_K in the layout that only a loaded model has: 8 rows of one block, by 4 columns."""
+        scales = struct.pack("16e", *(rng.random() for _ in range(16)))
+        weights = scales + rng.randbytes(1152 - len(scales))
+        values = (c_float * (4 * _WIDTH))(*(rng.uniform(-1, 1) for _ in range(4 * _WIDTH)))
+        inputs, output = ctypes.create_string_buffer(1168), (c_float * 32)()
+        self._call("quantize_mat_q8_K_4x8", values, inputs, c_int64(_WIDTH))
+        self._call(
+            f"gemm_q4_K_8x8_q8_K{suffix}", _WIDTH, output, c_size_t(8), weights, inputs, 4, 8
+        )
+        return list(output)
+
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, f"ggml_{name}")
+
     def _tensor(self, kind: int, values: list[float]) -> c_void_p:
         width, rows = c_int64(_WIDTH), c_int64(len(values) // _WIDTH)
         tensor = self._call("new_tensor_2d", self._context, c_int(kind), width, rows)
@@ -57,10 +73,17 @@ def main(path: str) -> None:
             for row in range(_ROWS)
         ]
         for name, (kind, tolerance) in _TYPES.items():
-            pairs = zip(ggml.multiply(kind, weights, inputs), expected, strict=True)
-            error = (sum((a - b) ** 2 for a, b in pairs) / sum(b * b for b in expected)) ** 0.5
-            if not error < tolerance:
-                sys.exit(f"{name} products are off by {error:.1%}")
+            _compare(name, ggml.multiply(kind, weights, inputs), expected, tolerance)
+    if ggml.has("gemm_q4_K_8x8_q8_K_generic"):
+        fast, plain = (ggml.multiply_repacked(end, random.Random(0)) for end in ("", "_generic"))
+        _compare("Repacked Q4_K", fast, plain, 0.001)
+
+
+def _compare(name: str, found: list[float], expected: list[float], tolerance: float) -> None:
+    pairs = zip(found, expected, strict=True)
+    error = (sum((a - b) ** 2 for a, b in pairs) / sum(b * b for b in expected)) ** 0.5
+    if not error < tolerance:
+        sys.exit(f"{name} products are off by {error:.1%}")
 
 
 if __name__ == "__main__":

@@ -88,6 +88,47 @@ def test_products_match_the_reference(sgemm, rows, columns, depth, padding, thre
     assert np.array_equal(multiply(sgemm, weights, inputs[-2:]), product[-2:])
 
 
+@given(
+    groups=st.integers(1, 5),
+    columns=st.sampled_from([4, 8, 12, 64, 68, 132]),
+    blocks=st.integers(1, 5),
+    extreme=st.booleans(),
+)
+def test_repacked_q4_k_products_match_a_float64_reference(
+    library, groups, columns, blocks, extreme
+):
+    rng, rows = np.random.default_rng([groups, columns, blocks]), 8 * groups
+    # The largest values of all, with one sign, come closest to overflowing a 16-bit sum.
+    values = rng.integers(15 * extreme, 16, (groups, blocks, 8, 8, 32), np.uint8)
+    scales, minimums = rng.integers(63 * extreme, 64, (2, groups, blocks, 8, 8), np.uint8)
+    factors = rng.random((groups, blocks, 2, 8)).astype(np.float16)
+    inputs = rng.integers(-127, -126 if extreme else 128, (columns, blocks * 256)).astype(
+        np.float32
+    )
+    inputs[:, ::256] = -127
+
+    # Axes: group, block, part, row, and then the values of a part.
+    low, high = (..., slice(4)), (..., slice(4, 8))
+    packed = [six[low] | six[high] >> 4 << 6 for six in (scales, minimums)]
+    packed = np.concatenate([*packed, scales[high] & 15 | minimums[high] << 4], axis=-1)
+    nibbles = (values[:, :, ::2] | values[:, :, 1::2] << 4).reshape(groups, blocks, 4, 8, 4, 8)
+    fields = (factors.view(np.uint8), packed, nibbles.swapaxes(3, 4))
+    weights = np.concatenate([field.reshape(groups, blocks, -1) for field in fields], axis=-1)
+    scale, minimum = (factors[:, :, None, at].astype(float) for at in (0, 1))
+    plain = values * (scale * scales)[..., None] - (minimum * minimums)[..., None]
+    plain = plain.transpose(0, 3, 1, 2, 4).reshape(rows, -1)
+
+    ggml, depth = ctypes.CDLL(library), blocks * 256
+    quantised = np.zeros((columns // 4, blocks * 1168), np.uint8)
+    for at, group in enumerate(quantised):
+        ggml.ggml_quantize_mat_q8_K_4x8(inputs[4 * at :].ctypes, group.ctypes, c_int64(depth))
+    output = np.full((columns, rows + 3), UNTOUCHED, np.float32)
+    matrices = (output.ctypes, c_int64(rows + 3), weights.ctypes, quantised.ctypes)
+    ggml.ggml_gemm_q4_K_8x8_q8_K(depth, *matrices, columns, rows)
+    assert (output[:, rows:] == UNTOUCHED).all()
+    assert np.allclose(output[:, :rows], inputs @ plain.T, rtol=0, atol=1e-6 * depth * 127 * 1000)
+
+
 def test_a_single_column_is_left_to_ggml(sgemm):
     block, output = np.zeros(1, BLOCK), np.zeros(1, np.float32)
     matrices = [x for m in (block, block, output) for x in (m.ctypes.data, 1)]
@@ -100,12 +141,16 @@ def test_the_engine_calls_our_products(library):
         CHILD_COMMAND, input=order(library), env=tracing, capture_output=True, check=True
     )
     bindings = [line for line in child.stderr.splitlines() if b"llamafile_sgemm" in line]
-    assert any(b"libcorral-q8" in line.partition(b"libggml-cpu")[2] for line in bindings)
+    assert any(b"libcorral-products" in line.partition(b"libggml-cpu")[2] for line in bindings)
 
 
 @pytest.mark.parametrize(
     ("code", "cause"),
-    [("#error", "did not compile"), ("_Bool llamafile_sgemm(void) { return 1; }", "self-test")],
+    [
+        ("#error", "did not compile"),
+        ("_Bool llamafile_sgemm(void) { return 1; }", "self-test"),
+        ("void ggml_gemm_q4_K_8x8_q8_K(void) {}", "self-test"),
+    ],
 )
 def test_the_other_kernels_outlive_a_failure(home, tmp_path, monkeypatch, caplog, code, cause):
     working = Kernels(home)
@@ -117,7 +162,7 @@ def test_the_other_kernels_outlive_a_failure(home, tmp_path, monkeypatch, caplog
         return build
 
     (tmp_path / "q8.c").write_text(code)
-    monkeypatch.setattr(build, "_Q8_SOURCE", tmp_path / "q8.c")
+    monkeypatch.setattr(build, "_PRODUCTS", [tmp_path / "q8.c"])
     monkeypatch.setattr(source, "fetch_source", lambda into, progress: into)
     monkeypatch.setattr(build, "compile_target", finished_build)
     built = Kernels(tmp_path)
