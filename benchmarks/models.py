@@ -1,4 +1,4 @@
-"""Models that are made here, where only the size matters and not what they say."""
+"""Models that are made here, once, and cached."""
 
 import subprocess
 import tempfile
@@ -15,13 +15,23 @@ from tests.gguf_files import add_value, finish
 _LAYERS, _WIDTH, _INNER, _HEADS, _KV_HEADS = 16, 2048, 8192, 32, 8
 
 
+def smol_1_7b() -> Path:
+    """SmolLM2-1.7B-Instruct in Q4_K_M, as llama.cpp's own tool quantises it."""
+    name = "HuggingFaceTB/SmolLM2-1.7B-Instruct:F16"
+    return _quantised("SmolLM2-1.7B-Instruct", lambda _: corral.pull(name).path)
+
+
 def random_1b() -> Path:
     """Llama 3.2 1B's layers in Q4_K_M, with random weights and SmolLM2's tokenizer and template."""
-    path = CACHE / "random-1b-Q4_K_M.gguf"
+    return _quantised("random-1b", _write_f16)
+
+
+def _quantised(name, make_f16):
+    path = CACHE / f"{name}-Q4_K_M.gguf"
     if not path.exists():
         quantize = native("llama-quantize")
         with tempfile.TemporaryDirectory(dir=CACHE) as work:
-            full, packed = _write_f16(Path(work) / "f16.gguf"), Path(work) / "packed.gguf"
+            full, packed = make_f16(Path(work) / "f16.gguf"), Path(work) / "packed.gguf"
             subprocess.run([quantize, full, packed, "Q4_K_M"], check=True, capture_output=True)
             packed.replace(path)
     return path

@@ -16,6 +16,7 @@ import psutil
 from benchmarks import tools
 from corral.core.home import find_home
 from corral.engine.client.wire import Refused, Wire
+from corral.engine.process.usage import cpu_seconds
 from corral.planner.cores import usable_cores
 from tests.helpers import MINILM
 
@@ -72,7 +73,7 @@ class Product:
         if not self.process:
             await self.start()
 
-    async def chat(self, messages, max_tokens, *, temperature=0.8):
+    async def chat(self, messages, max_tokens, *, temperature=0.8, **options):
         await self.prepare("chat")
         body = {
             "model": self.model_name("chat"),
@@ -82,6 +83,7 @@ class Product:
             "top_p": 0.95,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **options,
         }
         answer, start = Answer(), time.perf_counter()
 
@@ -106,6 +108,10 @@ class Product:
         body = {"model": self.model_name("embed"), "input": texts}
         assert len((await self.wire.call("/v1/embeddings", body))["data"]) == len(texts)
 
+    async def settle(self):
+        """Wait until it has done what it does behind a request's back, which must not be timed as
+        another product's work."""
+
     async def _is_up(self):
         with contextlib.suppress(OSError, Refused):
             return await self.wire.call("/v1/models")
@@ -116,8 +122,8 @@ class Corral(Product):
 
     def __init__(self, files, folder):
         super().__init__(files, folder)
-        for part in ("engines", "models"):
-            shutil.copytree(find_home() / part, folder / part, symlinks=True)
+        shutil.copytree(find_home() / "engines", folder / "engines", symlinks=True)
+        (folder / "models").symlink_to(find_home() / "models")
 
     def command(self):
         arguments = ["serve", "--port", self.port, "--model", self.files["chat"]]
@@ -128,6 +134,15 @@ class Corral(Product):
 
     def model_name(self, role):
         return MINILM if role == "embed" else None
+
+    async def settle(self):
+        # It saves its slots a second after the last request.
+        await asyncio.sleep(1.3)
+        before = -1
+        while (used := cpu_seconds(self.process.pid)) > before + 0.05:
+            before = used
+            await asyncio.sleep(0.4)
+        os.sync()
 
 
 class LlamaServer(Product):

@@ -5,12 +5,24 @@ and has never seen them.
 """
 
 import asyncio
+import statistics
 import time
+from dataclasses import dataclass
 
 from corral.library.bench import prose
 
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 _NAMES = ("total", "count", "price", "weight", "level", "score", "depth", "speed", "limit", "width")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In tokens, but for `agents`. A slower model gets smaller ones, so that a round is short."""
+
+    prompt: int = 1500
+    history: int = 1000
+    reply: int = 48
+    agents: int = 12
 
 
 def user(text):
@@ -36,29 +48,69 @@ async def tokens_per_second(*replies):
     return sum(answer.tokens for answer in answers) / (time.perf_counter() - start)
 
 
-async def decode(product, rng):
+async def decode(product, rng, sizes):
     await warm(product)
-    return await tokens_per_second(product.chat(story(rng), 96))
+    return await tokens_per_second(product.chat(story(rng), 2 * sizes.reply))
 
 
-async def prefill(product, rng):
+async def prefill(product, rng, sizes):
     await warm(product)
-    return 1500 / (await product.chat([_SYSTEM, user(prose(1480, rng))], 1)).first_token_seconds
+    messages = [_SYSTEM, user(prose(sizes.prompt - 20, rng))]
+    return sizes.prompt / (await product.chat(messages, 1)).first_token_seconds
 
 
-async def crowd(product, rng):
+async def crowd(product, rng, sizes):
     await warm(product)
-    return await tokens_per_second(*(product.chat(story(rng), 48) for _ in range(8)))
+    return await tokens_per_second(*(product.chat(story(rng), sizes.reply) for _ in range(8)))
 
 
-async def fanout(product, rng):
+async def traffic(product, rng, sizes):
+    """Each client's requests follow one another, so the busy slots keep changing."""
+
+    def request():
+        prompt = prose(rng.choice([10, sizes.history // 8, sizes.history // 2]), rng)
+        ask = user(f"Write a long story that begins: {prompt}")
+        return [_SYSTEM, ask], rng.randrange(sizes.reply // 4, 3 * sizes.reply // 2)
+
+    async def client(delay, requests):
+        await asyncio.sleep(delay)
+        for messages, max_tokens in requests:
+            await product.chat(messages, max_tokens, ignore_eos=True)
+
     await warm(product)
-    system, start = {"role": "system", "content": prose(1000, rng)}, time.perf_counter()
+    scripts = [[request() for _ in range(count)] for count in (3, 2, 3, 2)]
+    start = time.perf_counter()
+    await asyncio.gather(*(client(at / 4, script) for at, script in enumerate(scripts)))
+    written = sum(max_tokens for script in scripts for _, max_tokens in script)
+    return written / (time.perf_counter() - start)
+
+
+async def mixed(product, rng, sizes):
+    """Two rates: of the whole, and of the short requests that arrive while the long one is read."""
+
+    async def short(messages, delay=0):
+        await asyncio.sleep(delay)
+        sent = time.perf_counter()
+        await product.chat(messages, 16, ignore_eos=True)
+        return time.perf_counter() - sent
+
+    await warm(product)
+    long, stories = [_SYSTEM, user(prose(5980, rng))], [story(rng) for _ in range(8)]
+    start = time.perf_counter()
+    beside = (short(messages, 1 + at / 2) for at, messages in enumerate(stories[:4]))
+    _, *waits = await asyncio.gather(product.chat(long, 8, ignore_eos=True), *beside)
+    await asyncio.gather(*map(short, stories[4:]))
+    return {"mixed": 9 / (time.perf_counter() - start), "mixed, short": 1 / statistics.mean(waits)}
+
+
+async def fanout(product, rng, sizes):
+    await warm(product)
+    system, start = {"role": "system", "content": prose(sizes.history, rng)}, time.perf_counter()
     await asyncio.gather(*(product.chat([system, story(rng)[1]], 16) for _ in range(8)))
     return 8 / (time.perf_counter() - start)
 
 
-async def edit(product, rng):
+async def edit(product, rng, sizes):
     await warm(product)
     code = "\n\n".join(_function(rng) for _ in range(5))
     ask = f"Repeat this code exactly, and change nothing else:\n\n```python\n{code}\n```"
@@ -76,15 +128,15 @@ def _function(rng):
     )
 
 
-async def resume(product, rng):
-    messages = [_SYSTEM, user(prose(1460, rng))]
+async def resume(product, rng, sizes):
+    messages = [_SYSTEM, user(prose(sizes.prompt - 40, rng))]
     messages += [assistant((await product.chat(messages, 16)).text), user("Go on.")]
     product.stop()
     await warm(product)
     return 1 / (await product.chat(messages, 1)).first_token_seconds
 
 
-async def agents(product, rng):
+async def agents(product, rng, sizes):
     """One round of turns, with the swap before it. The conversations go on from round to round."""
 
     async def take_turns():
@@ -93,17 +145,17 @@ async def agents(product, rng):
             messages.append(assistant((await product.chat(messages, 16)).text))
 
     if not hasattr(product, "conversations"):
-        histories = (prose(1000, rng) for _ in range(12))
+        histories = (prose(sizes.history, rng) for _ in range(sizes.agents))
         product.conversations = [[{"role": "system", "content": text}] for text in histories]
         await take_turns()
     await warm(product)
     start = time.perf_counter()
     await product.embed(["Another model's turn."])
     await take_turns()
-    return 12 / (time.perf_counter() - start)
+    return sizes.agents / (time.perf_counter() - start)
 
 
-async def embed(product, rng):
+async def embed(product, rng, sizes):
     await product.embed(["Hello"])
     passages = [prose(rng.randrange(40, 160), rng) for _ in range(128)]
     start = time.perf_counter()
@@ -111,14 +163,12 @@ async def embed(product, rng):
     return 128 / (time.perf_counter() - start)
 
 
-# Each with its unit.
-WORKLOADS = {
-    decode: "tokens/s",
-    prefill: "tokens/s",
-    crowd: "tokens/s",
-    fanout: "replies/s",
-    edit: "tokens/s",
-    resume: "first tokens/s",
-    agents: "turns/s",
-    embed: "passages/s",
+WORKLOADS = (decode, prefill, crowd, traffic, mixed, fanout, edit, resume, agents, embed)
+UNITS = dict.fromkeys(("decode", "prefill", "crowd", "traffic", "edit"), "tokens/s") | {
+    "mixed": "replies/s",
+    "mixed, short": "replies/s",
+    "fanout": "replies/s",
+    "resume": "first tokens/s",
+    "agents": "turns/s",
+    "embed": "passages/s",
 }
