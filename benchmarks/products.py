@@ -16,7 +16,7 @@ import psutil
 from benchmarks import tools
 from corral.core.home import find_home
 from corral.engine.client.wire import Refused, Wire
-from corral.engine.process.usage import cpu_seconds
+from corral.engine.process.usage import cpu_seconds, family_of
 from corral.planner.cores import usable_cores
 from tests.helpers import MINILM
 
@@ -139,7 +139,7 @@ class Corral(Product):
         # It saves its slots a second after the last request.
         await asyncio.sleep(1.3)
         before = -1
-        while (used := cpu_seconds(self.process.pid)) > before + 0.05:
+        while (used := cpu_seconds(family_of(self.process.pid))) > before + 0.05:
             before = used
             await asyncio.sleep(0.4)
         os.sync()

@@ -189,8 +189,8 @@ def test_what_runs_below_a_wrapper_script_counts_as_its_work(own_home, wrapper):
     choose(own_home, wrapper())
     with corral.load(SMOL, ctx=2048, slots=2) as model:
         worker = worker_of(model)
-        pid, before = worker.process.pid, usage.cpu_seconds(worker.process.pid)
-        assert psutil.Process(pid).children()
+        family = worker.process.family
+        before = usage.cpu_seconds(family)
         model.complete("word " * 200, max_tokens=1)
-        assert usage.cpu_seconds(pid) > before
-        assert usage.private_bytes(pid) > worker.plan.devices[0].kv_bytes
+        assert usage.cpu_seconds(family) > before
+        assert usage.private_bytes(family) > worker.plan.devices[0].kv_bytes

@@ -121,4 +121,4 @@ def test_the_kv_cache_takes_memory_only_as_it_fills(home):
     with corral.load(SMOL, ctx=8192, slots=8) as model:
         worker = worker_of(model)
         model.chat(FRANCE, max_tokens=2)
-        assert usage.private_bytes(worker.process.pid) < worker.plan.devices[0].kv_bytes / 4
+        assert usage.private_bytes(worker.process.family) < worker.plan.devices[0].kv_bytes / 4

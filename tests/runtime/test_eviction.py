@@ -59,7 +59,7 @@ def test_the_gpu_is_taken_from_an_idle_model_but_not_waited_for(busy, layers):
 
 @pytest.mark.parametrize(
     ("working", "progress", "cpu", "killed_after"),
-    [(True, 0, 0, 21), (True, 0, 1, 300), (True, 1, 0, None), (False, 0, 0, None)],
+    [(True, 0, 0, 20), (True, 0, 1, 300), (True, 1, 0, None), (False, 0, 0, None)],
     ids=["frozen", "spinning", "slow", "idle"],
 )
 def test_the_watchdog(working, progress, cpu, killed_after):
@@ -67,9 +67,7 @@ def test_the_watchdog(working, progress, cpu, killed_after):
     verdicts = (
         second
         for second in range(1, 1000)
-        if watchdog.tick(
-            1, working=working, progress=progress * second, cpu_seconds=(cpu * second).__float__
-        )
+        if watchdog.tick(1, working=working, progress=progress * second, cpu_seconds=cpu * second)
     )
     assert next(verdicts, None) == killed_after
 

@@ -111,6 +111,17 @@ async def test_a_pause_that_nobody_needs_any_more_is_called_off():
 
 
 @run
+async def test_nobody_waits_for_a_pause_once_a_tool_call_has_begun():
+    queue, agent = scheduler(3, 1000), ticket(400, most=10, pausable=True)
+    await queue.take(agent)
+    await asking(queue, ticket(800, due=1))
+    await asking(queue, short := ticket(50, due=2))
+    assert not is_running(queue, short)
+    queue.run_to_end(agent)
+    assert is_running(queue, short)
+
+
+@run
 async def test_others_pass_a_blocked_request_only_if_that_cannot_delay_it():
     queue = scheduler(5, 1000)
     slot = await queue.take(ticket(400, most=10))

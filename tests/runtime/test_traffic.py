@@ -178,6 +178,8 @@ def test_slots_that_were_given_up_for_a_long_prompt_come_back(scene, monkeypatch
         await client.ask(spec)
         assert client.loaded(spec).worker.plan.slots == 1
         monkeypatch.setattr(needs.Needs, "_has_lapsed", lambda self, last_wanted: True)
+        await client.ask(replace(spec, context=8192))
+        assert client.pool.loads == 2
         await client.ask(spec)
         assert client.loaded(spec).worker.plan.slots == 8
 

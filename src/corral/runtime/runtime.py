@@ -1,4 +1,4 @@
-"""The runtime: one door for the library, the command line and the server. It lives on one loop."""
+"""What the library, the command line and the server all call. It runs on one event loop."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from corral.engine.process.launch import Files
 from corral.planner.plan import Plan
 from corral.runtime import vectors
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.reply.generate import first_prompt, generate
+from corral.runtime.reply.generate import generate
+from corral.runtime.reply.rendering import first_prompt
 from corral.runtime.request.checks import check_request, check_size
 from corral.runtime.request.intake import Intake
 from corral.runtime.request.prepare import Job, prepare

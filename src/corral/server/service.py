@@ -84,7 +84,7 @@ class Service:
         return sorted(models, key=lambda model: model.name != self.default)
 
     def stored(self, name: str) -> LocalModel:
-        """A model to change or remove, whole or not."""
+        """A model to change or remove, even if files of it are missing."""
         if self.default and name == shown(self.default) != self.default:
             raise ModelNotFound(f"{name} runs from a file of the server's, and is not stored.")
         return self.runtime.store.entry(name, paths=False)

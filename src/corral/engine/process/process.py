@@ -14,6 +14,7 @@ import signal
 import sys
 import tempfile
 from collections import deque
+from functools import cached_property
 from pathlib import Path
 
 from corral.core.errors import EngineError, InvalidSetting, StorageError
@@ -23,6 +24,7 @@ from corral.engine.client.wire import Refused, Wire
 from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
 from corral.engine.process.scratch import Scratch
 from corral.engine.process.stall import stalled
+from corral.engine.process.usage import Family, family_of
 
 log = logging.getLogger("corral.engine")
 
@@ -100,6 +102,11 @@ class Process:
     @property
     def alive(self) -> bool:
         return self._child.returncode is None and self._killed_for is None
+
+    @cached_property
+    def family(self) -> Family:
+        """Once it has loaded: itself and, if it is a script, the real server below it."""
+        return family_of(self.pid)
 
     @property
     def is_hooked(self) -> bool:

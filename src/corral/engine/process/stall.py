@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from corral.engine.process.usage import cpu_seconds, loaded_bytes
+from corral.engine.process.usage import cpu_seconds, family_of, loaded_bytes
 
 # Answering health checks takes less than this.
 _BUSY_SHARE = 0.02
@@ -16,6 +16,7 @@ async def stalled(pid: int, seconds: float) -> None:
     cpu = moved = 0.0
     while True:
         await asyncio.sleep(seconds)
-        (cpu, moved), before = (cpu_seconds(pid), loaded_bytes(pid)), (cpu, moved)
+        family = family_of(pid)
+        (cpu, moved), before = (cpu_seconds(family), loaded_bytes(family)), (cpu, moved)
         if abs(cpu - before[0]) < seconds * _BUSY_SHARE and abs(moved - before[1]) < _BUSY_BYTES:
             return

@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import TypeAlias
 
 import psutil
 
-
-def cpu_seconds(pid: int) -> float:
-    return _total(pid, lambda process: sum(process.cpu_times()[:2]))
+Family: TypeAlias = list[psutil.Process]
 
 
-def private_bytes(pid: int) -> int:
+def family_of(pid: int) -> Family:
+    """This looks through all of the machine's processes."""
+    try:
+        parent = psutil.Process(pid)
+        return [parent, *parent.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def cpu_seconds(processes: Family) -> float:
+    return _total(processes, lambda process: sum(process.cpu_times()[:2]))
+
+
+def private_bytes(processes: Family) -> int:
     """The RAM that its exit would free, beyond file pages, which count as free already."""
 
     def private(process: psutil.Process) -> float:
         memory = process.memory_info()
         return memory.rss - getattr(memory, "shared", 0)
 
-    return int(_total(pid, private))
+    return int(_total(processes, private))
 
 
-def loaded_bytes(pid: int) -> float:
+def loaded_bytes(processes: Family) -> float:
     """Grows while it loads a file. Reading from a network file system shows only in its size."""
 
     def loaded(process: psutil.Process) -> float:
@@ -32,14 +44,12 @@ def loaded_bytes(pid: int) -> float:
             count += process.io_counters().read_bytes
         return count
 
-    return _total(pid, loaded)
+    return _total(processes, loaded)
 
 
-def _total(pid: int, measure: Callable[[psutil.Process], float]) -> float:
+def _total(processes: Family, measure: Callable[[psutil.Process], float]) -> float:
     total = 0.0
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        for process in (parent, *parent.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                total += measure(process)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += measure(process)
     return total

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from corral.planner.estimate import CONTEXT_STEP
 from corral.planner.plan import Plan
 from corral.runtime.cache.costs import Costs
+from corral.runtime.cache.prefixes import State
 from corral.runtime.cache.scheduler import Scheduler
 from corral.runtime.cache.slots import Slot
 from corral.runtime.cache.snapshots import Snapshots
@@ -25,6 +26,7 @@ class Parking:
         self._scheduler = scheduler
         self._snapshots = snapshots
         self._costs = costs
+        # Every step passes through here first, so an idle slot stays idle while this is held.
         self._turn = asyncio.Lock()
 
     async def make_room(self, slot: Slot, tokens: int = 0) -> None:
@@ -69,6 +71,17 @@ class Parking:
         async with self._turn:
             await self._park(self._occupied())
             await slot.erase()
+
+    async def save_source(self, prompt: State, held: int) -> None:
+        """Where cells cannot be shared, the way from one slot to another is through a snapshot."""
+        snapshots = self._snapshots
+        async with self._turn:
+            source = max(self._occupied(), key=lambda s: s.contents.serves(prompt), default=None)
+            if source and snapshots.unsaved(source):
+                in_ram = (snapshot.state.serves(prompt) for snapshot in snapshots.ram.snapshots)
+                gain = source.contents.serves(prompt) - max(held, source.saved, *in_ram)
+                if self._costs.save_pays(gain, source.length):
+                    await snapshots.save(source)
 
     async def save_idle(self, go_on: Callable[[], bool], *, closing: bool = False) -> None:
         """Until the worker closes, a state that is mostly saved already can wait."""

@@ -170,7 +170,7 @@ class Prefiller:
     async def _restore(self, reader: _Reader) -> list[Snapshot]:
         wanted, costs, held = reader.ticket.prompt, self.costs, reader.position
         if not self._can_share(reader):
-            await self._save_idle_source(reader)
+            await self.parking.save_source(wanted, held)
         known = await self.snapshots.near(wanted, held)
         room = self.scheduler.unreserved + reader.ticket.granted
 
@@ -188,17 +188,6 @@ class Prefiller:
             await self.snapshots.restore(reader.slot, best)
         return known
 
-    async def _save_idle_source(self, reader: _Reader) -> None:
-        """Without the hooks, the way from one slot to another is through a snapshot."""
-        wanted = reader.ticket.prompt
-        kept = (snapshot.state.serves(wanted) for snapshot in self.snapshots.ram.snapshots)
-        best = max(reader.position, 0, *kept)
-        source = max(self.scheduler.idle, key=lambda s: s.contents.serves(wanted), default=None)
-        if source and self.snapshots.unsaved(source):
-            gain = source.contents.serves(wanted) - max(best, source.saved)
-            if self.costs.save_pays(gain, source.length):
-                await self.snapshots.save(source)
-
     async def _read(self, reader: _Reader, known: list[Snapshot], *, reuse: bool) -> int:
         slot, wanted, count, pause = reader.slot, reader.ticket.prompt, 0, 0.0
         checkpoints = await self._checkpoints(reader) if reuse else {}
@@ -208,19 +197,16 @@ class Prefiller:
             anchored = max(anchored, min(slot.saved, reader.position))
         while True:
             await self._wait_turn(reader, pause)
-            forks = checkpoints | (self._forks(reader, known, anchored) if reuse else {})
+            forks = self._forks(reader, known, anchored) if reuse else {}
+            forks |= {
+                at: kind
+                for at, kind in checkpoints.items()
+                if self._is_worth_a_stop(reader, at, anchored) and at not in forks
+            }
             sure = slot.contents.serves(wanted)
             # Going back to a checkpoint just to save it there would take the one before it.
             start = sure + (bool(self.worker.plan.checkpoints) and slot.length > sure)
-            ahead = (at for at in forks if at >= start and at > anchored)
-            fork = min(
-                (
-                    at
-                    for at in ahead
-                    if at not in checkpoints or self._is_worth_a_stop(reader, at, anchored)
-                ),
-                default=None,
-            )
+            fork = min((at for at in forks if at >= start and at > anchored), default=None)
             end = min(reader.position + self._step(), fork or len(wanted))
             if not fork and len(wanted) - end < _TILE:
                 return count

@@ -204,7 +204,7 @@ def _near(index: sqlite3.Connection, prompt: State) -> list[Entry]:
 
     found = [above] if (above := query(_ABOVE, prompt.tokens)) else []
     bound = prompt.tokens
-    # An entry that is a whole start of the prompt sorts before all that branch off after it.
+    # An entry that is a prefix of the prompt sorts before all that branch off after it.
     while len(found) < _STEPS_BACK and (below := query(_BELOW, bound)):
         found.append(below)
         common = below.state.shared(prompt)

@@ -34,6 +34,8 @@ class Ticket:
     most: int
     due: float
     pausable: bool = False
+    may_call_tools: bool = False
+    """A call cannot be resumed once it has begun."""
     alone: bool = False
     """Whether it must have the worker to itself."""
     resumed: bool = False
@@ -103,6 +105,12 @@ class Scheduler(Generic[S]):
         self.idle.append(slot)
         self._admit()
 
+    def run_to_end(self, ticket: Ticket) -> None:
+        """Its step can no longer be paused, so nobody should wait for that."""
+        if ticket.pausable:
+            ticket.pausable = False
+            self._admit()
+
     def evacuate(self) -> None:
         self.evacuating = True
         self._admit()
@@ -155,7 +163,7 @@ class Scheduler(Generic[S]):
             return ticket.most
         beyond = free - len(ticket.prompt)
         room = beyond // open_slots
-        if not ticket.pausable:
+        if ticket.may_call_tools or not ticket.pausable:
             room = max(room, (beyond - (open_slots - 1) * self._share // 2) // 2)
         return max(ticket.least, min(len(ticket.prompt) + room, ticket.most))
 

@@ -111,7 +111,7 @@ class Slot:
                 saved, self.saved = self._state, self.length
 
         await self._finish(move)
-        return saved if saved and saved.scope else None
+        return saved
 
     async def restore(self, state: State, path: Path) -> None:
         async def move() -> None:
@@ -164,6 +164,7 @@ class Slot:
         wanted = replace(wanted, stops=self._checkpoints(kept, len(wanted)))
         await self._truncate(kept)
         self._step, first_token = (wanted, state), None
+        self.cells = max(self.cells, 1)
 
         def timed(state: Generation) -> bool:
             nonlocal first_token

@@ -45,7 +45,7 @@ class Snapshots:
     def unsaved(self, slot: Slot, kept: int = 0) -> int:
         """The tokens that would have to be read again if the slot lost all but `kept`."""
         state = slot.contents
-        if not state.scope.startswith(self._scope):
+        if not self._may_keep(state):
             return 0
         elsewhere = (snapshot.state.serves(state) + 1 for snapshot in self.ram.snapshots)
         return max(slot.length - max(slot.saved, kept, *elsewhere), 0)
@@ -69,7 +69,7 @@ class Snapshots:
         elif self._is_for_disk(slot.length):
             path, state = slot_files.new_path(self._worker), None
             try:
-                state = await slot.save(path)
+                state = await self._save(slot, path)
             finally:
                 if not state:
                     path.unlink(missing_ok=True)
@@ -128,13 +128,21 @@ class Snapshots:
         for snapshot in [*self.ram.snapshots]:
             self.ram.drop(snapshot)
 
+    def _may_keep(self, state: State) -> bool:
+        """A request that keeps out of the cache has a scope of its own."""
+        return len(state) > 0 and state.scope.startswith(self._scope)
+
+    async def _save(self, slot: Slot, path: Path) -> State | None:
+        state = await slot.save(path)
+        return state if state and self._may_keep(state) else None
+
     def _is_for_disk(self, tokens: int) -> bool:
         return tokens >= _LEAST_ON_DISK and self._disk.limit_bytes > 0
 
     async def _save_to_ram(self, slot: Slot, kind: Kind) -> bool:
         async def save() -> bool:
             with self.ram.blank(self._worker.plan.state_size.bytes_of(slot.length), kind) as blank:
-                if blank and (state := await slot.save(blank.path)):
+                if blank and (state := await self._save(slot, blank.path)):
                     self.ram.add(blank, state, unwritten=self._is_for_disk(len(state)))
                     return True
             return False

@@ -93,7 +93,7 @@ class ChatTurn:
         is_exact = (await self._steps.lease.worker()).plan.checkpoints and not self._offers
         try:
             await self._steps.run(
-                lambda prompter: prompter.turn(self._so_far()),
+                self._resuming,
                 self._hear,
                 resumable=lambda: not output.calls,
                 end_at=abilities.reasoning_end if is_exact and self._is_bound else None,
@@ -109,6 +109,12 @@ class ChatTurn:
             await self._verify(call.name, call.raw_arguments)
         if not self._next and not output.calls and not output.stop:
             self._next = "calls" if self._must_call else "answer" if self._is_bound else None
+
+    async def _resuming(self, prompter: Prompter) -> Prompt:
+        # What was held back is not in the prompt, so the model writes it again.
+        self._opener.flush()
+        self._blank = ""
+        return await prompter.turn(self._so_far())
 
     def _hear(self, state: Generation) -> bool:
         if state.reasoning:

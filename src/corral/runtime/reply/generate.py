@@ -1,4 +1,4 @@
-"""Writes a job's replies."""
+"""The path of every reply: lease a slot, write in steps, check the outcome, and finish."""
 
 from __future__ import annotations
 
@@ -10,16 +10,13 @@ from corral.core.errors import InvalidReply, PromptTooLong
 from corral.core.events import Accepted, Chunk, Emit, Event, FinishReason
 from corral.core.request import Chat
 from corral.core.tasks import run_all
-from corral.engine.client.prompts import Prompt
-from corral.runtime.reply.chat_turn import ChatTurn, as_shown
+from corral.runtime.reply.chat_turn import ChatTurn
 from corral.runtime.reply.output import Output
+from corral.runtime.reply.rendering import trimmed
 from corral.runtime.reply.slot_lease import SlotLease
 from corral.runtime.reply.steps import OutOfTokens, Steps
 from corral.runtime.request.prepare import Job
 from corral.runtime.workers.pool import Pool
-
-# What a trimmed conversation leaves free for a reply that names no cap.
-_ROOM_AFTER_TRIM = 512
 
 
 async def generate(pool: Pool, job: Job, emit: Emit) -> None:
@@ -34,42 +31,7 @@ async def generate(pool: Pool, job: Job, emit: Emit) -> None:
         chat = job.request.prompt
         if not (isinstance(chat, Chat) and chat.trim):
             raise
-        await _write_all(pool, await _trimmed(pool, job, chat, error.limit), emit)
-
-
-def _without_output(emit: Emit) -> Emit:
-    def filtered(event: Event) -> None:
-        if not isinstance(event, Chunk) or event.prompt_tokens:
-            emit(event)
-        elif event.usage:
-            usage = replace(event.usage, completion_tokens=0)
-            emit(
-                Chunk(index=event.index, finish_reason="length", usage=usage, timings=event.timings)
-            )
-
-    return filtered
-
-
-async def _trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:
-    """With as few of the oldest exchanges left out as will do. System messages stay."""
-
-    def starting_at(start: int) -> Job:
-        kept = (m for at, m in enumerate(chat.messages) if at >= start or m.role == "system")
-        prompt = replace(chat, messages=tuple(kept))
-        return replace(job, request=replace(job.request, prompt=prompt))
-
-    room = min(job.request.sampling.max_tokens or _ROOM_AFTER_TRIM, limit // 4)
-    starts = [at for at, message in enumerate(chat.messages) if message.role == "user"] or [0]
-    low, high = 0, len(starts) - 1
-    while low < high:
-        middle = (low + high) // 2
-        try:
-            prompt = await first_prompt(pool, starting_at(starts[middle]))
-            fits = len(prompt.tokens) + room <= limit
-        except PromptTooLong:
-            fits = False
-        low, high = (low, middle) if fits else (middle + 1, high)
-    return starting_at(starts[low])
+        await _write_all(pool, await trimmed(pool, job, chat, error.limit), emit)
 
 
 async def _write_all(pool: Pool, job: Job, emit: Emit) -> None:
@@ -82,15 +44,6 @@ async def _write_all(pool: Pool, job: Job, emit: Emit) -> None:
             emit(Accepted(prompt_tokens))
 
     await run_all([_write_one(pool, job, index, accept, emit) for index in range(job.request.n)])
-
-
-async def first_prompt(pool: Pool, job: Job) -> Prompt:
-    prompt = job.request.prompt
-    async with SlotLease(pool, job) as lease:
-        if not isinstance(prompt, Chat):
-            return await lease.ask(lambda prompter: prompter.completion(prompt))
-        abilities = await lease.abilities()
-        return await lease.ask(lambda prompter: prompter.turn(as_shown(prompt, job, abilities)))
 
 
 async def _write_one(
@@ -118,3 +71,16 @@ async def _write_one(
             cause = f"The stop string {output.stop!r} cut" if output.stop else "The engine broke"
             raise InvalidReply(f"{cause} the constrained reply: {fault}", text)
     output.finish(reason, lease.load_seconds, lease.queue_seconds)
+
+
+def _without_output(emit: Emit) -> Emit:
+    def filtered(event: Event) -> None:
+        if not isinstance(event, Chunk) or event.prompt_tokens:
+            emit(event)
+        elif event.usage:
+            usage = replace(event.usage, completion_tokens=0)
+            emit(
+                Chunk(index=event.index, finish_reason="length", usage=usage, timings=event.timings)
+            )
+
+    return filtered

@@ -46,7 +46,7 @@ class Output:
         self._emit(Chunk(reasoning=text, index=self._index))
 
     def add_text(self, text: str, tokens: tuple[Token, ...] = ()) -> bool:
-        """Says whether the reply goes on."""
+        """False once a stop string has matched."""
         shown = ""
         if text:
             self._texts.append(text)

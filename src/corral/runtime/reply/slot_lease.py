@@ -25,6 +25,8 @@ from corral.runtime.workers.pool import Pool
 T = TypeVar("T")
 Render: TypeAlias = Callable[[Prompter], Awaitable[Prompt]]
 
+# What a step that can be resumed is sure to get.
+TURN_TOKENS = 256
 # The question itself may be what kills a worker.
 _TRIES = 3
 # For the order of the queue: a written token counts as this many read ones, in a reply this long.
@@ -70,10 +72,14 @@ class SlotLease:
         return ticket.granted - len(ticket.prompt)
 
     def must_pause(self, written: int) -> bool:
-        """A step that others wait for still writes what it was promised, so short replies end."""
+        """A step that others wait for still has its turn, in which a short reply ends."""
         loaded, _, ticket = self._holding
-        had_its_turn = written >= ticket.least - len(ticket.prompt)
+        had_its_turn = written >= TURN_TOKENS
         return loaded.scheduler.evacuating or (had_its_turn and ticket.pause_for is not None)
+
+    def run_to_end(self) -> None:
+        loaded, _, ticket = self._holding
+        loaded.scheduler.run_to_end(ticket)
 
     async def worker(self) -> Worker:
         return (await self._model()).worker
@@ -172,6 +178,7 @@ class SlotLease:
             most=min(count + room.most, context),
             due=due,
             pausable=room.pausable,
+            may_call_tools=bool(self._job.offers),
             alone=self._job.request.repeatable,
             resumed=bool(earlier and earlier.granted),
         )

@@ -18,14 +18,13 @@ from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.runtime.reply.logprobs import LogprobRecorder
 from corral.runtime.reply.output import Output
-from corral.runtime.reply.slot_lease import Render, Room, SlotLease
+from corral.runtime.reply.slot_lease import TURN_TOKENS, Render, Room, SlotLease
 from corral.runtime.request.prepare import Job
 
 if TYPE_CHECKING:
     from corral.grammar import Binding
 
-# Room for a step that can be resumed, and for one that cannot and names no cap.
-_ROOM_TO_START = 256
+# What a step that cannot be resumed is sure to get, if the request names no cap.
 _ROOM_TO_FINISH = 2048
 
 
@@ -59,7 +58,10 @@ class Steps:
             nonlocal paused
             if not listener(state):
                 return False
-            paused = bool(resumable and self._must_pause(state) and resumable())
+            if resumable and resumable():
+                paused = self._must_pause(state)
+            else:
+                self.lease.run_to_end()
             return not paused
 
         resumed = False
@@ -152,7 +154,7 @@ class Steps:
         grammar = await self._grammar(binding) if binding else None
         # A tool call cannot be resumed once it has begun.
         if resumable and not self.job.offers:
-            least = min(left, _ROOM_TO_START)
+            least = min(left, TURN_TOKENS)
         else:
             least = left if request.sampling.max_tokens else _ROOM_TO_FINISH
         room = Room(least, left, pausable=resumable)

@@ -1,4 +1,4 @@
-"""Turns a request's images into plain PNG, so that the engine never parses a stranger's file."""
+"""Turns a request's images into plain PNG, so that the engine never parses an untrusted file."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ class LoadedModel:
         """False if it must be replaced for this request, or should be while that costs little."""
         if not self.worker.plan.covers(context):
             return False
-        if self.needs.context_has_lapsed(context):
+        if self.needs.context_has_lapsed(max(context, spec.context)):
             return not all(ticket.pausable for ticket in self.scheduler.tickets)
         return bool(self.leases) or not self.needs.asks_for_change(spec)
 
@@ -83,6 +83,7 @@ class LoadedModel:
         user.leases += 1
         self.spec = spec
         self.needs.note_preferences(spec)
+        self.needs.note_context(spec.context)
         return user
 
     def release(self, user: User) -> None:
@@ -153,7 +154,7 @@ class LoadedModel:
 
     def private_bytes(self) -> int:
         """The RAM that its end would free."""
-        return usage.private_bytes(self.worker.process.pid) + self.cache.snapshots.ram.size_bytes
+        return usage.private_bytes(self.worker.process.family) + self.cache.snapshots.ram.size_bytes
 
     async def supervise(self) -> None:
         """Watch the worker until its process ends, for whatever reason."""
@@ -172,7 +173,7 @@ class LoadedModel:
                 _TICK_SECONDS,
                 working=worker.calls > 0,
                 progress=worker.progress,
-                cpu_seconds=lambda: usage.cpu_seconds(process.pid),
+                cpu_seconds=usage.cpu_seconds(process.family) if worker.calls else 0,
             )
             if hung:
                 process.kill(hung)

@@ -110,7 +110,9 @@ class Loader:
                     log.warning(
                         "%s ran out of memory as it loaded. Trying a smaller plan.", spec.name
                     )
-        usual = plan_for(machine, 0) if demand.context > defaults.CONTEXT else plan
+        packaged = spec.model.package.context
+        has_grown = demand.context > max(packaged, defaults.CONTEXT)
+        usual = plan_for(machine, packaged) if has_grown else plan
         needs = Needs(plan, usual, spec.preferences, time.monotonic() - started)
         return LoadedModel(spec, worker, needs, self._cache, stall_seconds)
 

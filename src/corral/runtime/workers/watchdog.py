@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 # Reading a batch may take minutes, but not with the processor idle.
@@ -15,7 +14,7 @@ class Watchdog:
 
     patience_seconds: float
     _progress: int = 0
-    _cpu_seconds: float | None = None
+    _cpu_seconds: float = 0.0
     _silent_seconds: float = 0.0
     _frozen_seconds: float = 0.0
 
@@ -24,16 +23,14 @@ class Watchdog:
         return self._overdue() > 0.5
 
     def tick(
-        self, seconds: float, *, working: bool, progress: int, cpu_seconds: Callable[[], float]
+        self, seconds: float, *, working: bool, progress: int, cpu_seconds: float
     ) -> str | None:
         """Why the worker should be killed, if it should."""
         waiting = working and progress == self._progress
         self._silent_seconds = self._silent_seconds + seconds if waiting else 0
-        # Finding a worker's children takes time, so it is asked only in a silence.
-        used = cpu_seconds() if waiting else None
-        frozen = waiting and used == self._cpu_seconds
+        frozen = waiting and cpu_seconds == self._cpu_seconds
         self._frozen_seconds = self._frozen_seconds + seconds if frozen else 0
-        self._progress, self._cpu_seconds = progress, used
+        self._progress, self._cpu_seconds = progress, cpu_seconds
         if self._overdue() < 1:
             return None
         return (

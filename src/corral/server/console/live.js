@@ -14,7 +14,9 @@ export async function refresh() {
   rates.shift();
   last = now;
 
-  const sum = (key) => loaded.reduce((total, model) => total + model[key], 0);
+  // Models may share a worker.
+  const workers = [...new Map(loaded.map((model) => [model.pid, model])).values()];
+  const sum = (key) => workers.reduce((total, model) => total + model[key], 0);
   const top = Math.max(...rates, 1);
   byId("rate").textContent = rates.at(-1).toFixed(0);
   byId("slots").textContent = `${sum("busy_slots")} of ${sum("slots")}`;
@@ -31,7 +33,7 @@ function row({ model, ram_bytes, vram_bytes, context, slots, busy_slots }, total
     `${bytes(ram_bytes)} of RAM`,
     vram_bytes && `${bytes(vram_bytes)} on GPU`,
     `${busy_slots} of ${slots} slots busy`,
-    `${context.toLocaleString()} tokens each`,
+    `a context of ${context.toLocaleString()} tokens`,
   ];
   const parts = [bar([ram_bytes], total), quiet(facts.filter(Boolean).join(" · "))];
   return element("li", { className: "card" }, element("strong", {}, model), ...parts);

@@ -48,7 +48,7 @@ function action(label, name, work) {
 }
 
 function showFit(fit) {
-  const plan = `${fit.model} fits: ${fit.slots} slots of ${fit.context.toLocaleString()} tokens.`;
+  const plan = `${fit.model} fits: ${fit.slots} slots, with a context of ${fit.context.toLocaleString()} tokens.`;
   const card = element("div", { className: "card" });
   card.append(element("p", { className: fit.fits ? "" : "fault" }, fit.reason ?? plan));
   for (const device of fit.devices) {
