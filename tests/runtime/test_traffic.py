@@ -151,6 +151,14 @@ def test_replies_that_outgrow_the_cache_together_all_finish_whole(scene, tight, 
     scene(test)
 
 
+def test_a_reply_of_tokens_that_have_no_text_still_ends(scene, tight):
+    async def test(client):
+        reply = await client.ask(client.spec(), max_tokens=None, logit_bias={1: 100})
+        assert (reply.text, reply.finish_reason) == ("", "length")
+
+    scene(test)
+
+
 def test_a_growing_context_keeps_what_was_read(scene, tight, free_moves):
     async def test(client):
         spec = client.spec()

@@ -64,15 +64,19 @@ class Steps:
                 self.lease.run_to_end()
             return not paused
 
-        resumed = False
+        resumed, outgrown = False, 0
         while True:
             prompt, controls = await self._prepare(render, binding, bool(resumable), resumed)
+            if len(prompt.tokens) <= outgrown:
+                # Nothing that it wrote is in the prompt, so no context would ever end it.
+                raise OutOfTokens
             state, paused, resumed = Generation(), False, True
             await self._generate(prompt, replace(controls, end_at=end_at), state, listen)
             if state.ended != "limit" and not paused:
                 return
             if not (resumable and resumable()):
                 raise OutOfTokens
+            outgrown = 0 if paused else len(prompt.tokens)
 
     async def answer(self, render: Render, binding: Binding | None) -> None:
         """A step whose text is the answer, with its tokens if the request wants logprobs."""
