@@ -25,16 +25,14 @@ def table(rates, units, baseline):
         f"| Workload | {baseline} | {' | '.join(products)} |",
         "|---|--:|" + "--:|" * len(products),
     ]
-    medians = {product: [] for product in products}
     for workload, by_product in rates.items():
         cells = [f"{_short(statistics.median(by_product[baseline]))} {units[workload]}"]
         for product in products:
             found = ratios(by_product, product, baseline)
-            medians[product].append(median := statistics.median(found))
+            median = statistics.median(found)
             cells.append(f"**{_short(median)}** ({_short(min(found))}–{_short(max(found))})")
         lines.append(f"| {workload} | {' | '.join(cells)} |")
-    means = (f"**{_short(statistics.geometric_mean(found))}**" for found in medians.values())
-    return "\n".join([*lines, f"| geometric mean | | {' | '.join(means)} |"])
+    return "\n".join(lines)
 
 
 def chart(rates, baseline):
@@ -90,4 +88,6 @@ def publish(name, content):
 
 
 def _short(value):
+    if value < 0.1:
+        return f"{value:.2g}"
     return f"{value:.2f}" if value < 10 else f"{value:.0f}"
