@@ -35,7 +35,7 @@ _USUAL_REPLY = 512
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class ReplyRoom:
     """Tokens for a step to write in. It waits for `least`, if the model can have that many."""
 
     least: int
@@ -100,7 +100,9 @@ class SlotLease:
                     raise
                 await self._leave()
 
-    async def reserve(self, render: Render, room: Room, on_fit: Callable[[Prompt], None]) -> Prompt:
+    async def reserve(
+        self, render: Render, room: ReplyRoom, on_fit: Callable[[Prompt], None]
+    ) -> Prompt:
         """Lease a worker whose context fits the prompt, and take a slot and tokens there."""
         while True:
             prompt = await self.ask(render)
@@ -164,7 +166,7 @@ class SlotLease:
             self._loaded.worker.vocabulary.check(list(biased), "logit_bias")
         return self._loaded
 
-    async def _take_slot(self, loaded: LoadedModel, prompt: Prompt, room: Room) -> bool:
+    async def _take_slot(self, loaded: LoadedModel, prompt: Prompt, room: ReplyRoom) -> bool:
         """False if the worker is being replaced."""
         earlier, count, context = self._ticket, len(prompt.tokens), loaded.worker.plan.context
         scope = self._own_scope or loaded.cache.snapshots.scope(self._job.scales)

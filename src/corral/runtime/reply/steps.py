@@ -18,7 +18,7 @@ from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.runtime.reply.logprobs import LogprobRecorder
 from corral.runtime.reply.output import Output
-from corral.runtime.reply.slot_lease import TURN_TOKENS, Render, Room, SlotLease
+from corral.runtime.reply.slot_lease import TURN_TOKENS, Render, ReplyRoom, SlotLease
 from corral.runtime.request.prepare import Job
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class Steps:
             least = min(left, TURN_TOKENS)
         else:
             least = left if request.sampling.max_tokens else _ROOM_TO_FINISH
-        room = Room(least, left, pausable=resumable)
+        room = ReplyRoom(least, left, pausable=resumable)
         try:
             prompt = await self.lease.reserve(render, room, self._accept)
         except PromptTooLong:
