@@ -150,9 +150,10 @@ class LlamaServer(Product):
 
     name = "llama-server"
     role = "chat"
+    program = None
 
     def command(self):
-        program = tools.native("llama-server")
+        program = self.program or tools.native("llama-server")
         mode = ["--embedding"] * (self.role == "embed")
         return [program, "--model", self.files[self.role], "--port", self.port, *mode]
 
@@ -172,6 +173,11 @@ class TunedLlamaServer(LlamaServer):
             flags += " --ctx-size 32768 --spec-type ngram-simple"
             flags += " --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 16"
         return [*super().command(), *flags.split()]
+
+
+def other_server(name, program):
+    """Any other program that takes `llama-server`'s flags, with its own defaults."""
+    return type(name, (LlamaServer,), {"name": name, "program": program})
 
 
 class Ollama(Product):

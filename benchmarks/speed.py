@@ -11,15 +11,20 @@ from pathlib import Path
 
 import corral
 from benchmarks import report, workloads
-from benchmarks.models import smol_1_7b
-from benchmarks.products import BASELINE, PRODUCTS, Corral
+from benchmarks.models import random_moe, smol_1_7b
+from benchmarks.products import BASELINE, PRODUCTS, Corral, other_server
 from benchmarks.tools import SMOL
 from tests.helpers import MINILM
 
-# For each model: its file, and the sizes of its workloads.
+# For each model: its file, the sizes of its workloads, and which of them a full run has.
 MODELS = {
-    "1.7b": (smol_1_7b, workloads.Sizes(prompt=500, history=256, reply=24, agents=5)),
-    "135m": (lambda: corral.pull(SMOL).path, workloads.Sizes()),
+    "1.7b": (
+        smol_1_7b,
+        workloads.Sizes(prompt=500, history=256, reply=24, agents=5),
+        [w for w in workloads.WORKLOADS if w is not workloads.deep],
+    ),
+    "135m": (lambda: corral.pull(SMOL).path, workloads.Sizes(), workloads.WORKLOADS),
+    "moe": (random_moe, workloads.Sizes(), (workloads.decode, workloads.prefill)),
 }
 
 
@@ -50,17 +55,25 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=by_name, help="Run only these workloads.")
     parser.add_argument("--peers", action="store_true", help="Add the peers beyond the baseline.")
+    parser.add_argument(
+        "--server",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="Add a program that takes llama-server's flags.",
+    )
     options = parser.parse_args()
-    find_model, sizes = MODELS[options.model]
+    find_model, sizes, usual = MODELS[options.model]
     kinds = PRODUCTS if options.peers else (Corral, BASELINE)
-    chosen = [by_name[name] for name in options.only or by_name]
+    kinds += tuple(other_server(*server.split("=", 1)) for server in options.server)
+    chosen = [by_name[name] for name in options.only] if options.only else usual
     files = {"chat": find_model(), "embed": corral.pull(MINILM).path}
     corral.load(SMOL).close()
     with tempfile.TemporaryDirectory() as folder:
         products = [kind(files, Path(folder) / kind.__name__) for kind in kinds]
         rates = asyncio.run(run(products, chosen, sizes, options.rounds))
     print(table := report.table(rates, workloads.UNITS, BASELINE.name))
-    if not options.only:
+    if not (options.only or options.server):
         report.publish(options.model + " peers" * options.peers, table)
         if options.model == "1.7b":
             (report.DOCS / "speed.svg").write_text(report.chart(rates, BASELINE.name))

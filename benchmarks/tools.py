@@ -9,8 +9,9 @@ from pathlib import Path
 
 import platformdirs
 
+from corral.core.home import find_home
 from corral.engine.builds import source
-from corral.engine.kernels.build import compile_target
+from corral.engine.kernels.build import Kernels, compile_target
 from corral.library.bars import Bars
 
 CACHE = platformdirs.user_cache_path("corral-benchmarks")
@@ -32,6 +33,14 @@ def native(program):
                 built = compile_target(tree, Path(work) / "build", bars, target, *flags)
             shutil.move(built, folder)
     return folder / program
+
+
+def built_kernels():
+    """Corral's, which are built now if this home has none."""
+    kernels = Kernels(find_home())
+    with Bars() as bars:
+        kernels.build(bars)
+    return kernels
 
 
 def ollama():

@@ -59,6 +59,18 @@ async def prefill(product, rng, sizes):
     return sizes.prompt / (await product.chat(messages, 1)).first_token_seconds
 
 
+async def deep(product, rng, sizes):
+    """Two rates: of reading 6,000 tokens, and of writing after them."""
+    await warm(product)
+    messages, start = [_SYSTEM, user(prose(5980, rng))], time.perf_counter()
+    answer = await product.chat(messages, 2 * sizes.reply, ignore_eos=True)
+    writing = time.perf_counter() - start - answer.first_token_seconds
+    return {
+        "prefill, deep": 6000 / answer.first_token_seconds,
+        "decode, deep": (answer.tokens - 1) / writing,
+    }
+
+
 async def crowd(product, rng, sizes):
     await warm(product)
     return await tokens_per_second(*(product.chat(story(rng), sizes.reply) for _ in range(8)))
@@ -163,8 +175,10 @@ async def embed(product, rng, sizes):
     return 128 / (time.perf_counter() - start)
 
 
-WORKLOADS = (decode, prefill, crowd, traffic, mixed, fanout, edit, resume, agents, embed)
+WORKLOADS = (decode, prefill, deep, crowd, traffic, mixed, fanout, edit, resume, agents, embed)
 UNITS = dict.fromkeys(("decode", "prefill", "crowd", "traffic", "edit"), "tokens/s") | {
+    "prefill, deep": "tokens/s",
+    "decode, deep": "tokens/s",
     "mixed": "replies/s",
     "mixed, short": "replies/s",
     "fanout": "replies/s",

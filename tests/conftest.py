@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import filelock
 import platformdirs
@@ -10,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
+from corral.engine.builds import source
 from corral.engine.builds.engines import Engines
 from corral.planner.cores import usable_cores
 from corral.runtime.cache.costs import Costs, Pace
@@ -105,3 +108,17 @@ def hooked(request, monkeypatch):
     if request.param == "no hooks":
         monkeypatch.setattr("corral.engine.builds.engines.hooks_library", lambda home: None)
     return request.param == "hooks"
+
+
+@pytest.fixture(scope="session")
+def engine_source():
+    """llama.cpp's source as the wheel has it, fetched once per machine."""
+    kept = (
+        platformdirs.user_cache_path("corral-tests", ensure_exists=True)
+        / f"source-{source.VERSION}"
+    )
+    with filelock.FileLock(f"{kept}.lock"):
+        if not kept.exists():
+            with tempfile.TemporaryDirectory(dir=kept.parent) as work:
+                source.fetch_source(Path(work), silent).rename(kept)
+    return kept

@@ -11,15 +11,23 @@ import pytest
 import corral
 from corral.core.errors import DownloadFailed, EngineError
 from corral.core.progress import silent
+from corral.core.settings import LoadSettings
 from corral.engine.builds import source
-from corral.engine.kernels import build
+from corral.engine.builds.engines import Engines
+from corral.engine.kernels import build, flash, own
 from corral.engine.kernels.build import Kernels
+from corral.engine.kernels.tools import run_module
 from corral.engine.process import usage
 from corral.engine.process.process import Process
+from corral.gguf.header import read_header
+from corral.planner.fit import Parts
 from tests.helpers import FRANCE, SMOL, corral_cli, worker_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler"
+)
+has_own_kernels = pytest.mark.skipif(
+    sys.platform != "linux" or "avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2"
 )
 ASK = ("run", SMOL, FRANCE, "--temperature", 0, "--max-tokens", 8)
 
@@ -79,7 +87,7 @@ def test_kernels_that_compute_nothing_fail_the_self_test(home, tmp_path, monkeyp
     def broken_build(tree, build, progress):
         build.mkdir()
         real = Kernels(home).library
-        idle = "int ggml_graph_compute_with_ctx(void) { return 0; }"
+        idle = "int ggml_backend_graph_compute(void) { return 0; }"
         flags = ("-Wl,--no-as-needed", real, f"-Wl,-rpath,{real.parent}")
         compile_library(build / "libggml-cpu.so", idle, *flags)
         return build
@@ -122,3 +130,101 @@ def test_the_kv_cache_takes_memory_only_as_it_fills(home):
         worker = worker_of(model)
         model.chat(FRANCE, max_tokens=2)
         assert usage.private_bytes(worker.process.family) < worker.plan.devices[0].kv_bytes / 4
+
+
+def rebuilt(home, engine_source, folder, monkeypatch, changes):
+    """Kernels built from changed copies of Corral's sources, on top of llama.cpp's finished ones."""
+    working = Kernels(home).library
+
+    def finished_build(tree, build, progress):
+        build.mkdir()
+        for file in working.parent.glob("libggml*"):
+            (build / file.name).symlink_to(file)
+        return build
+
+    sources = shutil.copytree(own.SOURCES, folder / "sources")
+    for name, old, new in changes:
+        text = (sources / name).read_text()
+        assert old in text
+        (sources / name).write_text(text.replace(old, new))
+    monkeypatch.setattr(own, "SOURCES", sources)
+    monkeypatch.setattr(source, "fetch_source", lambda into, progress: engine_source)
+    monkeypatch.setattr(build, "compile_target", finished_build)
+    built = Kernels(folder)
+    built.build(silent)
+    assert built.folder.name != working.parents[1].name
+    return built
+
+
+@has_own_kernels
+def test_a_kernel_that_is_wrong_or_crashes_is_left_out_alone(
+    home, engine_source, tmp_path, monkeypatch, caplog
+):
+    names = Kernels(home).own
+    changes = [
+        (
+            "attention.c",
+            "// A sink is",
+            "if (a->keys->type == GGML_TYPE_Q8_0) __builtin_trap(); //",
+        ),
+        ("product_blocks.c", "Q5_ZERO = 16", "Q5_ZERO = 15"),
+    ]
+    built = rebuilt(home, engine_source, tmp_path, monkeypatch, changes)
+    broken = {"attention Q8_0", "product Q5_0"} & set(names)
+    assert set(names) - set(built.own) == broken
+    assert built.library.name == own.LIBRARY
+    assert len(caplog.records) == len(broken)
+    assert "`attention Q8_0` is left to llama.cpp" in caplog.text
+    assert "killed by SIG" in caplog.text
+
+
+@has_own_kernels
+def test_llama_cpps_kernels_outlive_a_library_that_does_not_compile(
+    home, engine_source, tmp_path, monkeypatch, caplog
+):
+    changes = [("library.h", "#pragma once", "#error")]
+    built = rebuilt(home, engine_source, tmp_path, monkeypatch, changes)
+    assert (built.library.name, built.own) == ("libggml-cpu.so", ())
+    assert "did not compile" in caplog.text
+
+
+@has_own_kernels
+def test_every_kernel_passes_its_self_test_and_is_reported(home):
+    listed = run_module("selftest", "it failed", "list", Kernels(home).library)
+    assert list(Kernels(home).own) == listed
+    report = json.loads(corral_cli("engine", "--json").stdout)
+    assert report["own_kernels"]["attention"] == ["F16", "Q8_0"]
+
+
+@has_own_kernels
+def test_flash_attention_is_timed_once_and_only_where_our_kernel_is_not(own_home, monkeypatch):
+    shutil.rmtree(own_home / "engines" / "attention", ignore_errors=True)
+    engines, parts = Engines(own_home, native=True), Parts((read_header(corral.pull(SMOL).path),))
+    native, stock = engines.chain()
+
+    def speedup(engine, **settings):
+        return engines.describe_cpu(engine, parts, LoadSettings(**settings)).flash_speedup
+
+    assert speedup(native) is None
+    assert speedup(stock, flash_attention=True) is None
+    measured = speedup(stock)
+    assert measured > 0
+    monkeypatch.setattr(flash, "run_module", None)
+    assert speedup(stock) == measured
+
+
+@pytest.mark.parametrize(
+    ("seconds", "flash_attention"), [([2, 1], False), ([1, 2], True), (None, True)]
+)
+def test_a_load_follows_the_timing(own_home, monkeypatch, seconds, flash_attention):
+    def timing(*_):
+        if not seconds:
+            raise EngineError("it crashed")
+        return seconds
+
+    shutil.rmtree(own_home / "engines" / "attention", ignore_errors=True)
+    monkeypatch.setenv("CORRAL_NATIVE", "0")
+    monkeypatch.setattr(flash, "run_module", timing)
+    with corral.load(SMOL, ctx=1024) as model:
+        assert worker_of(model).plan.flash_attention == flash_attention
+        assert "Paris" in model.chat(FRANCE, temperature=0, max_tokens=8).text

@@ -75,6 +75,20 @@ def test_settings_reach_the_engine(home, engine, files):
         run(home, engine, files, replace(lean, flash_attention=False))
 
 
+def test_own_kernels_are_used_and_change_only_the_rounding(home):
+    engine, path = Engines(home, native=True).chain()[0], corral.pull(f"{SMOL}:Q4_0").path
+    if not engine.own_kernels:
+        pytest.skip("needs AVX2")
+    files, mapped = Files(path, read_header(path)), replace(PLAN, repacks=False)
+    theirs = run(home, replace(engine, own_kernels=()), files, mapped)
+    # The second lets llama.cpp repack the weights, which must then be left to it.
+    for plan in (mapped, PLAN):
+        ours = run(home, engine, files, plan)
+        assert ours["content"] == theirs["content"]
+        assert ours["odds"] == pytest.approx(theirs["odds"], abs=0.05)
+        assert ours["odds"] != theirs["odds"]
+
+
 def test_rope_scale_stretches_the_context(home, engine, files, tmp_path):
     short = tmp_path / "short.gguf"
     gguf_files.edited(files.weights, short, numbers={"llama.context_length": 256})

@@ -11,7 +11,7 @@ from corral.core.settings import LoadSettings
 from corral.core.units import GIB, KIB, MIB
 from corral.planner import defaults
 from corral.planner.fit import attempt, fit
-from corral.planner.machine import Gpu, Machine
+from corral.planner.machine import CpuKernels, Gpu, Machine
 from tests.planner.headers import companion, header, parts
 
 DENSE, MOE = parts(), parts(layer_bytes=32 * MIB, experts_bytes=512 * MIB)
@@ -140,6 +140,35 @@ def test_repacked_weights_are_not_held_twice():
     once, twice = (planned(parts(kind="Q4_K"), ctx=512, slots=1, mmap=m) for m in (None, True))
     assert not once.mmap
     assert twice.ram_bytes > once.ram_bytes + 3 * GIB
+
+
+def with_kernels(ram=64, **facts):
+    return replace(machine(ram), kernels=CpuKernels(**facts))
+
+
+def test_weights_stay_mapped_where_our_kernels_cover_every_type_that_would_be_repacked():
+    model = parts(kind="Q4_K")
+    covered, lacking = (planned(model, with_kernels(mapped_types={t})) for t in ("Q4_K", "Q6_K"))
+    assert (covered.mmap, covered.repacks) == (True, False)
+    assert (lacking.mmap, lacking.repacks) == (False, True)
+    assert covered.ram_bytes == lacking.ram_bytes
+
+
+@pytest.mark.parametrize(
+    ("speedup", "ram", "settings", "flash_attention"),
+    [
+        (0.6, 64, {}, False),
+        (0.95, 64, {}, True),
+        (None, 64, {}, True),
+        (0.6, 64, {"flash_attention": True}, True),
+        (0.6, 64, {"kv_type": "q8_0"}, True),
+        # Here its scores would shorten the longest prompt.
+        (0.6, 12, {}, True),
+    ],
+)
+def test_flash_attention_is_off_where_it_measured_slower(speedup, ram, settings, flash_attention):
+    plan = planned(on=with_kernels(ram, flash_speedup=speedup), **settings)
+    assert plan.flash_attention == flash_attention
 
 
 def test_every_part_is_counted():

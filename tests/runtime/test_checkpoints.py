@@ -3,17 +3,11 @@
 import json
 import random
 import subprocess
-import tempfile
-from pathlib import Path
 
-import filelock
 import httpx2
-import platformdirs
 import pytest
 
 import corral
-from corral.core.progress import silent
-from corral.engine.builds import source
 from corral.engine.builds.probe import CHILD_COMMAND, order
 from tests.helpers import rendered, worker_of
 from tests.tiny import tiny_model
@@ -31,15 +25,9 @@ TOOLS = [{"type": "function", "function": LOOK}]
 
 
 @pytest.fixture(scope="session")
-def templates():
+def templates(engine_source):
     """The folder of real chat templates in the engine's source."""
-    kept = platformdirs.user_cache_path("corral-tests") / f"templates-{source.VERSION}"
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{kept}.lock"):
-        if not kept.exists():
-            with tempfile.TemporaryDirectory(dir=kept.parent) as work:
-                (source.fetch_source(Path(work), silent) / "models" / "templates").rename(kept)
-    return kept
+    return engine_source / "models" / "templates"
 
 
 def chats():

@@ -39,6 +39,7 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
         ("Problem", status["problem"]),
         ("Fallback", ", ".join(status["chain"][1:])),
         ("Kernels", status["kernels"]),
+        *((f"Own {name}", ", ".join(kinds)) for name, kinds in status["own_kernels"].items()),
         ("Llguidance", "yes" if status["has_llguidance"] else "no"),
         ("Threads", status["threads"]),
     ]

@@ -11,6 +11,8 @@ LEAST_CONTEXT = 512
 BATCH = 512
 KV_TYPE = "f16"
 FLASH_ATTENTION = True
+# Doing without takes memory, so flash attention must measure below this share of the speed.
+SLOW_FLASH = 0.9
 # The engine takes two near the end of each prompt.
 CHECKPOINTS = 2
 # Off regardless where the CPU would repack weights, which would then be resident twice.

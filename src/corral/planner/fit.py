@@ -47,7 +47,17 @@ def attempt(
     parts: Parts, settings: LoadSettings, context: int, machine: Machine
 ) -> tuple[Plan, str | None]:
     """The plan; or, where none fits, the least that the settings allow and what is wrong."""
-    return _Search(parts, settings, context, machine).run()
+    plan, problem = _Search(parts, settings, context, machine).run()
+    is_open = settings.flash_attention is None and KV_TYPES[plan.kv_type].block_elements == 1
+    if is_open and not problem and (machine.kernels.flash_speedup or 1) < defaults.SLOW_FLASH:
+        without = settings.model_copy(update={"flash_attention": False})
+        other, _ = _Search(parts, without, context, machine).run()
+        # Its scores may take tokens from the KV cache, but nothing that a request needs.
+        if all(
+            getattr(other, n) >= getattr(plan, n) for n in ("context", "context_limit", "slots")
+        ):
+            return other, None
+    return plan, problem
 
 
 class _Search:
@@ -99,6 +109,9 @@ class _Search:
             main_gpu=split.index(max(split)) if split else 0,
             cpu_expert_layers=placement.cpu_expert_layers,
             mmap=placement.mmap,
+            repacks=any(
+                x.repacks(self.machine.kernels.mapped_types) for x in (self.shape, self.draft) if x
+            ),
             kv_type=self.kv_type,
             flash_attention=self.flash_attention,
             checkpoints=0 if self.shape.rewinds else defaults.CHECKPOINTS,

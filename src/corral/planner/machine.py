@@ -15,9 +15,18 @@ class Gpu:
 
 
 @dataclass(frozen=True, slots=True)
+class CpuKernels:
+    mapped_types: frozenset[str] = frozenset()
+    """Types of weights that the CPU multiplies fastest as they are in the file."""
+    flash_speedup: float | None = None
+    """How many times as fast this model's attention measured on the CPU with flash attention."""
+
+
+@dataclass(frozen=True, slots=True)
 class Machine:
     ram_bytes: int
     cores: int
     gpus: tuple[Gpu, ...] = ()
     snapshot_limit: int | None = None
     """The most bytes of RAM for one model's snapshots."""
+    kernels: CpuKernels = CpuKernels()

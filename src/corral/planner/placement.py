@@ -130,7 +130,8 @@ class Placer:
         first = self._count - sum(split)
         experts = sum(layer.experts_bytes for layer in self._shape.layers[first:moved])
         on_cpu = added(Bytes(experts), *[*estimate.layers, estimate.output][:first])
-        repacked = int(on_cpu.weights * self._shape.repacked_share)
+        repacks = self._shape.repacks(machine.kernels.mapped_types)
+        repacked = int(on_cpu.weights * sum(self._shape.repackable.values())) * repacks
         mmap = self._settings.mmap
         if mmap is None:
             mmap = defaults.MMAP and not repacked

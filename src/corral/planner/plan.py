@@ -58,6 +58,8 @@ class Plan:
     cpu_expert_layers: int = 0
     """The experts of this many first layers stay on the CPU."""
     mmap: bool = True
+    repacks: bool = True
+    """Whether llama.cpp may copy the CPU's weights into a layout of its own."""
     kv_type: str = "f16"
     flash_attention: bool = True
     checkpoints: int = 0

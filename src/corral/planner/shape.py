@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from corral.core.errors import InvalidModel
 from corral.gguf.header import Header
 from corral.gguf.traits import count_of, mode_of
 
 _MAX_LAYERS = 1024
-# The CPU keeps matrices of these types in a second layout of its own.
+# Unless told not to, llama.cpp keeps the CPU's matrices of these types in a layout of its own.
 _REPACKED = frozenset({"Q4_0", "Q4_K", "Q2_K", "IQ4_NL", "MXFP4"})
 # Every nth layer sees the whole context and the others a window, unless the header has a pattern.
 # The engine ignores the window of most other architectures, so theirs counts as whole.
@@ -27,6 +29,12 @@ _WINDOW_PERIODS = {
     "olmo2": 4,
     "plamo3": 8,
 }
+
+
+class Heads(NamedTuple):
+    queries: int
+    cached: int
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,19 +57,26 @@ class Shape:
     output_bytes: int
     tied_bytes: int
     """The table that also serves as the output matrix. A GPU needs its own copy."""
-    repacked_share: float
+    repackable: Mapping[str, float]
+    """Each type that the CPU can repack, with its share of the weights."""
     generates: bool
     causal: bool
     trained_context: int
     vocabulary: int
     heads: int
     head_lengths: tuple[int, ...]
+    widest_heads: Heads | None
+    """Those of the layer with the most. None for a model that caches no keys."""
     activations: int
     """Values alive at once for each token of a batch."""
 
     @property
     def weights_bytes(self) -> int:
         return self.input_bytes + self.output_bytes + sum(x.weights_bytes for x in self.layers)
+
+    def repacks(self, mapped_types: frozenset[str]) -> bool:
+        """Repacking is for all of a model or for none of it."""
+        return not mapped_types or not self.repackable.keys() <= mapped_types
 
     @property
     def rewinds(self) -> bool:
@@ -76,13 +91,15 @@ def shape_of(shards: Sequence[Header], adapters: Sequence[Header] = ()) -> Shape
         raise _damaged(header, "block_count")
     sizes: Counter[str] = Counter()
     experts: Counter[str] = Counter()
-    repacked = vocabulary = 0
+    repackable: Counter[str] = Counter()
+    vocabulary = 0
     for tensor in (tensor for file in (*shards, *adapters) for tensor in file.tensors):
         group, _, rest = tensor.name.partition(".")
         if group == "blk":
             group = rest.partition(".")[0]
             experts[group] += tensor.size_bytes * ("_exps." in rest)
-            repacked += tensor.size_bytes * (tensor.type in _REPACKED)
+            if tensor.type in _REPACKED:
+                repackable[tensor.type] += tensor.size_bytes
         elif tensor.name == "token_embd.weight" and tensor.shape:
             vocabulary = tensor.shape[-1]
         sizes[group] += tensor.size_bytes
@@ -101,6 +118,7 @@ def shape_of(shards: Sequence[Header], adapters: Sequence[Header] = ()) -> Shape
         for i in range(count)
     )
     total = sizes.total()
+    shared = math.gcd(max(heads), max(each("attention.head_count_kv", max(heads))))
     output = sum(size for name, size in sizes.items() if name.startswith(("output", "cls")))
     widest = max(each("feed_forward_length"))
     if used := max(each("expert_used_count")):
@@ -110,13 +128,14 @@ def shape_of(shards: Sequence[Header], adapters: Sequence[Header] = ()) -> Shape
         input_bytes=total - output - sum(layer.weights_bytes for layer in layers),
         output_bytes=output,
         tied_bytes=sizes["token_embd"] if causal and not sizes["output"] else 0,
-        repacked_share=repacked / max(total, 1),
+        repackable={kind: size / max(total, 1) for kind, size in repackable.items()},
         generates=mode_of(header) == "generate",
         causal=causal,
         trained_context=count_of(header, "context_length"),
         vocabulary=vocabulary,
         heads=max(heads),
         head_lengths=lengths,
+        widest_heads=Heads(max(heads), shared, lengths[0]) if lengths else None,
         activations=3 * max(widest, 2 * number(header, "ssm.inner_size")) + 5 * width,
     )
 

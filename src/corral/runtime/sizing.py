@@ -70,7 +70,9 @@ class Sizing:
             (*preview.adapters, *(read_header(path) for path, _ in settings.adapters)),
             draft.weights[0] if draft else None,
         )
-        return _judge(preview, parts, settings, self._with_gpus(self._machine(free_ram_bytes())))
+        machine = self._with_gpus(self._machine(free_ram_bytes()))
+        kernels = self._engines.describe_cpu(self._engines.chain()[0], parts, settings)
+        return _judge(preview, parts, settings, replace(machine, kernels=kernels))
 
     def require_room(self, preview: Preview) -> None:
         """Refuses a model that could not run even with all of the RAM to itself."""

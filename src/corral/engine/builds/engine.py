@@ -27,6 +27,13 @@ class Engine:
     has_llguidance: bool = False
     hooks: Path | None = None
     """The library built from `kernels/c/hooks.c`."""
+    own_kernels: tuple[str, ...] = ()
+    """Those of Corral's own that are in use, such as `product Q4_K`."""
+
+    def types_of(self, operation: str) -> frozenset[str]:
+        """The types for which Corral's own kernels do `product` or `attention`."""
+        pairs = map(str.split, self.own_kernels)
+        return frozenset(kind for done, kind in pairs if done == operation)
 
     def gpus(self) -> tuple[Gpu, ...]:
         """Those that a plan can use, in the order it counts them, with what is free now. Blocks."""

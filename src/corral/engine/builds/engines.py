@@ -8,19 +8,26 @@ import hashlib
 import importlib.metadata
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from corral.core.errors import EngineError, StorageError
 from corral.core.home import replace_file
 from corral.core.progress import Progress
+from corral.core.settings import LoadSettings
 from corral.engine.builds.binaries import Binaries
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import probe_wheel, stamp
 from corral.engine.client.worker import Worker
 from corral.engine.kernels.build import Kernels
+from corral.engine.kernels.flash import attention_seconds
 from corral.engine.kernels.hooks import hooks_library
 from corral.engine.process.launch import Launch
 from corral.engine.process.process import Crashed, Interrupted, OutOfMemory
+from corral.planner.cores import usable_cores
+from corral.planner.fit import Parts
+from corral.planner.machine import CpuKernels
+from corral.planner.shape import shape_of
 
 log = logging.getLogger("corral")
 
@@ -59,6 +66,7 @@ class Engines:
                 may_use_gpus=name == "gpu",
                 has_llguidance=has_llguidance,
                 hooks=hooks_library(self._home) if self._native and name != "stock" else None,
+                own_kernels=self.kernels.own if kernels else (),
             )
 
         chain = []
@@ -69,6 +77,18 @@ class Engines:
         if self._native and cpu_only and (library := self.kernels.library):
             chain.append(wheel("native", library))
         return [*chain, wheel("stock")]
+
+    def describe_cpu(self, engine: Engine, parts: Parts, settings: LoadSettings) -> CpuKernels:
+        """What the planner needs to know of this engine's kernels, for one model. Blocks."""
+        known = CpuKernels(mapped_types=engine.types_of("product"))
+        is_settled = engine.program or engine.may_use_gpus or settings.flash_attention is not None
+        if is_settled or "F16" in engine.types_of("attention"):
+            return known
+        shape, threads = shape_of(parts.weights), settings.threads or usable_cores()
+        if not (shape.generates and shape.widest_heads):
+            return known
+        seconds = attention_seconds(self._home, engine, shape.widest_heads, threads)
+        return replace(known, flash_speedup=seconds[1] / seconds[0]) if seconds else known
 
     async def start(self, engine: Engine, launch: Launch) -> Worker:
         if engine.program:

@@ -49,6 +49,12 @@ def report(home: Path, *, native: bool) -> dict[str, Any]:
         "problem": problem,
         "chain": [engine.name for engine in chain],
         "kernels": kernels,
+        "own_kernels": {
+            operation: sorted(kinds)
+            for operation in ("attention", "product")
+            for engine in chain
+            if (kinds := engine.types_of(operation))
+        },
         "threads": usable_cores(),
         **asdict(probe),
         "binaries": [

@@ -6,35 +6,26 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
-import logging
 import os
 import platform
 import re
-import shlex
 import shutil
-import signal
-import subprocess
 import sys
 import time
-from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 
 from corral.core.errors import CorralError, DownloadFailed, EngineError
 from corral.core.home import replace_file
 from corral.core.progress import Progress, Step
 from corral.engine.builds import source
-from corral.engine.builds.probe import describe_exit, probe_wheel
+from corral.engine.builds.probe import probe_wheel
+from corral.engine.kernels import own
+from corral.engine.kernels.tools import C_COMPILERS, run_module, run_tool
 from corral.planner.cores import read, usable_cores
 from corral.store.files import locked
 
-log = logging.getLogger("corral")
-
 _LABEL = "Building kernels for this CPU"
 _LIBRARY = "libggml-cpu.so"
-_PRODUCTS_LIBRARY = "libcorral-products.so"
-_PRODUCTS = [Path(__file__).parent / "c" / name for name in ("q8.c", "q4k.c")]
-_C_COMPILERS = ("cc", "gcc", "clang")
 _RETRY_DOWNLOAD_SECONDS = 24 * 3600
 _UNWANTED = ("TESTS", "EXAMPLES", "TOOLS", "COMMON", "SERVER", "APP")
 _CMAKE_FLAGS = [
@@ -51,15 +42,22 @@ class Kernels:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        own_key = hashlib.sha256(b"".join(map(Path.read_bytes, _PRODUCTS))).hexdigest()[:8]
-        self.folder = home / "engines" / "kernels" / f"{source.VERSION}-{cpu_key()}-{own_key}"
+        self.folder = (
+            home / "engines" / "kernels" / f"{source.VERSION}-{cpu_key()}-{own.source_key()}"
+        )
         self._verdict = self.folder / "failed.json"
 
     @property
     def library(self) -> Path | None:
-        library = _entry(self.folder / "lib")
+        """The one to load, which brings in the others."""
+        library = self.folder / "lib" / (own.LIBRARY if self.own else _LIBRARY)
         usable = library.exists() and not self._verdict.exists() and wheel_is_pinned()
         return library if usable else None
+
+    @property
+    def own(self) -> tuple[str, ...]:
+        """The names of Corral's own kernels that passed their self-tests."""
+        return own.passed(self.folder / "lib")
 
     @property
     def failure(self) -> str | None:
@@ -102,30 +100,21 @@ class Kernels:
         try:
             tree = source.fetch_source(work, progress)
             built = compile_target(tree, work / "build", progress)
-            self._test(built / _LIBRARY)
-            self._add_products(tree, built)
+            run_module("selftest", "their self-test failed", "ggml", built / _LIBRARY)
+            probe_wheel(built / _LIBRARY)
+            own.add_library(tree, built)
             shutil.rmtree(self.folder / "lib", ignore_errors=True)
             built.rename(self.folder / "lib")
             self._verdict.unlink(missing_ok=True)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
-    def _add_products(self, tree: Path, built: Path) -> None:
-        """Our own products only add speed, so the other kernels are kept if these fail."""
-        try:
-            _compile_products(tree, built)
-            self._test(built / _PRODUCTS_LIBRARY)
-        except EngineError as error:
-            (built / _PRODUCTS_LIBRARY).unlink(missing_ok=True)
-            log.warning("The native kernels lack Corral's faster products: %s.", error.cause)
-            log.debug("%s", error.log)
-
     def _check_platform(self) -> None:
         if sys.platform != "linux":
             raise EngineError("they can be loaded only on Linux")
         if not wheel_is_pinned():
             raise EngineError(f"they are made for xllamacpp {source.VERSION}")
-        for variable, names in (("CC", _C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
+        for variable, names in (("CC", C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
             chosen = os.environ.get(variable, "").split()[:1]
             if not any(map(shutil.which, chosen or names)):
                 raise EngineError("there is no C and C++ compiler")
@@ -133,11 +122,6 @@ class Kernels:
             raise EngineError("there is neither make nor ninja")
         if not probe_wheel(None).cpu_only:
             raise EngineError("the installed engine is a GPU build")
-
-    def _test(self, library: Path) -> None:
-        script = Path(__file__).with_name("selftest.py")
-        run_tool([sys.executable, "-P", str(script), str(library)], "their self-test failed")
-        probe_wheel(library)
 
 
 def compile_target(
@@ -163,56 +147,6 @@ def compile_target(
     jobs = str(min(usable_cores(), 16))
     run_tool([program, "--build", str(build), "-t", target, "-j", jobs], "the build failed", report)
     return build / "bin"
-
-
-def c_compiler() -> list[str]:
-    if chosen := shlex.split(os.environ.get("CC", "")):
-        return chosen
-    if found := next(filter(shutil.which, _C_COMPILERS), None):
-        return [found]
-    raise EngineError("there is no C compiler")
-
-
-def _compile_products(tree: Path, built: Path) -> None:
-    headers = [f"-I{tree / 'ggml' / folder}" for folder in ("include", "src", "src/ggml-cpu")]
-    flags = ["-O2", "-march=native", "-shared", "-fPIC", *headers]
-    # A library's symbols come before those of what it links to, so one load puts ours first.
-    links = [f"-L{built}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lggml-cpu", "-ldl"]
-    output = ["-o", str(built / _PRODUCTS_LIBRARY)]
-    run_tool([*c_compiler(), *flags, *map(str, _PRODUCTS), *links, *output], "they did not compile")
-
-
-def _entry(folder: Path) -> Path:
-    """The library to load, which brings in the others."""
-    return folder / (_PRODUCTS_LIBRARY if (folder / _PRODUCTS_LIBRARY).exists() else _LIBRARY)
-
-
-def run_tool(
-    command: list[str], failure: str, on_line: Callable[[str], None] | None = None
-) -> None:
-    tail: deque[str] = deque(maxlen=20)
-    # An outer make would pass on its own jobs and variables.
-    environment = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS")}
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=environment,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    ) as process:
-        try:
-            for line in process.stdout or ():
-                tail.append(line)
-                if on_line:
-                    on_line(line)
-        except BaseException:
-            os.killpg(process.pid, signal.SIGTERM)
-            raise
-    if process.returncode:
-        raise EngineError(f"{failure} (it {describe_exit(process.returncode)})", "".join(tail))
 
 
 def wheel_is_pinned() -> bool:

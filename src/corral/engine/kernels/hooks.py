@@ -11,7 +11,8 @@ from pathlib import Path
 
 from corral.core.errors import EngineError
 from corral.engine.builds import source
-from corral.engine.kernels.build import c_compiler, cpu_key, run_tool, wheel_is_pinned
+from corral.engine.kernels.build import cpu_key, wheel_is_pinned
+from corral.engine.kernels.tools import c_compiler, run_tool
 
 log = logging.getLogger("corral")
 

@@ -1,90 +1,92 @@
-"""Checks that freshly built kernels multiply correctly. Runs as a script: a bad build may crash."""
+"""Checks freshly built kernels. Runs in a process of its own, since a bad build may crash.
+
+`ggml LIBRARY` checks llama.cpp's products, `list LIBRARY` names Corral's own kernels, and
+`kernel LIBRARY NAME` checks one of those against llama.cpp's.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import random
-import struct
+import itertools
 import sys
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-# ggml's number for each type of weight, and the error that its rounding explains.
-_TYPES = {"F32": (0, 0.001), "F16": (1, 0.01), "Q8_0": (8, 0.03), "Q4_0": (2, 0.2)}
-_TYPES |= {"Q4_K": (12, 0.2), "Q6_K": (14, 0.06)}
-_WIDTH, _ROWS = 256, 16
+import numpy as np
+from numpy.typing import NDArray
+
+from corral.engine.kernels.ggml import Ggml, Tensor
+
+# For each type of weight, the error that its rounding explains.
+_ROUNDING = {"F32": 0.001, "F16": 0.01, "Q8_0": 0.03, "Q4_0": 0.2, "Q4_K": 0.2, "Q6_K": 0.06}
+# Two correct kernels differ this much, at most, by rounding their inputs differently.
+_DIFFERENCE = 0.02
+_THREADS = 2
+_random = np.random.default_rng(0).standard_normal
 
 
-class _InitParams(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+def kernel_names(ggml: Ggml) -> list[str]:
+    name_of = ggml.library.corral_kernel_name
+    name_of.restype = ctypes.c_char_p
+    return [name.decode() for name in itertools.takewhile(bool, map(name_of, itertools.count()))]
 
 
-class _Ggml:
-    def __init__(self, path: str) -> None:
-        self._library = ctypes.CDLL(path)
-        self._context = self._call("init", _InitParams(32 << 20, None, False))
-
-    def multiply(self, kind: int, weights: list[float], inputs: list[float]) -> list[float]:
-        left, right = self._tensor(kind, weights), self._tensor(0, inputs)
-        product = self._call("mul_mat", self._context, left, right)
-        graph = self._call("new_graph", self._context)
-        self._call("build_forward_expand", graph, product)
-        self._call("graph_compute_with_ctx", self._context, graph, c_int(2))
-        values = ctypes.cast(self._call("get_data", product), ctypes.POINTER(c_float))
-        return [values[i] for i in range(_ROWS * len(inputs) // _WIDTH)]
-
-    def multiply_repacked(self, suffix: str, rng: random.Random) -> list[float]:
-        """Q4_K in the layout that only a loaded model has: 8 rows of one block, by 4 columns."""
-        scales = struct.pack("16e", *(rng.random() for _ in range(16)))
-        weights = scales + rng.randbytes(1152 - len(scales))
-        values = (c_float * (4 * _WIDTH))(*(rng.uniform(-1, 1) for _ in range(4 * _WIDTH)))
-        inputs, output = ctypes.create_string_buffer(1168), (c_float * 32)()
-        self._call("quantize_mat_q8_K_4x8", values, inputs, c_int64(_WIDTH))
-        self._call(
-            f"gemm_q4_K_8x8_q8_K{suffix}", _WIDTH, output, c_size_t(8), weights, inputs, 4, 8
-        )
-        return list(output)
-
-    def has(self, name: str) -> bool:
-        return hasattr(self._library, f"ggml_{name}")
-
-    def _tensor(self, kind: int, values: list[float]) -> c_void_p:
-        width, rows = c_int64(_WIDTH), c_int64(len(values) // _WIDTH)
-        tensor = self._call("new_tensor_2d", self._context, c_int(kind), width, rows)
-        source, target = (c_float * len(values))(*values), self._call("get_data", tensor)
-        self._call("quantize_chunk", c_int(kind), source, target, c_int64(0), rows, width, None)
-        return tensor
-
-    def _call(self, name: str, *arguments: Any) -> c_void_p:
-        function = getattr(self._library, f"ggml_{name}")
-        function.restype = c_void_p
-        return c_void_p(function(*arguments))
+def _check_ggml(ggml: Ggml) -> None:
+    weights = _random((16, 256))
+    # One column takes the kernels of decoding. Eleven take those of prefill, with a partial tile.
+    for columns in (_random((1, 256)), _random((11, 256))):
+        for kind, tolerance in _ROUNDING.items():
+            product = ggml.product(ggml.tensor(kind, weights), ggml.tensor("F32", columns))
+            found = ggml.compute(product, _THREADS)
+            _compare(f"{kind} products", found, columns @ weights.T, tolerance)
 
 
-def main(path: str) -> None:
-    ggml, rng = _Ggml(path), random.Random(0)
-    weights = [rng.uniform(-1, 1) for _ in range(_WIDTH * _ROWS)]
-    # One input takes the kernels of decoding. Eleven take those of prefill, with a partial tile.
-    for count in (1, 11):
-        inputs = [rng.uniform(-1, 1) for _ in range(_WIDTH * count)]
-        expected = [
-            sum(weights[row * _WIDTH + i] * inputs[column * _WIDTH + i] for i in range(_WIDTH))
-            for column in range(count)
-            for row in range(_ROWS)
-        ]
-        for name, (kind, tolerance) in _TYPES.items():
-            _compare(name, ggml.multiply(kind, weights, inputs), expected, tolerance)
-    if ggml.has("gemm_q4_K_8x8_q8_K_generic"):
-        fast, plain = (ggml.multiply_repacked(end, random.Random(0)) for end in ("", "_generic"))
-        _compare("Repacked Q4_K", fast, plain, 0.001)
+def _check_kernel(ggml: Ggml, name: str) -> None:
+    operation, kind = name.split()
+    for node in (_products if operation == "product" else _attentions)(ggml, kind):
+        results = []
+        for enabled in (True, False):
+            ggml.enable(name, enabled)
+            results.append(ggml.compute(node, _THREADS))
+        _compare("Its results", results[0], results[1], _DIFFERENCE)
 
 
-def _compare(name: str, found: list[float], expected: list[float], tolerance: float) -> None:
-    pairs = zip(found, expected, strict=True)
-    error = (sum((a - b) ** 2 for a, b in pairs) / sum(b * b for b in expected)) ** 0.5
+def _products(ggml: Ggml, kind: str) -> Iterator[Tensor]:
+    weights = ggml.tensor(kind, _random((2, 37, 512)))
+    for tokens in (1, 9, 10, 11):
+        columns = _random((2, tokens, 512))
+        yield ggml.product(weights, ggml.tensor("F32", columns))
+        experts = ggml.tensor("I32", _random((tokens, 2)).argsort())
+        yield ggml.product(weights, ggml.tensor("F32", columns.swapaxes(0, 1)), experts)
+
+
+def _attentions(ggml: Ggml, kind: str) -> Iterator[Tensor]:
+    keys, values = (ggml.tensor(kind, _random((1, 150, 2, 64))) for _ in range(2))
+    sinks = ggml.tensor("F32", _random(6))
+    for tokens, heads in ((1, 2), (1, 4), (2, 6), (45, 6)):
+        seen = np.tri(tokens, 150, 140 - tokens, dtype=bool)
+        mask = ggml.tensor("F16", np.where(seen, 0, -np.inf))
+        queries = ggml.tensor("F32", _random((1, tokens, heads, 64)))
+        yield ggml.attention(queries, keys, values, mask)
+        yield ggml.attention(queries, keys, values, mask, sinks if heads == 6 else None, cap=2)
+
+
+def _compare(what: str, found: NDArray[Any], expected: NDArray[Any], tolerance: float) -> None:
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     if not error < tolerance:
-        sys.exit(f"{name} products are off by {error:.1%}")
+        sys.exit(f"{what} are off by {error:.1%}")
+
+
+def main(command: str, library: str, name: str = "") -> None:
+    with Ggml(Path(library), 64 << 20) as ggml:
+        if command == "ggml":
+            _check_ggml(ggml)
+        elif command == "list":
+            print(*kernel_names(ggml), sep="\n")
+        else:
+            _check_kernel(ggml, name)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -31,10 +31,12 @@ def main() -> None:
     if "command" in order:
         _become(order["command"])
     # The first library to define a function takes all calls to it.
-    hooks, _ = (
+    hooks, kernels = (
         order.get(name) and ctypes.CDLL(order[name], mode=ctypes.RTLD_GLOBAL)
         for name in ("hooks", "kernels")
     )
+    for name in order.get("own_kernels", ()):
+        kernels.corral_enable_kernel(name.encode(), True)
     if hooks:
         _attach(hooks, order["switches"])
 

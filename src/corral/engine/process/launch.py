@@ -197,6 +197,8 @@ def _memory(plan: Plan, settings: LoadSettings) -> Iterator[Option]:
         {"--load-mode": "+".join(ways)},
         older | {"--mlock": None} if settings.mlock else older,
     )
+    if not plan.repacks:
+        yield Option(None, {"no_extra_bufts": True}, {"--no-repack": None})
     if numa := settings.numa:
         yield Option("numa", {"numa": _enum("ggml_numa_strategy", numa)}, {"--numa": numa})
 

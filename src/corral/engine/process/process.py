@@ -175,7 +175,9 @@ class Process:
             no_drafts = mmap.mmap(file.fileno(), _MOST_SLOTS) if engine.hooks else None
         hooks = {"hooks": str(engine.hooks), "switches": str(switches)} if engine.hooks else {}
         params = wheel_params(launch, endpoint)
-        self._child.stdin.write(order(engine.kernels, params=params, **hooks))
+        self._child.stdin.write(
+            order(engine.kernels, params=params, own_kernels=engine.own_kernels, **hooks)
+        )
         if not (line := await self._child.stdout.readline()):
             return False
         answer = json.loads(line)

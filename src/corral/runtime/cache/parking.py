@@ -48,7 +48,7 @@ class Parking:
             await self._park(chosen)
 
     async def clear_way(self, unread: int, most_written: int) -> None:
-        """A CPU's attention walks over idle cells too. So move them out, where that is cheap."""
+        """Idle cells cost a CPU's attention time too. So move them out, where that is cheap."""
         costs = self._costs
         if self._plan.all_on_gpu or not costs.step_seconds:
             return

@@ -85,13 +85,16 @@ class Loader:
         if files.projector and not (engine.hooks or files.draft or settings.speculate):
             # Drafts could not be kept from a request for logprobs, nor be scored after an image.
             settings = settings.model_copy(update={"speculate": False})
+        kernels = await asyncio.to_thread(self._engines.describe_cpu, engine, parts, settings)
         stall_seconds = self._settings.stall_timeout
 
         def plan_for(machine: Machine, context: int = demand.context) -> Plan:
             return fit(parts, settings, context, machine)
 
-        claim = room.claim(demand, lambda: self._capacity(room, engine), plan_for)
-        async with claim as (machine, plan):
+        async def capacity() -> Machine:
+            return replace(await self._capacity(room, engine), kernels=kernels)
+
+        async with room.claim(demand, capacity, plan_for) as (machine, plan):
             tries, started = _SMALLER_TRIES, time.monotonic()
             while True:
                 log.info("Loading %s: %s.", spec.name, _describe(plan))

@@ -1,0 +1,38 @@
+"""The 1.7B model's perplexity with and without Corral's kernels: python -m benchmarks.perplexity"""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.models import smol_1_7b
+from benchmarks.tools import built_kernels, native
+from corral.core.progress import silent
+from corral.engine.builds import source
+from corral.engine.kernels.tools import c_compiler
+
+# In the engine's pinned source, so it never changes.
+TEXT, CHUNKS = "CONTRIBUTING.md", 4
+
+
+def main():
+    libraries, kernels = native("libllama.so").parent, built_kernels()
+    with tempfile.TemporaryDirectory() as work:
+        tree, program = source.fetch_source(Path(work), silent), Path(work) / "perplexity"
+        flags = [f"-I{tree}/include", f"-I{tree}/ggml/include", f"-L{libraries}"]
+        flags += [f"-Wl,-rpath,{libraries}", "-lllama", "-ldl", "-lm", "-o", program]
+        subprocess.run([*c_compiler(), "-O2", Path(__file__).with_suffix(".c"), *flags], check=True)
+
+        def measure(*names, **variables):
+            command = [program, smol_1_7b(), tree / TEXT, str(CHUNKS), *names]
+            done = subprocess.run(
+                command, env=os.environ | variables, capture_output=True, check=True
+            )
+            return float(done.stdout)
+
+        theirs, ours = measure(), measure(*kernels.own, LD_PRELOAD=str(kernels.library))
+    print(f"llama.cpp {theirs:.3f}, Corral {ours:.3f}: {ours / theirs - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+// The one entry to Corral's kernels.
+//
+// ggml-cpu offers each node of a graph to its "extra" code first. Loaded ahead of it, this library
+// takes those calls. A node that no enabled kernel accepts goes on to llama.cpp's own.
+
+#define _GNU_SOURCE
+#include "library.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+#include "ggml-cpu-impl.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef struct {
+    const char *name;
+    const Operation *operation;
+    enum ggml_type type;
+    const Format *format;
+    bool enabled;
+} Kernel;
+
+static Kernel kernels[] = {
+    {"attention F16", &ATTENTION, GGML_TYPE_F16},
+    {"attention Q8_0", &ATTENTION, GGML_TYPE_Q8_0},
+// llama.cpp multiplies faster with AMX.
+#ifndef __AMX_INT8__
+    {"product Q4_K", &PRODUCT, GGML_TYPE_Q4_K, &Q4_K},
+    {"product Q5_K", &PRODUCT, GGML_TYPE_Q5_K, &Q5_K},
+    {"product Q6_K", &PRODUCT, GGML_TYPE_Q6_K, &Q6_K},
+    {"product Q4_0", &PRODUCT, GGML_TYPE_Q4_0, &Q4_0},
+    {"product Q5_0", &PRODUCT, GGML_TYPE_Q5_0, &Q5_0},
+    {"product Q8_0", &PRODUCT, GGML_TYPE_Q8_0, &Q8_0},
+    {"product MXFP4", &PRODUCT, GGML_TYPE_MXFP4, &MXFP4},
+    {"product F16", &PRODUCT, GGML_TYPE_F16, &F16},
+    {"product BF16", &PRODUCT, GGML_TYPE_BF16, &BF16},
+#endif
+};
+
+enum { KERNELS = sizeof kernels / sizeof *kernels };
+
+// NULL past the last.
+EXPORT const char *corral_kernel_name(int index) {
+    return index < KERNELS ? kernels[index].name : NULL;
+}
+
+// Every kernel starts off, so that only those which passed their self-test ever run.
+EXPORT void corral_enable_kernel(const char *name, bool enabled) {
+    for (Kernel *kernel = kernels; kernel < kernels + KERNELS; kernel++)
+        if (!strcmp(kernel->name, name)) kernel->enabled = enabled;
+}
+
+static const Operation *operation_of(const struct ggml_tensor *node) {
+    switch (node->op) {
+        case GGML_OP_MUL_MAT:
+        case GGML_OP_MUL_MAT_ID: return &PRODUCT;
+        case GGML_OP_FLASH_ATTN_EXT: return &ATTENTION;
+        default: return NULL;
+    }
+}
+
+static const Kernel *kernel_for(const struct ggml_tensor *node) {
+    const Operation *operation = operation_of(node);
+    if (!operation || ggml_is_empty(node)) return NULL;
+    const enum ggml_type type = node->src[operation->source]->type;
+    for (const Kernel *kernel = kernels; kernel < kernels + KERNELS; kernel++)
+        if (kernel->operation == operation && kernel->type == type)
+            return kernel->enabled && operation->accepts(node, kernel->format) ? kernel : NULL;
+    return NULL;
+}
+
+EXPORT bool corral_takes_node(const struct ggml_tensor *node) { return kernel_for(node); }
+
+// These take the weights that llama.cpp has repacked, which only it can read.
+static bool (*extra_work_size)(int threads, const struct ggml_tensor *node, size_t *size);
+static bool (*extra_compute)(struct ggml_compute_params *params, struct ggml_tensor *node);
+
+__attribute__((constructor)) static void find_originals(void) {
+    *(void **)&extra_work_size = dlsym(RTLD_NEXT, "ggml_cpu_extra_work_size");
+    *(void **)&extra_compute = dlsym(RTLD_NEXT, "ggml_cpu_extra_compute_forward");
+}
+
+EXPORT bool ggml_cpu_extra_work_size(int threads, const struct ggml_tensor *node, size_t *size) {
+    if (extra_work_size(threads, node, size)) return true;
+    const Kernel *kernel = kernel_for(node);
+    if (!kernel) return false;
+    Arena work = {0};
+    kernel->operation->reserve(node, kernel->format, threads, &work);
+    // The real buffer may start anywhere in a line.
+    *size = work.next + CACHE_LINE;
+    return true;
+}
+
+EXPORT bool ggml_cpu_extra_compute_forward(struct ggml_compute_params *params,
+                                           struct ggml_tensor *node) {
+    if (extra_compute(params, node)) return true;
+    const Kernel *kernel = kernel_for(node);
+    if (!kernel) return false;
+    const Team team = {params->ith, params->nth, params->threadpool};
+    kernel->operation->run(node, kernel->format, &team, &(Arena){(uintptr_t)params->wdata});
+    return true;
+}
+
+void wait_for_team(const Team *team) { ggml_barrier(team->pool); }
+void reset_jobs(const Team *team) { ggml_threadpool_chunk_set(team->pool, team->threads); }
+int claim_job(const Team *team) { return ggml_threadpool_chunk_add(team->pool, 1); }

@@ -1,0 +1,92 @@
+"""Every kernel, on every instruction set: this CPU's own, plain AVX2, and the others emulated."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from corral.engine.kernels import own
+from corral.engine.kernels.build import Kernels
+from tests.engine import references
+
+CPU = Path("/proc/cpuinfo")
+pytestmark = pytest.mark.skipif(
+    not CPU.exists() or "avx2" not in CPU.read_text(), reason="needs Linux and AVX2"
+)
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+EMULATED_BITS = {"AVX-VNNI": 256, "AVX-512 VNNI": 512}
+KINDS = [*references.HALVES, "MXFP4", *references.FLOATS]
+
+
+def target_of(name):
+    if name not in EMULATED_BITS:
+        return ("-O1", *AVX2)
+    if not (simde := os.environ.get("TEST_SIMDE")):
+        pytest.skip("needs SIMDe's include folder, named by TEST_SIMDE")
+    header = ("-include", str(Path(__file__).with_name("emulated.h")), f"-I{simde}")
+    return ("-O1", "-w", *AVX2, *header, f"-DVECTOR_BITS={EMULATED_BITS[name]}", "-DVNNI=1")
+
+
+@pytest.fixture(scope="module", params=["native", "AVX2", *EMULATED_BITS])
+def run(request, home, engine_source, tmp_path_factory):
+    library = Kernels(home).library
+    # With AMX, the native build leaves products to llama.cpp.
+    if request.param != "native" or "amx_int8" in CPU.read_text():
+        folder = tmp_path_factory.mktemp("kernels")
+        for file in library.parent.glob("libggml*"):
+            (folder / file.name).symlink_to(file)
+        library = own.compile_library(engine_source, folder, folder, target_of(request.param))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda check, **case: process.submit(check, library, **case).result()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=30)
+@given(
+    rows=st.integers(1, 70),
+    blocks=st.integers(1, 19),
+    tokens=st.integers(1, 9) | st.integers(127, 135),
+    layout=st.sampled_from(["dense", "batched", "shared", "own"]),
+    threads=st.integers(2, 7),
+    extreme=st.booleans(),
+)
+@example(rows=67, blocks=83, tokens=1, layout="own", threads=3, extreme=False)
+@example(rows=530, blocks=9, tokens=259, layout="dense", threads=2, extreme=True)
+def test_products(run, kind, rows, blocks, tokens, layout, threads, extreme):
+    depth = 256 * (blocks // 8 + 1) if kind.endswith("K") else 32 * blocks
+    tokens += 11 * (kind in references.FLOATS)
+    shape = {"rows": rows, "depth": depth, "tokens": tokens, "layout": layout}
+    run(references.check_product, kind=kind, **shape, threads=threads, extreme=extreme)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_result_is_rounded_once_and_ignores_its_batch(run, kind):
+    run(references.check_rounding, kind=kind)
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0"])
+@pytest.mark.parametrize(
+    "sight", ["causal", "window", "unified", "encoder", "scattered", "unmasked"]
+)
+@settings(max_examples=25)
+@given(
+    tokens=st.integers(1, 6) | st.integers(7, 140),
+    past=st.integers(0, 3) | st.integers(60, 330),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 4, 7, 20]),
+    lengths=st.sampled_from([(32, 32), (64, 64), (80, 48), (128, 128), (192, 128)]),
+    streams=st.integers(1, 2),
+    extras=st.lists(st.sampled_from(["sinks", "cap", "alibi"]), unique=True),
+    threads=st.integers(1, 7),
+)
+def test_attention(
+    run, kind, sight, tokens, past, kv_heads, group, lengths, streams, extras, threads
+):
+    lengths = [n + -n % 32 * (kind == "Q8_0") for n in lengths]
+    shape = {"kv_heads": kv_heads, "group": group, "lengths": lengths, "streams": streams}
+    mask = {"tokens": tokens, "past": past, "sight": sight, "extras": extras}
+    run(references.check_attention, kind=kind, **shape, **mask, threads=threads)
