@@ -34,7 +34,7 @@ def seconds(work):
 
 
 def measure_limits():
-    """Multiply-adds a second for `bytes`, `shorts` and `floats`, and bytes a second for `stream`."""
+    """Rates by the functions of limits.c: multiply-adds a second, or bytes for `stream`."""
     with tempfile.TemporaryDirectory() as work:
         code, built = Path(__file__).with_name("limits.c"), f"{work}/limits.so"
         flags = ["-O2", "-march=native", "-shared", "-fPIC", f"-I{own.SOURCES}"]
@@ -106,8 +106,8 @@ def main():
     kernels, limits = built_kernels(), measure_limits()
     peaks = ", ".join(f"{limits[name] / 1e9:.0f}" for name in ("bytes", "shorts", "floats"))
     lines = [
-        f"Memory gives {limits['stream'] / 1e9:.0f} GB/s. In bytes, 16-bit integers and floats, the "
-        f"cores do {peaks} billion multiply-adds a second.",
+        f"Memory gives {limits['stream'] / 1e9:.0f} GB/s. In bytes, 16-bit integers and floats, "
+        f"the cores do {peaks} billion multiply-adds a second.",
         "",
         "| Kernel | 1 token | 8 tokens | 512 tokens |",
         "|---|--:|--:|--:|",

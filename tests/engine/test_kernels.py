@@ -133,7 +133,7 @@ def test_the_kv_cache_takes_memory_only_as_it_fills(home):
 
 
 def rebuilt(home, engine_source, folder, monkeypatch, changes):
-    """Kernels built from changed copies of Corral's sources, on top of llama.cpp's finished ones."""
+    """Builds changed copies of Corral's sources, on top of llama.cpp's finished kernels."""
     working = Kernels(home).library
 
     def finished_build(tree, build, progress):

@@ -53,9 +53,7 @@ def attempt(
         without = settings.model_copy(update={"flash_attention": False})
         other, _ = _Search(parts, without, context, machine).run()
         # Its scores may take tokens from the KV cache, but nothing that a request needs.
-        if all(
-            getattr(other, n) >= getattr(plan, n) for n in ("context", "context_limit", "slots")
-        ):
+        if other.context_limit >= plan.context_limit and other.slots >= plan.slots:
             return other, None
     return plan, problem
 
