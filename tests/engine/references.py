@@ -107,12 +107,12 @@ def check_rounding(ggml, rng, kind):
     columns = rng.standard_normal((140, 768))
     whole, part = (
         compute(ggml, ggml.product(weights, ggml.tensor("F32", some)), 3)
-        for some in (columns, columns[-9:])
+        for some in (columns, columns[-37:])
     )
     expected = columns @ decoded(ggml, kind, weights).T
     error = np.linalg.norm(whole - expected) / np.linalg.norm(expected)
     assert error < (3e-4 if kind in FLOATS else 8e-3)
-    assert np.array_equal(part, whole[-9:])
+    assert np.array_equal(part, whole[-37:])
 
 
 def visible_cells(rng, sight, tokens, cells):

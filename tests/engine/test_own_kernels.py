@@ -55,10 +55,11 @@ def run(request, home, engine_source, tmp_path_factory):
     extreme=st.booleans(),
 )
 @example(rows=67, blocks=83, tokens=1, layout="own", threads=3, extreme=False)
+@example(rows=35, blocks=9, tokens=1, layout="dense", threads=2, extreme=True)
 @example(rows=530, blocks=9, tokens=259, layout="dense", threads=2, extreme=True)
 def test_products(run, kind, rows, blocks, tokens, layout, threads, extreme):
     depth = 256 * (blocks // 8 + 1) if kind.endswith("K") else 32 * blocks
-    tokens += 11 * (kind in references.FLOATS)
+    tokens += 47 * (kind in references.FLOATS)
     shape = {"rows": rows, "depth": depth, "tokens": tokens, "layout": layout}
     run(references.check_product, kind=kind, **shape, threads=threads, extreme=extreme)
 

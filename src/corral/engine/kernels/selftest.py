@@ -54,7 +54,7 @@ def _check_kernel(ggml: Ggml, name: str) -> None:
 
 def _products(ggml: Ggml, kind: str) -> Iterator[Tensor]:
     weights = ggml.tensor(kind, _random((2, 37, 512)))
-    for tokens in (1, 9, 10, 11):
+    for tokens in (1, 33, 34, 35):
         columns = _random((2, tokens, 512))
         yield ggml.product(weights, ggml.tensor("F32", columns))
         experts = ggml.tensor("I32", _random((tokens, 2)).argsort())

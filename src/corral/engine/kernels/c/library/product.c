@@ -7,7 +7,8 @@
 enum {
     MOST_COLUMNS = 128,  // Columns that share one unpacking. Their results stay in the L1 cache.
     JOBS_PER_THREAD = 16,
-    DOT_BYTES = 1280,  // Of weights between two requests to memory, which takes only so many.
+    LEAD_BYTES = 6144,  // How far ahead of a dot product its weights are fetched.
+    DOT_BYTES = 1280,   // Of weights between two requests to memory, which takes only so many.
 };
 
 // Some columns, in the order of `Product.offsets`, and the matrix that they meet.
@@ -21,10 +22,11 @@ typedef struct {
     const Format *format;
     int64_t matrices, input_count, output_count, slabs, panels;
     size_t slab_bytes, row_bytes;
-    // For one token, llama.cpp's dot product of this type and its rounding of columns. Else NULL.
+    bool one_token;
+    // Where llama.cpp's dot product is used: that, and its rounding of columns. Else NULL.
     ggml_vec_dot_t dot;
     ggml_from_float_t round;
-    // Slab by slab, so that the columns of a task are read in one sweep. For `dot`, by column.
+    // Slab by slab, so that the columns of a task are read in one sweep. For one token, by column.
     char *inputs;
     size_t input_bytes, slab_stride, column_stride;
     // For each output, sorted by matrix: where its input is in a slab, and where it goes.
@@ -52,13 +54,14 @@ static Product lay_out(const struct ggml_tensor *node, const Format *format, Are
     };
     p.input_bytes = p.column_stride = format->input_bytes;
     p.slab_stride = p.input_count * p.input_bytes;
-    if (node->ne[p.experts ? 2 : 1] == 1) {
+    p.one_token = node->ne[p.experts ? 2 : 1] == 1;
+    if (p.one_token && !format->dot) {
         const struct ggml_type_traits_cpu *traits = ggml_get_type_traits_cpu(weights->type);
         p.dot = traits->vec_dot;
         p.round = ggml_get_type_traits_cpu(traits->vec_dot_type)->from_float;
-        p.input_bytes = p.slab_stride = ggml_row_size(traits->vec_dot_type, SLAB);
-        p.column_stride = p.slabs * p.input_bytes;
+        p.input_bytes = ggml_row_size(traits->vec_dot_type, SLAB);
     }
+    if (p.one_token) p.slab_stride = p.input_bytes, p.column_stride = p.slabs * p.input_bytes;
     p.inputs = take(work, p.slabs * p.input_count * p.input_bytes);
     p.offsets = take(work, p.output_count * sizeof *p.offsets);
     p.outputs = take(work, p.output_count * sizeof *p.outputs);
@@ -158,25 +161,36 @@ static void multiply_panel(const Product *p, int64_t index, const uint8_t *ahead
     }
 }
 
+static float borrowed_dot(const Product *p, const uint8_t *row, const char *input,
+                          const uint8_t *ahead) {
+    const int64_t depth = p->weights->ne[0], slabs = max(1, DOT_BYTES / p->slab_bytes);
+    float sum = 0, part;
+    for (int64_t slab = 0; slab < p->slabs; slab += slabs) {
+        const size_t start = slab * p->slab_bytes;
+        const int values = min(slabs * SLAB, depth - slab * SLAB);
+        fetch(ahead + start, min(slabs * p->slab_bytes, p->row_bytes - start));
+        p->dot(values, &part, 0, row + start, 0, input + slab * p->slab_stride, 0, 1);
+        sum += part;
+    }
+    return sum;
+}
+
 // One token is bound by memory, and unpacking would not pay. What helps is to fetch ahead.
-static void dot_panel(const Product *p, int64_t index, const uint8_t *ahead) {
+static void dot_panel(const Product *p, int64_t index, const uint8_t *next) {
     const Task *task = &p->tasks[index / p->panels];
     const int64_t top = index % p->panels * ROWS, live = min(ROWS, p->weights->ne[1] - top);
-    const int64_t depth = p->weights->ne[0], slabs = max(1, DOT_BYTES / p->slab_bytes);
+    const size_t stride = p->weights->nb[1];
+    const int64_t lead = min(live, divide_up(LEAD_BYTES, stride));
+    const uint8_t *weights = weights_of(p, index);
     for (int c = task->first; c < task->first + task->count; c++) {
-        const uint8_t *row = weights_of(p, index);
-        for (int64_t r = 0; r < live; r++, row += p->weights->nb[1]) {
-            float sum = 0, part;
-            for (int64_t slab = 0; slab < p->slabs; slab += slabs) {
-                const size_t start = slab * p->slab_bytes;
-                fetch(ahead + r * p->row_bytes + start,
-                      min(slabs * p->slab_bytes, p->row_bytes - start));
-                const char *input = p->inputs + p->offsets[c] + slab * p->slab_stride;
-                p->dot(min(slabs * SLAB, depth - slab * SLAB), &part, 0, row + start, 0, input, 0,
-                       1);
-                sum += part;
-            }
-            p->outputs[c][top + r] = sum;
+        const char *input = p->inputs + p->offsets[c];
+        for (int64_t r = 0; r < live; r++) {
+            const uint8_t *row = weights + r * stride;
+            const uint8_t *ahead =
+                r + lead < live ? row + lead * stride : next + (r + lead - live) * stride;
+            p->outputs[c][top + r] =
+                p->dot ? borrowed_dot(p, row, input, ahead)
+                       : p->format->dot(row, (const Input *)input, p->weights->ne[0], ahead);
         }
     }
 }
@@ -196,8 +210,8 @@ static void run(const struct ggml_tensor *node, const Format *format, const Team
     const int64_t span = divide_up(panels, JOBS_PER_THREAD * team->threads);
     for (int64_t index = team->thread * span, next; index < panels; index = next) {
         next = (index + 1) % span ? index + 1 : claim_job(team) * span;
-        (p.dot ? dot_panel : multiply_panel)(&p, index,
-                                             weights_of(&p, next < panels ? next : index));
+        (p.one_token ? dot_panel : multiply_panel)(&p, index,
+                                                   weights_of(&p, next < panels ? next : index));
     }
 }
 

@@ -73,7 +73,21 @@ struct Format {
     size_t input_bytes;
     // With fewer columns for each matrix, unpacking does not pay.
     int fewest_columns;
+    // For one token: a row times a column whose slabs follow one another. It fetches as many bytes
+    // from `ahead`. A type that has none uses llama.cpp's.
+    float (*dot)(const uint8_t *row, const Input *input, int values, const uint8_t *ahead);
 };
+
+// In a dot product the lanes run along a row, and a vector holds one group or two.
+enum { VECTORS = SLAB / 4 / LANES, GROUPS_EACH = GROUPS / VECTORS };
+
+INLINE Bits group_numbers(int vector) { return lane_numbers() / 8 + GROUPS_EACH * vector; }
+INLINE Ints vector_of(const int32_t *ints, int vector) {
+    return (Ints)load_floats((const float *)ints + vector * LANES);
+}
+INLINE const Input *next_slab(const Input *input) {
+    return (const Input *)((const char *)input + INPUT_BYTES(BYTES));
+}
 
 typedef struct {
     const Input *inputs[TILE];

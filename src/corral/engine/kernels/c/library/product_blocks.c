@@ -6,11 +6,16 @@
 
 enum { NIBBLES = 0x0f0f0f0f, Q4_ZERO = 8, Q5_ZERO = 16, MXFP4_ZERO = 12, Q8_ZERO = 128 };
 
+// Twice each 4-bit float, plus MXFP4_ZERO.
+static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // Without VNNI, products of whole bytes saturate, so both sides are widened. Four values then take
 // two steps: one for the even ones, and one for the odd ones.
 #define Q8_PACKING (VNNI ? BYTES : SHORTS)
 
 INLINE void quantise(Input *input, const float *column, int values, Packing packing, int zero) {
+    // A dot product reads whole slabs.
+    if (values < SLAB) memset(input, 0, sizeof *input);
     for (int g = 0; g < values / GROUP; g++, column += GROUP) {
         int16_t sums[2][2];
         const float factor = inverse(input->scales[g] = byte_scale(column, GROUP));
@@ -81,15 +86,13 @@ static void unpack_q5(Panel *panel, int band, Slab slab, int values) {
 }
 
 static void unpack_mxfp4(Panel *panel, int band, Slab slab, int values) {
-    // Twice each 4-bit float, plus MXFP4_ZERO.
-    static const uint8_t table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     for (size_t g = 0, at = 0; g < values / GROUP; g++, at += sizeof(block_mxfp4)) {
         Bits steps[8];
         // The scale is a bare exponent.
         panel->run_scales[g][band] = (Floats)((read_4(slab, at) & 0xff) << 23) * 0.5f;
         read_nibbles(steps, slab, at + offsetof(block_mxfp4, qs));
         UNROLL for (int i = 0; i < 8; i++) {
-            panel->steps[8 * g + i][band] = (Ints)look_up(table, steps[i]);
+            panel->steps[8 * g + i][band] = (Ints)look_up(MXFP4_VALUES, steps[i]);
         }
     }
 }
@@ -134,7 +137,61 @@ static void multiply_q8(const Panel *panel, const Columns *columns, int values) 
     EACH_TILE(columns, multiply_tile, panel, values / GROUP, Q8_PACKING);
 }
 
-const Format Q4_0 = {quantise_for_q4, unpack_q4, multiply, INPUT_BYTES(BYTES), 1};
+// The dot products of one token, for the types whose blocks are a scale and 16 bytes of nibbles.
+
+// In each lane, four products of `raised - zeros` and a column's bytes.
+INLINE Ints offset_products(Ints raised, Ints zeros, Ints column) {
+    const Ints all = add_byte_products((Ints){0}, raised, column);
+    const Ints excess = add_byte_products((Ints){0}, zeros, column);
+    if (VNNI) return all - excess;
+    return widen((Ints)((Shorts)all - (Shorts)excess));
+}
+
+INLINE Floats add_slab(Floats sum, const uint8_t *blocks, const Input *input, size_t size,
+                       bool is_mxfp4) {
+    uint16_t firsts[GROUPS];
+    UNROLL for (int g = 0; g < GROUPS; g++) memcpy(&firsts[g], blocks + g * size, sizeof *firsts);
+    const __m128i packed = _mm_setr_epi16(firsts[0], firsts[1], firsts[2], firsts[3], firsts[4],
+                                          firsts[5], firsts[6], firsts[7]);
+    const Bits exponents = (Bits)from_eight((__m256)_mm256_cvtepu16_epi32(packed)) & 0xff;
+    Floats own = from_eight(_mm256_cvtph_ps(packed));
+    if (is_mxfp4) own = (Floats)(exponents << 23) * 0.5f;
+    const Floats scales = own * from_eight(_mm256_loadu_ps(input->scales));
+    const Ints zeros = splat_int(0x01010101 * (is_mxfp4 ? MXFP4_ZERO : Q4_ZERO));
+    Floats part = {0};
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Bits both = repeat_each_128(blocks + v * GROUPS_EACH * size + size - 16, size);
+        const Bits nibbles = both >> lane_numbers() / 4 % 2 * 4 & NIBBLES;
+        const Ints values = (Ints)(is_mxfp4 ? look_up(MXFP4_VALUES, nibbles) : nibbles);
+        const Ints sums = offset_products(values, zeros, vector_of(input->steps, v));
+        part = multiply_add(to_floats(sums), permute(scales, group_numbers(v)), part);
+    }
+    return sum + part;
+}
+
+INLINE float dot(const uint8_t *row, const Input *input, int values, const uint8_t *ahead,
+                 size_t size, bool is_mxfp4) {
+    Floats sum = {0};
+    for (size_t at = 0; values > 0; values -= SLAB, at += GROUPS * size, input = next_slab(input)) {
+        uint8_t last[GROUPS * sizeof(block_q4_0)];
+        const uint8_t *blocks = row + at;
+        if (values < SLAB)
+            blocks = memcpy(memset(last, 0, sizeof last), blocks, values / GROUP * size);
+        fetch(ahead + at, GROUPS * size);
+        sum = add_slab(sum, blocks, input, size, is_mxfp4);
+    }
+    return sum_of(sum);
+}
+
+static float dot_q4(const uint8_t *row, const Input *input, int values, const uint8_t *ahead) {
+    return dot(row, input, values, ahead, sizeof(block_q4_0), false);
+}
+
+static float dot_mxfp4(const uint8_t *row, const Input *input, int values, const uint8_t *ahead) {
+    return dot(row, input, values, ahead, sizeof(block_mxfp4), true);
+}
+
+const Format Q4_0 = {quantise_for_q4, unpack_q4, multiply, INPUT_BYTES(BYTES), 1, dot_q4};
 const Format Q5_0 = {quantise_for_q5, unpack_q5, multiply, INPUT_BYTES(BYTES), 1};
-const Format MXFP4 = {quantise_for_mxfp4, unpack_mxfp4, multiply, INPUT_BYTES(BYTES), 1};
+const Format MXFP4 = {quantise_for_mxfp4, unpack_mxfp4, multiply, INPUT_BYTES(BYTES), 1, dot_mxfp4};
 const Format Q8_0 = {quantise_for_q8, unpack_q8, multiply_q8, INPUT_BYTES(Q8_PACKING), 1};

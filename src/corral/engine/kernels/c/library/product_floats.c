@@ -54,5 +54,12 @@ static void multiply(const Panel *panel, const Columns *columns, int values) {
     EACH_TILE(columns, multiply_tile, panel, values / 2);
 }
 
+// Where the CPU multiplies BF16 itself, llama.cpp stays ahead for longer.
+#ifdef __AVX512BF16__
+enum { FEWEST_FOR_BF16 = 32 };
+#else
+enum { FEWEST_FOR_BF16 = 8 };
+#endif
+
 const Format F16 = {quantise, unpack_f16, multiply, INPUT_BYTES(SHORTS), 8};
-const Format BF16 = {quantise, unpack_bf16, multiply, INPUT_BYTES(SHORTS), 8};
+const Format BF16 = {quantise, unpack_bf16, multiply, INPUT_BYTES(SHORTS), FEWEST_FOR_BF16};

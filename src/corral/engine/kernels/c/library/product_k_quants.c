@@ -72,7 +72,8 @@ INLINE void unpack_header(Panel *panel, int band, Slab slab, int runs) {
 // 32 bytes hold two groups, one in the low nibbles and the next in the high ones.
 static void unpack_q4(Panel *panel, int band, Slab slab, int values) {
     unpack_header(panel, band, slab, GROUPS);
-    UNROLL for (int part = 0; part < 8; part++) {
+    // Unrolled, its requests to memory are moved into one burst, which stalls.
+    NO_UNROLL for (int part = 0; part < 8; part++) {
         Bits both[4];
         read_16(both, slab, offsetof(block_q4_K, qs) + 16 * part);
         UNROLL for (int i = 0; i < 4; i++) {
@@ -172,6 +173,92 @@ static void multiply_q6(const Panel *panel, const Columns *columns, int values) 
     EACH_TILE(columns, multiply_tile, panel, MOST_RUNS, false);
 }
 
-const Format Q4_K = {quantise_for_minimums, unpack_q4, multiply_q4, INPUT_BYTES(BYTES), 1};
-const Format Q5_K = {quantise_for_minimums, unpack_q5, multiply_q5, INPUT_BYTES(BYTES), 1};
-const Format Q6_K = {quantise_for_q6, unpack_q6, multiply_q6, INPUT_BYTES(BYTES), 1};
+// The dot products of one token.
+
+INLINE Bits q4_values(const uint8_t *nibbles, int vector) {
+    const Bits both = repeat_256(nibbles + vector * GROUPS_EACH / 2 * GROUP);
+    return both >> group_numbers(vector) % 2 * 4 & NIBBLES;
+}
+
+INLINE Bits q5_values(const block_q5_K *block, int vector) {
+    const Bits fifths = repeat_256(block->qh) >> group_numbers(vector) << 4 & 0x10101010;
+    return q4_values(block->qs, vector) | fifths;
+}
+
+INLINE Bits q6_values(const block_q6_K *block, int vector) {
+    const int first = vector * GROUPS_EACH, half = first / 4;
+    const Bits low = (Bits)load_floats((const float *)(block->ql + 64 * half + first % 2 * GROUP));
+    const Bits tops = repeat_256(block->qh + 32 * half) >> group_numbers(vector) % 4 * 2;
+    return (low >> first / 2 % 2 * 4 & NIBBLES) | (tops << 4 & 0x30303030);
+}
+
+// Adds a vector's products, each times its run's scale. `scales` has a signed byte for each run.
+INLINE Ints add_vector(Ints total, Bits values, const Input *input, int vector, Bits scales,
+                       int runs) {
+    const Bits run = (lane_numbers() + vector * LANES) / (SLAB / 4 / runs);
+    const Ints twice =
+        odd_bytes((Bits)MM(shuffle_epi8)((Native)scales, (Native)(run * 0x01010101)));
+    const Native column = (Native)vector_of(input->steps, vector);
+    return add_short_products(total, (Ints)MM(maddubs_epi16)((Native)values, column), twice);
+}
+
+// What `unpack_header` reads, for one block: 8 bytes of scales, then 8 of minimums.
+INLINE Bits read_scales(const uint8_t *block) {
+    static const uint8_t lows[16] = {4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15};
+    static const uint8_t tops[16] = {0, 0, 0, 0, 4, 5, 6, 7, 0, 0, 0, 0, 8, 9, 10, 11};
+    static const uint32_t shifts[4] = {0, 0, 0, 4};
+    static const uint32_t low_bits[4] = {0x3f3f3f3f, NIBBLES, 0x3f3f3f3f, NIBBLES};
+    static const uint32_t top_bits[4] = {0, 0x30303030, 0, 0x30303030};
+    const Bits low = look_up(block, (Bits)repeat_128(lows)) >> (Bits)repeat_128(shifts);
+    const Bits top = look_up(block, (Bits)repeat_128(tops)) >> 2;
+    return (low & (Bits)repeat_128(low_bits)) | (top & (Bits)repeat_128(top_bits));
+}
+
+INLINE Floats dot_with_minimums(const uint8_t *block, const Input *input, bool fifths) {
+    const Bits scales = read_scales(block);
+    Ints total = {0};
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Bits values = fifths ? q5_values((const block_q5_K *)block, v)
+                                   : q4_values(((const block_q4_K *)block)->qs, v);
+        total = add_vector(total, values, input, v, scales, GROUPS);
+    }
+    // Every four lanes hold the whole of this.
+    const Native minimums = MM(unpackhi_epi8)((Native)scales, (Native){0});
+    const Ints lowered = (Ints)MM(madd_epi16)(minimums, repeat_128(input->sums));
+    const uint16_t *factors = (const uint16_t *)block;
+    return multiply_add(to_floats(lowered), splat_half(factors[1]) * (-4.0f / LANES),
+                        to_floats(total) * splat_half(factors[0]));
+}
+
+INLINE Floats dot_q6_block(const block_q6_K *block, const Input *input) {
+    Ints total = {0};
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Bits scales = (Bits)repeat_128(block->scales);
+        total = add_vector(total, q6_values(block, v), input, v, scales, MOST_RUNS);
+    }
+    Total lowered = {0};
+    UNROLL for (int run = 0; run < MOST_RUNS; run += LANES) {
+        const Ints sums = vector_of(input->sums, run / LANES);
+        lowered = add_run(lowered, sums, run_scale(load_bytes(block->scales + run)));
+    }
+    return (to_floats(total) + total_of(lowered)) * splat_half(block->d);
+}
+
+#define DOT(name, Block, of_block)                                                                \
+    static float name(const uint8_t *row, const Input *input, int values, const uint8_t *ahead) { \
+        Floats sum = {0};                                                                         \
+        for (; values; values -= SLAB, row += sizeof(Block), ahead += sizeof(Block)) {            \
+            fetch(ahead, sizeof(Block));                                                          \
+            sum = multiply_add(of_block, splat(input->scales[0]), sum);                           \
+            input = next_slab(input);                                                             \
+        }                                                                                         \
+        return sum_of(sum);                                                                       \
+    }
+
+DOT(dot_q4, block_q4_K, dot_with_minimums(row, input, false))
+DOT(dot_q5, block_q5_K, dot_with_minimums(row, input, true))
+DOT(dot_q6, block_q6_K, dot_q6_block((const block_q6_K *)row, input))
+
+const Format Q4_K = {quantise_for_minimums, unpack_q4, multiply_q4, INPUT_BYTES(BYTES), 1, dot_q4};
+const Format Q5_K = {quantise_for_minimums, unpack_q5, multiply_q5, INPUT_BYTES(BYTES), 1, dot_q5};
+const Format Q6_K = {quantise_for_q6, unpack_q6, multiply_q6, INPUT_BYTES(BYTES), 1, dot_q6};

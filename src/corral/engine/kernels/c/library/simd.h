@@ -61,6 +61,17 @@ INLINE Native load_quarters(const uint8_t *const *rows, size_t at) {
 }
 
 INLINE Native repeat_128(const void *at) { return _mm512_broadcast_i32x4(load_128(at)); }
+INLINE Bits repeat_256(const void *at) { return (Bits)_mm512_broadcast_i64x4(load_256(at)); }
+INLINE Bits lane_numbers(void) {
+    return (Bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+// The 16 bytes at `at`, twice, and then those a stride further on.
+INLINE Bits repeat_each_128(const uint8_t *at, size_t stride) {
+    return (Bits)_mm512_mask_broadcast_i32x4(repeat_128(at), 0xff00, load_128(at + stride));
+}
+INLINE Floats from_eight(__m256 x) { return _mm512_insertf32x8(_mm512_setzero_ps(), x, 0); }
+INLINE Floats permute(Floats x, Bits lanes) { return _mm512_permutexvar_ps((Native)lanes, x); }
+INLINE Floats splat_half(uint16_t half) { return _mm512_cvtph_ps(_mm256_set1_epi16(half)); }
 
 // The two 16-bit floats in each lane.
 INLINE void split_halves(Floats out[2], Bits pairs) {
@@ -91,6 +102,12 @@ INLINE Native load_quarters(const uint8_t *const *rows, size_t at) {
 }
 
 INLINE Native repeat_128(const void *at) { return _mm256_broadcastsi128_si256(load_128(at)); }
+INLINE Bits repeat_256(const void *at) { return (Bits)load_256(at); }
+INLINE Bits lane_numbers(void) { return (Bits){0, 1, 2, 3, 4, 5, 6, 7}; }
+INLINE Bits repeat_each_128(const uint8_t *at, size_t stride) { return (Bits)repeat_128(at); }
+INLINE Floats from_eight(__m256 x) { return x; }
+INLINE Floats permute(Floats x, Bits lanes) { return _mm256_permutevar8x32_ps(x, (Native)lanes); }
+INLINE Floats splat_half(uint16_t half) { return _mm256_cvtph_ps(_mm_set1_epi16(half)); }
 
 INLINE void split_halves(Floats out[2], Bits pairs) {
     static const uint8_t order[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
