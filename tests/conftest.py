@@ -1,8 +1,6 @@
 import os
 import shutil
 import signal
-import tempfile
-from pathlib import Path
 
 import filelock
 import platformdirs
@@ -12,10 +10,10 @@ from hypothesis import HealthCheck, settings
 import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
-from corral.engine.builds import source
 from corral.engine.builds.engines import Engines
 from corral.planner.cores import usable_cores
 from corral.runtime.cache.costs import Costs, Pace
+from tests import helpers
 from tests.helpers import DATA, SMOL, copy_home, free_port
 
 pytest_plugins = ["tests.registry", "tests.served"]
@@ -112,13 +110,10 @@ def hooked(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def engine_source():
-    """llama.cpp's source as the wheel has it, fetched once per machine."""
-    kept = (
-        platformdirs.user_cache_path("corral-tests", ensure_exists=True)
-        / f"source-{source.VERSION}"
-    )
-    with filelock.FileLock(f"{kept}.lock"):
-        if not kept.exists():
-            with tempfile.TemporaryDirectory(dir=kept.parent) as work:
-                source.fetch_source(Path(work), silent).rename(kept)
-    return kept
+    return helpers.engine_source()
+
+
+@pytest.fixture(scope="session")
+def templates(engine_source):
+    """The folder of real chat templates in the engine's source."""
+    return engine_source / "models" / "templates"

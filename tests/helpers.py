@@ -7,14 +7,19 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+import platformdirs
 import psutil
 import pytest
 
 import corral
+from corral.core.progress import silent
+from corral.engine.builds import source
 from corral.library.options import chat_request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +60,17 @@ def failing(*arguments, **options):
 
 def program(name):
     return shutil.which(name) or pytest.skip(f"needs the program {name}")
+
+
+def engine_source():
+    """llama.cpp's source as the wheel has it, fetched once per machine."""
+    folder = platformdirs.user_cache_path("corral-tests", ensure_exists=True)
+    kept = folder / f"source-{source.VERSION}"
+    with filelock.FileLock(f"{kept}.lock"):
+        if not kept.exists():
+            with tempfile.TemporaryDirectory(dir=folder) as work:
+                source.fetch_source(Path(work), silent).rename(kept)
+    return kept
 
 
 def copy_home(source, target):

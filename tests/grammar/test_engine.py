@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 import corral
 from corral.core.request import Choices, JsonSchema, Regex
-from corral.engine.client.tool_schemas import native_parameters
+from corral.engine.chat.tool_schemas import native_parameters
 from corral.grammar import bind
 from tests.grammar.generators import independent, schema_from
 from tests.helpers import ENDLESS, FRANCE, worker_of
@@ -233,7 +233,7 @@ def test_the_chat_route_takes_every_native_schema(unspaced):
     ]
     for argument in arguments:
         schema = {"properties": {"a": argument}, "$defs": argument.get("$defs", {})}
-        function = {"name": "f", "description": "", "parameters": native_parameters(schema)[0]}
+        function = {"name": "f", "description": "", "parameters": native_parameters(schema)}
         body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "verbose": True}
         body |= {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
         reply = ask(unspaced, "/v1/chat/completions", body)

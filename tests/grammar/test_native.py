@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from corral import InvalidRequest
-from corral.engine.client.tool_schemas import native_parameters
+from corral.engine.chat.tool_schemas import native_parameters
 
 
 def tool(argument):
@@ -11,24 +11,24 @@ def tool(argument):
 
 
 @pytest.mark.parametrize(
-    ("argument", "exact"),
+    "argument",
     [
-        ({"type": "string", "description": "A path", "default": None}, True),
-        ({"type": "array", "items": {"enum": ["x", "y"]}, "maxItems": 5}, True),
-        ({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "null"}]}, True),
-        ({"type": "string", "enum": ["x"]}, False),
-        ({"type": "integer", "minimum": 100}, False),
-        ({"type": "integer", "multipleOf": 5}, False),
-        ({"type": "number", "maximum": 0.5}, False),
-        ({"type": "string", "format": "date"}, False),
-        ({"type": "array", "uniqueItems": True}, False),
-        ({"type": "object", "required": ["b"]}, False),
-        ({"required": ["b"]}, False),
-        ({"type": "integer", "enum": [1, True]}, False),
+        {"type": "string", "description": "A path", "default": None},
+        {"type": "array", "items": {"enum": ["x", "y"]}, "maxItems": 5},
+        {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "null"}]},
+        {"type": "string", "enum": ["x"]},
+        {"type": "integer", "minimum": 100},
+        {"type": "integer", "multipleOf": 5},
+        {"type": "number", "maximum": 0.5},
+        {"type": "string", "format": "date"},
+        {"type": "array", "uniqueItems": True},
+        {"type": "object", "required": ["b"]},
+        {"required": ["b"]},
+        {"type": "integer", "enum": [1, True]},
     ],
 )
-def test_what_is_harmless_is_kept_and_judged(argument, exact):
-    assert native_parameters(tool(argument)) == (tool(argument), exact)
+def test_what_is_harmless_is_kept(argument):
+    assert native_parameters(tool(argument)) == tool(argument)
 
 
 @pytest.mark.parametrize(
@@ -40,26 +40,24 @@ def test_what_is_harmless_is_kept_and_judged(argument, exact):
     ],
 )
 def test_what_is_harmful_moves_into_the_description(harmful, words):
-    safe, exact = native_parameters(tool({"description": "An id.", **harmful}))
+    safe = native_parameters(tool({"description": "An id.", **harmful}))
     assert safe == tool({"description": f"An id. Must also satisfy: {{{words}}}"})
-    assert not exact
 
 
 def test_references_are_written_out_and_nothing_is_shared_with_the_caller():
     schema = tool({"allOf": [{"$ref": "#/$defs/n"}], "description": "How many"})
     schema["$defs"] = {"n": {"type": "integer", "description": "A number"}}
     untouched = copy.deepcopy(schema)
-    native_parameters(schema)[0]["properties"].clear()
-    assert native_parameters(schema) == (tool({"type": "integer", "description": "How many"}), True)
+    native_parameters(schema)["properties"].clear()
+    assert native_parameters(schema) == tool({"type": "integer", "description": "How many"})
     assert schema == untouched
 
 
 def test_recursion_and_doubling_are_cut_short():
-    assert native_parameters(tool({"$ref": "#"})) == (tool({"type": "object"}), False)
+    assert native_parameters(tool({"$ref": "#"})) == tool({"type": "object"})
     links = {str(n): {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
-    safe, exact = native_parameters(tool({"$ref": "#/$defs/0"}) | {"$defs": links})
+    safe = native_parameters(tool({"$ref": "#/$defs/0"}) | {"$defs": links})
     assert len(str(safe)) < 100_000
-    assert not exact
 
 
 def test_a_schema_that_holds_itself_is_refused():

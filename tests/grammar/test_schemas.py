@@ -20,8 +20,8 @@ from pydantic import BaseModel, Field
 
 from corral import InvalidRequest, Unsupported
 from corral.core.request import JsonSchema
-from corral.engine.client.tool_schemas import native_parameters
-from corral.grammar import bind, formats, lark, schema_of
+from corral.engine.chat.tool_schemas import native_parameters
+from corral.grammar import bind, formats, lark, read_parameters, schema_of
 from tests.grammar.generators import independent, schema_from, text_from
 
 
@@ -207,7 +207,7 @@ def test_a_range_admits_exactly_its_numbers(low, width, exclusive, whole, others
 
 
 def test_texts_around_the_value_are_demanded_and_not_checked():
-    binding = bind(JsonSchema(record("a", a=INTEGER)), before=" ", after="}")
+    binding = read_parameters("f", record("a", a=INTEGER)).whole(" ", ("}",))
     assert lark.matches(binding.grammar, ' {"a": 1}}')
     assert not lark.matches(binding.grammar, '{"a": 1}')
     assert binding.check('{\n  "a": 1.0,\n  "other": 2\n}') is None

@@ -56,14 +56,6 @@ def read_image(path: Path) -> str:
     return f"data:;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
-def parse_reasoning(text: str) -> bool | int:
-    if text.isdecimal():
-        return int(text)
-    if text.lower() not in ("on", "off"):
-        raise InvalidRequest("reasoning should be on, off or a number of tokens.")
-    return text.lower() == "on"
-
-
 def read_json(given: str) -> Any:
     """JSON written on the command line, or the file that holds it."""
     inline = given.lstrip().startswith(("{", "["))

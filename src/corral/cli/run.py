@@ -43,7 +43,9 @@ def run(
         str | None, Option(help="Tools as JSON, or its file. Calls are printed.")
     ] = None,
     tool_choice: Annotated[str | None, Option(help="auto, none, required or a name.")] = None,
-    reasoning: Annotated[str | None, Option(help="on, off, or a budget in tokens.")] = None,
+    reasoning: Annotated[
+        str | None, Option(help="on, off, a budget in tokens, or low, medium or high.")
+    ] = None,
     n: Annotated[int, Option("-n", help="Write this many replies.")] = 1,
     logprobs: Annotated[
         int | None, Option(help="Report tokens, with this many alternatives. Implies --json.")
@@ -84,7 +86,7 @@ def run(
         "grammar": grammar and inputs.read_text(grammar),
         "tools": tools and _as_list(inputs.read_json(tools)),
         "tool_choice": tool_choice,
-        "reasoning": reasoning and inputs.parse_reasoning(reasoning),
+        "reasoning": reasoning,
         "n": None if n == 1 else n,
         "logprobs": logprobs,
         "prompt_logprobs": prompt_logprobs,

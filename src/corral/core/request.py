@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Message
+from corral.core.reasoning import Reasoning
 from corral.core.sampling import Sampling
 
 
@@ -80,18 +81,19 @@ ToolChoice: TypeAlias = Literal["auto", "none", "required"] | NamedTool
 class Chat:
     """A conversation for the chat template. A last turn by the assistant is continued.
 
-    `reasoning` is on, off, a budget in tokens, or None for the model's own habit. With
-    `reasoning_optional` it is only a ceiling, which a model that cannot reason meets too. With
-    `trim`, the oldest turns give way if the conversation is too long.
+    A `reasoning` of None leaves it to the setting, or else to the model. With `reasoning_optional`
+    it is only a ceiling, which a model that cannot reason meets too. With `trim`, the oldest turns
+    give way if the conversation is too long.
     """
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: bool | int | None = None
+    reasoning: Reasoning | None = None
     reasoning_optional: bool = False
     trim: bool = False
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

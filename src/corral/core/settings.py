@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from corral.core.reasoning import Reasoning, parse_reasoning
 from corral.core.sampling import Integer, Number, Sampling
 from corral.core.units import GIB, MIB
 
@@ -124,6 +125,7 @@ class ModelSettings(LoadSettings, Sampling):
     """All that can be set for one model: how it loads, how long it stays, how it samples."""
 
     keep_alive: Duration = 300.0
+    reasoning: Annotated[Reasoning, BeforeValidator(parse_reasoning)] | None = None
 
     @property
     def load(self) -> LoadSettings:

@@ -7,7 +7,8 @@ checked again on the finished reply.
 A schema goes `document` (bounds) → `schema` (one dialect) → `variants` (no unions) → `compiler`.
 """
 
+from corral.grammar.arguments import Parameters, read_parameters
 from corral.grammar.binding import Binding, bind, follows_lark
 from corral.grammar.classes import schema_of
 
-__all__ = ["Binding", "bind", "follows_lark", "schema_of"]
+__all__ = ["Binding", "Parameters", "bind", "follows_lark", "read_parameters", "schema_of"]

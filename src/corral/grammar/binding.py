@@ -6,11 +6,12 @@ import contextlib
 import functools
 import json
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.request import Choices, Constraint, Gbnf, JsonSchema, Regex
+from corral.core.syntax import JSON, Syntax
 from corral.grammar import gbnf, lark, schema
 from corral.grammar.budget import Budget
 from corral.grammar.compiler import compile_schema
@@ -31,6 +32,14 @@ class Binding:
     check: Callable[[str], str | None]
     _portable: Callable[[], str]
 
+    @property
+    def is_lark(self) -> bool:
+        return self.grammar.startswith(lark.HEADER)
+
+    def ending_in(self, tokens: Iterable[int]) -> str:
+        """`grammar`, followed by one of those tokens."""
+        return lark.followed_by(self.grammar, tokens)
+
     def portable(self, parameter: str = "schema") -> str:
         """GBNF to use in place of `grammar` where llguidance is absent or misreads the vocabulary.
 
@@ -40,17 +49,15 @@ class Binding:
             return self._portable()
 
 
-def bind(
-    constraint: Constraint, *, before: str = "", after: str = "", parameter: str = "schema"
-) -> Binding:
-    """Blocks for up to a second. `before` and `after` are texts demanded around a JSON value.
+def bind(constraint: Constraint, *, parameter: str = "schema") -> Binding:
+    """Blocks for up to a second.
 
     Raises `InvalidRequest`, or `Unsupported` for what is well formed but cannot be enforced.
     """
     with naming(parameter):
         match constraint:
             case JsonSchema(document):
-                return _bind_schema(serialize(document), before, after)
+                return _bind_schema(serialize(document))
             case Regex(pattern):
                 return _bind_regex(bounded_text(pattern))
             case Choices(options):
@@ -78,16 +85,28 @@ def naming(parameter: str) -> Iterator[None]:
 
 
 @functools.lru_cache(_CACHED)
-def _bind_schema(document: str, before: str, after: str) -> Binding:
+def _bind_schema(document: str) -> Binding:
     budget = Budget()
-    root = schema.read(json.loads(document), budget)
-    grammar = lark.accepted_by_engine(compile_schema(root, lark.Lark(budget), before, after))
+    return bind_nodes((schema.read(json.loads(document), budget),), budget)
 
-    @functools.cache
-    def portable() -> str:
-        return as_gbnf(compile_schema(root, lark.Lark(Budget(), portable=True), before, after))
 
-    return Binding(grammar, functools.partial(check_json, root), portable)
+def bind_nodes(
+    nodes: tuple[schema.Node, ...],
+    budget: Budget,
+    syntax: Syntax = JSON,
+    before: str = "",
+    after: tuple[str, ...] = (),
+) -> Binding:
+    """The value comes between `before` and one of `after`. `check` takes its JSON alone."""
+
+    def compiled(grammar: lark.Lark) -> str:
+        return compile_schema(nodes, grammar, syntax, before, after)
+
+    return Binding(
+        lark.accepted_by_engine(compiled(lark.Lark(budget))),
+        functools.partial(check_json, nodes),
+        functools.cache(lambda: as_gbnf(compiled(lark.Lark(Budget(), portable=True)))),
+    )
 
 
 @functools.lru_cache(_CACHED)

@@ -10,16 +10,17 @@ given, and an object that lists properties gets no others unless it asks for the
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.syntax import JSON, Syntax
 from corral.grammar.document import NESTING
 from corral.grammar.lark import Lark, TooIntricate, literal
 from corral.grammar.numbers import numbers
 from corral.grammar.patterns import JSON_CHARACTER, Pattern
+from corral.grammar.regex_syntax import ANYTHING
 from corral.grammar.runs import Runs, Slot
 from corral.grammar.schema import Node
 from corral.grammar.variants import Distinction, Variant, Variants
@@ -29,30 +30,24 @@ LONGEST = 1_000_000
 # llguidance gives up, in mid-reply, at 2,000 open possibilities. Each of these takes a few.
 BRANCHES = 400
 _SET_MEMBERS = 64
+_BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
 _COUNTED = {"string": "minLength", "array": "minItems", "object": "minProperties"}
 
 
-def compile_schema(root: Node, grammar: Lark, before: str, after: str) -> str:
-    compiler = _Compiler(grammar)
-    rule = compiler.rule((root,))
+def compile_schema(
+    nodes: tuple[Node, ...], grammar: Lark, syntax: Syntax, before: str, after: tuple[str, ...]
+) -> str:
+    compiler = _Compiler(grammar, syntax)
+    rule = compiler.rule(nodes)
     if rule not in (completable := grammar.completable()):
         raise InvalidRequest(f"no value can satisfy {compiler.blame(rule, completable)}.")
-    first, last = ([literal(text)] if text else [] for text in (before, after))
+    first, last = ([compiler.any_of(texts)] if any(texts) else [] for texts in ([before], after))
     return grammar.text(" ".join([*first, rule, *last]))
 
 
-def _spelling(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        raise InvalidRequest(
-            f"enum or const holds {value}, which is not JSON. Remove it."
-        ) from None
-
-
 class _Compiler:
-    def __init__(self, grammar: Lark) -> None:
-        self.grammar = grammar
+    def __init__(self, grammar: Lark, syntax: Syntax) -> None:
+        self.grammar, self.syntax = grammar, syntax
         self.variants = Variants(grammar.budget)
         self.openings: dict[str, int] = {}
         self.rules: dict[tuple[Node, ...], str] = {}
@@ -100,7 +95,7 @@ class _Compiler:
                     found += self.of_type(variant, kind)
         found += (self.constant(value) for value in values if isinstance(value, list | dict))
         if scalars := [value for value in values if not isinstance(value, list | dict)]:
-            found.append(self.any_of(map(_spelling, scalars)))
+            found.append(self.any_of(map(self.spelling, scalars)))
         found = list(dict.fromkeys(found))
         if sum(self.openings.get(alternative, 1) for alternative in found) > BRANCHES + 1:
             raise InvalidRequest(
@@ -127,6 +122,18 @@ class _Compiler:
             )
         return least, most if most == math.inf else min(most, LONGEST)
 
+    def spelling(self, value: Any) -> str:
+        try:
+            return self.syntax.write(value)
+        except ValueError:
+            raise InvalidRequest(
+                f"enum or const holds {value}, which is not JSON. Remove it."
+            ) from None
+
+    def key(self, name: str) -> str:
+        self.grammar.budget.spend(10)
+        return self.any_of([self.syntax.key(name)])
+
     def any_of(self, texts: Iterable[str]) -> str:
         options = []
         for text in texts:
@@ -143,28 +150,46 @@ class _Compiler:
         if isinstance(value, list):
             return self.between("[]", comma.join(map(self.constant, value)))
         if isinstance(value, dict):
-            pairs = (f"{self.constant(k)} {self.colon} {self.constant(value[k])}" for k in value)
+            pairs = (f"{self.key(k)} {self.colon} {self.constant(value[k])}" for k in value)
             return self.between("{}", comma.join(pairs))
-        return self.any_of([_spelling(value)])
+        return self.any_of([self.spelling(value)])
 
     def strings(
-        self, variant: Variant, like: list[Pattern], unlike: list[Pattern], other_than: list[str]
+        self,
+        variant: Variant,
+        like: list[Pattern],
+        unlike: list[Pattern],
+        other_than: list[str],
+        *,
+        is_key: bool = False,
     ) -> list[str]:
-        grammar = self.grammar
+        grammar, syntax, quoted = self.grammar, self.syntax, self.syntax.is_json
         least, most = self.counts(variant, "string")
         like = list(dict.fromkeys([*like, *(p for part in variant.parts for p in part.patterns)]))
         if least > most:
             return []
-        conditions = [pattern.terminal(grammar, quoted=True) for pattern in like]
+        conditions = [pattern.terminal(grammar, quoted=quoted) for pattern in like]
+        if is_key and not quoted:
+            conditions.insert(0, _BARE_KEY)
         if least or most < math.inf or not like:
-            conditions.append(f"/{JSON_CHARACTER}{{{least},{'' if most == math.inf else most}}}/")
-        conditions += (f"~{pattern.terminal(grammar, quoted=True)}" for pattern in unlike)
+            character = JSON_CHARACTER if quoted else ANYTHING
+            conditions.append(f"/{character}{{{least},{'' if most == math.inf else most}}}/")
+        conditions += (f"~{pattern.terminal(grammar, quoted=quoted)}" for pattern in unlike)
         if other_than:
-            conditions.append(f"~{self.any_of(_spelling(text)[1:-1] for text in other_than)}")
-        quote = literal('"')
-        string = grammar.terminal(f"{quote} {grammar.terminal(' & '.join(conditions))} {quote}")
+            texts = (JSON.write(text)[1:-1] if quoted else text for text in other_than)
+            conditions.append(f"~{self.any_of(texts)}")
+        is_simple = not like and len(conditions) == 1
+        if not quoted:
+            anything = f"/{ANYTHING}*/"
+            holding = grammar.terminal(f"{anything} {literal(syntax.terminator)} {anything}")
+            conditions.append(f"~{holding}")
+        string = grammar.terminal(" & ".join(conditions))
+        if quoted or not is_key:
+            string = grammar.terminal(
+                f"{literal(syntax.opening)} {string} {literal(syntax.closing)}"
+            )
         try:
-            return [string] if not (like or len(conditions) > 1) or grammar.has_text(string) else []
+            return [string] if is_simple or grammar.has_text(string) else []
         except TooIntricate:
             subjects = [pattern.subject for pattern in like + unlike] or [variant.path]
             raise Unsupported(
@@ -229,8 +254,7 @@ class _Compiler:
                 f"{variant.path} has more than {BRANCHES} optional properties. Use fewer."
             )
         slots = [
-            Slot(self.member(self.constant(key), variant.at_key(key)), key in required)
-            for key in keys
+            Slot(self.member(self.key(key), variant.at_key(key)), key in required) for key in keys
         ]
         # A grammar cannot stop a name of the model's choosing from recurring, so however many it
         # writes, they count as one towards minProperties.
@@ -277,6 +301,8 @@ class _Compiler:
                     if (distinction := self.variants.distinguish(name, "string")) is None:
                         continue
                     other_than = taken + distinction.other_than
-                    keys = self.strings(name, [group] if group else [], unlike, other_than)
+                    keys = self.strings(
+                        name, [group] if group else [], unlike, other_than, is_key=True
+                    )
                     found += (self.member(key, value) for key in keys)
         return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import random
 import re
@@ -36,6 +37,14 @@ class TooIntricate(Exception):
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def followed_by(grammar: str, tokens: Iterable[int]) -> str:
+    ranges = []
+    for _, run in itertools.groupby(enumerate(sorted(tokens)), lambda pair: pair[1] - pair[0]):
+        ids = [token for _, token in run]
+        ranges.append(f"{ids[0]}-{ids[-1]}")
+    return grammar.replace("\nstart: ", f"\nstart: reply <[{','.join(ranges)}]>\nreply: ", 1)
 
 
 class Lark:

@@ -25,10 +25,10 @@ _BOUNDS = {
 _UNITS = {"string": "characters", "array": "items", "object": "properties"}
 
 
-def check_json(root: Node, text: str) -> str | None:
+def check_json(nodes: Iterable[Node], text: str) -> str | None:
     try:
         value = json.loads(text, parse_constant=_refuse_constant)
-        return Validator().fault([root], value)
+        return Validator().fault(nodes, value)
     except ValueError as error:
         return f"it is not JSON: {error}"
     except RecursionError:

@@ -13,6 +13,7 @@ import pydantic
 
 from corral.core.errors import InvalidReply, InvalidRequest
 from corral.core.messages import read_image, read_messages
+from corral.core.reasoning import read_reasoning
 from corral.core.reply import Reply
 from corral.core.request import (
     Chat,
@@ -68,6 +69,7 @@ class LoadOptions(SamplingOptions, total=False):
     draft: str | Path | None
     speculate: bool | None
     keep_alive: float | str | None
+    reasoning: bool | int | str | None
     template: str | Path | None
     projector: str | Path | None
     adapters: Sequence[str | Path] | Mapping[str, float] | Mapping[Path, float] | None
@@ -97,7 +99,8 @@ class ChatOptions(_ReplyOptions, total=False):
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
     tool_choice: str | Callable[..., Any] | None
     parallel_tool_calls: bool | None
-    reasoning: bool | int | None
+    reasoning: bool | int | str | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 def chat_request(prompt: Conversation, options: ChatOptions, *, paths: bool = True) -> Request:
@@ -117,7 +120,12 @@ def chat_request(prompt: Conversation, options: ChatOptions, *, paths: bool = Tr
         choice = NamedTool(getattr(choice, "__name__", str(choice)))
     tools = tuple(map(_tool, listed(given.get("tools", ()), "tools")))
     parallel = given.get("parallel_tool_calls", True)
-    return _request(Chat(tuple(turns), tools, choice, parallel, given.get("reasoning")), given)
+    if isinstance(reasoning := given.get("reasoning"), str):
+        reasoning = read_reasoning(reasoning)
+    if not isinstance(variables := given.get("chat_template_kwargs", {}), Mapping):
+        raise InvalidRequest("chat_template_kwargs should be a dictionary.", "chat_template_kwargs")
+    chat = Chat(tuple(turns), tools, choice, parallel, reasoning, template_variables=variables)
+    return _request(chat, given)
 
 
 def completion_request(prompt: str | Sequence[int], options: CompleteOptions) -> Request:

@@ -11,6 +11,7 @@ from corral.cli import inputs
 from corral.core.errors import InvalidRequest
 from corral.core.home import replace_file
 from corral.core.messages import read_messages
+from corral.core.reasoning import read_reasoning
 from corral.core.sampling import Sampling
 from corral.core.validation import suggest
 from corral.library.options import ChatOptions, chat_request
@@ -32,7 +33,7 @@ class Conversation:
             raise InvalidRequest(f"{key} is not a setting.{suggest(key, SETTINGS)}")
         options = {name: value for name, value in self.options.items() if name != key}
         if text:
-            options[key] = inputs.parse_reasoning(text) if key == "reasoning" else _typed(key, text)
+            options[key] = read_reasoning(text) if key == "reasoning" else _typed(key, text)
         self.options = _checked(options)
 
     def save(self, path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from corral.core.errors import EngineError, InvalidReply
 from corral.core.events import ToolCallDelta
 from corral.core.sampling import Sampling, llama_name
+from corral.engine.client.grammars import Grammar
 from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
 
@@ -40,10 +41,12 @@ class Controls:
     sampling: Sampling
     max_tokens: int
     reuse: bool = True
-    grammar: str | None = None
+    grammar: Grammar | None = None
     logprobs: int | None = None
     end_at: str | None = None
     """A marker after which the engine reads nothing more into the slot."""
+    markers: tuple[str, ...] = ()
+    """Special tokens whose text the engine is to print."""
 
 
 @dataclass(slots=True)
@@ -53,7 +56,7 @@ class Generation:
     # What the last event added.
     text: str = ""
     reasoning: str = ""
-    call: ToolCallDelta | None = None
+    calls: tuple[ToolCallDelta, ...] = ()
     logprobs: dict[str, Any] | None = None
     # The totals. `ids` lacks all but the last token of a split character, and is empty in a chat.
     cached_tokens: int = 0
@@ -72,13 +75,26 @@ async def generate(
 ) -> None:
     parse = _read_chat if prompt.parsed else _read_completion
 
+    ends = frozenset() if controls.sampling.ignore_eos else prompt.ends
+    ends = controls.grammar.ends if controls.grammar else ends
+    is_over = False
+
     def on_event(event: dict[str, Any]) -> bool:
+        nonlocal is_over
         if progress := event.get("prompt_progress"):
             state.cached_tokens, state.read_tokens = progress["cache"], progress["processed"]
             state.read_seconds = progress["time_ms"] / 1000
             return True
         state.read_tokens = len(prompt.tokens)
-        return listener(state) if parse(event, state) else True
+        if is_over and not event["stop"]:
+            state.ended = "eos"
+            return False
+        if not parse(event, state):
+            state.ended = "eos" if is_over else state.ended
+            return True
+        if state.ids and state.ids[-1] in ends:
+            state.text, is_over = "", True
+        return listener(state)
 
     body = target.fields | _fields(controls)
     if prompt.parsed and prompt.body:
@@ -122,12 +138,11 @@ def _read_chat(event: dict[str, Any], state: Generation) -> bool:
     delta = choice["delta"]
     state.text = delta.get("content") or ""
     state.reasoning = delta.get("reasoning_content") or ""
-    state.call = None
-    for call in delta.get("tool_calls", ()):
-        function = call.get("function", {})
-        state.call = ToolCallDelta(
-            call["index"], function.get("arguments", ""), name=function.get("name")
-        )
+    functions = ((call["index"], call.get("function", {})) for call in delta.get("tool_calls", ()))
+    state.calls = tuple(
+        ToolCallDelta(index, function.get("arguments", ""), name=function.get("name"))
+        for index, function in functions
+    )
     return True
 
 
@@ -150,7 +165,9 @@ def _fields(controls: Controls) -> dict[str, Any]:
     if controls.end_at:
         body["stop"] = [controls.end_at]
     if controls.grammar:
-        body["grammar"] = controls.grammar
+        body["grammar"] = controls.grammar.text
+    if controls.markers:
+        body["preserved_tokens"] = controls.markers
     if controls.logprobs is not None:
         body["n_probs"] = max(controls.logprobs, 1)
     return body

@@ -9,7 +9,7 @@ from typing import Any
 
 from corral.core.errors import PromptTooLong, Unsupported
 from corral.core.request import Chat, Completion
-from corral.engine.client.template import Template
+from corral.engine.chat.template import Template
 from corral.engine.client.worker import Worker
 
 # Hardly any text has this many characters per token.
@@ -26,6 +26,8 @@ class Prompt:
     """The conversation that it was rendered from, if any."""
     parsed: bool = False
     """Whether the request goes to the chat route, whose parser finds reasoning and tool calls."""
+    ends: frozenset[int] = frozenset()
+    """Tokens that end the answer, though more markup may follow before the engine stops."""
 
     @property
     def field(self) -> Any:
@@ -43,21 +45,21 @@ class Prompter:
 
     async def turn(self, chat: Chat) -> Prompt:
         """For the assistant's whole turn, parsed by the engine."""
-        body = await self.template.body(chat)
-        text = await self.template.render(body)
+        body, text = await self.template.for_turn(chat)
         if images := _images(chat):
             return Prompt(
                 await self._with_images(text, images, body), text, images, body, parsed=True
             )
         return Prompt(await self._tokenize([text]), text, body=body, parsed=True)
 
-    async def answer(self, chat: Chat) -> Prompt:
-        """For the answer alone, as plain text. Any reasoning in the last turn is closed."""
-        body, begun = await self.template.answer_body(chat)
-        text = await self.template.render(body) + begun
+    async def answer(self, chat: Chat, calls: str = "") -> Prompt:
+        """For the answer alone, or the rest of `calls`, as plain text. Any reasoning is closed."""
+        body, text = await self.template.for_answer(chat, calls)
+        vocabulary, turn = self._worker.vocabulary, (await self.template.abilities()).turn
+        ends = frozenset(() if calls else vocabulary.special_in(turn.answer_end).values())
         if images := _images(chat):
-            return Prompt(await self._with_images(text, images, body), text, images)
-        return Prompt(await self._tokenize(self._worker.vocabulary.pieces(text)), text, body=body)
+            return Prompt(await self._with_images(text, images, body), text, images, ends=ends)
+        return Prompt(await self._tokenize(vocabulary.pieces(text)), text, body=body, ends=ends)
 
     async def forks(self, prompt: Prompt) -> list[list[int]]:
         """The starts that later prompts are likely to share with this one and then part from: the

@@ -12,8 +12,14 @@ from corral.gguf.header import Header
 from corral.gguf.traits import infill_tokens
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-# Converters mislabel such tokens, and the engine promotes them to control tokens by name.
-_CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>|<(?:start|end)_of_\w+>|</?s>|<[be]os>")
+# Converters label some markup as user-defined, and the engine promotes some to control tokens.
+_CONTROL_SHAPE = re.compile(r"<[|｜].+>|<.+[|｜]>|<(?:start|end)_of_\w+>|</?s>|<[be]os>")
+# The engine takes the space out of " ." and the like, except for these pre-tokenizers. One that
+# is missing here only costs llguidance, where there are no hooks.
+_KEEP_SPACES = {
+    *("qwen2", "qwen35", "deepseek-r1-qwen", "deepseek-v3", "gpt-4o", "llama4", "tekken"),
+    *("smollm", "command-r", "kimi-k2", "minimax-m2", "hunyuan", "bailingmoe2", "seed-coder"),
+}
 # U+2060 WORD JOINER: it has no width and no meaning.
 _JOINER = "\u2060"
 
@@ -25,6 +31,8 @@ class Vocabulary:
         self.size = len(self._texts)
         sentencepiece = self._metadata.get("tokenizer.ggml.model") in ("llama", "t5")
         self.adds_space: bool = self._metadata.get("tokenizer.ggml.add_space_prefix", sentencepiece)
+        pre = self._metadata.get("tokenizer.ggml.pre")
+        self.cleans_spaces = not sentencepiece and pre not in _KEEP_SPACES
 
     @cached_property
     def special(self) -> frozenset[int]:
@@ -35,6 +43,34 @@ class Vocabulary:
             if kind in (_UNKNOWN, _CONTROL)
             or (kind == _USER_DEFINED and _CONTROL_SHAPE.fullmatch(self._texts[token]))
         )
+
+    @cached_property
+    def named_ends(self) -> frozenset[int]:
+        keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+        return frozenset(self._metadata[key] for key in keys if key in self._metadata)
+
+    def special_in(self, markup: str) -> dict[str, int]:
+        """The special tokens that it spells."""
+        found = (
+            self._special_at(markup, first.start()) for first in self._control.finditer(markup)
+        )
+        return {text: self._by_spelling[text] for text in found}
+
+    def before_control(self, markup: str) -> str:
+        """Up to its first token that the engine does not print."""
+        types = self._metadata.get("tokenizer.ggml.token_type", ())
+        hidden = (
+            text for text, id in self.special_in(markup).items() if types[id] != _USER_DEFINED
+        )
+        return markup[: min(map(markup.index, hidden), default=len(markup))]
+
+    def _special_at(self, markup: str, start: int) -> str:
+        ends = range(start + 2, len(markup) + 1)
+        return next(markup[start:end] for end in ends if markup[start:end] in self._by_spelling)
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, int]:
+        return {self._texts[token]: token for token in self.special}
 
     @cached_property
     def infill(self) -> tuple[int, ...] | None:

@@ -12,6 +12,11 @@ from corral.core.messages import ToolCall
 from corral.runtime.reply.stops import StopMatcher
 
 
+def new_call_id() -> str:
+    """Nine letters and digits, which is all that Mistral's models know."""
+    return secrets.token_hex(5)[:9]
+
+
 class Output:
     def __init__(self, index: int, stops: Iterable[str], emit: Emit) -> None:
         self._index = index
@@ -58,11 +63,10 @@ class Output:
     def add_prompt_tokens(self, tokens: tuple[Token, ...]) -> None:
         self._emit(Chunk(prompt_tokens=tokens, index=self._index))
 
-    def open_call(self, name: str) -> None:
+    def open_call(self, name: str, id: str = "") -> None:
         if held := self._stops.flush():
             self._emit(Chunk(held, index=self._index))
-        # Nine letters and digits, which is all that Mistral's templates take back.
-        call = ToolCall(secrets.token_hex(5)[:9], name, "")
+        call = ToolCall(id or new_call_id(), name, "")
         delta = ToolCallDelta(len(self.calls), id=call.id, name=name)
         self.calls.append(call)
         self._emit(Chunk(tool_call=delta, index=self._index))

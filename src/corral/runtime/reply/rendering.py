@@ -7,7 +7,6 @@ from dataclasses import replace
 from corral.core.errors import PromptTooLong
 from corral.core.request import Chat
 from corral.engine.client.prompts import Prompt
-from corral.runtime.reply.chat_turn import as_shown
 from corral.runtime.reply.slot_lease import SlotLease
 from corral.runtime.request.prepare import Job
 from corral.runtime.workers.pool import Pool
@@ -21,8 +20,8 @@ async def first_prompt(pool: Pool, job: Job) -> Prompt:
     async with SlotLease(pool, job) as lease:
         if not isinstance(prompt, Chat):
             return await lease.ask(lambda prompter: prompter.completion(prompt))
-        abilities = await lease.abilities()
-        return await lease.ask(lambda prompter: prompter.turn(as_shown(prompt, job, abilities)))
+        await lease.abilities()
+        return await lease.ask(lambda prompter: prompter.turn(prompt))
 
 
 async def trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:

@@ -11,9 +11,9 @@ from typing import Self, TypeAlias, TypeVar
 
 from corral.core.errors import EngineError, PromptTooLong
 from corral.core.events import Token
+from corral.engine.chat.template import Abilities
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
-from corral.engine.client.template import Abilities
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.prefixes import State, pack
 from corral.runtime.cache.scheduler import Ticket, due_after
@@ -180,7 +180,7 @@ class SlotLease:
             most=min(count + room.most, context),
             due=due,
             pausable=room.pausable,
-            may_call_tools=bool(self._job.offers),
+            may_call_tools=bool(self._job.tools),
             alone=self._job.request.repeatable,
             resumed=bool(earlier and earlier.granted),
         )

@@ -6,7 +6,6 @@ that can be resumed ends early when its tokens run out or another request waits,
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from corral.core import limits
 from corral.core.errors import PromptTooLong, Unsupported
 from corral.core.request import Chat
 from corral.engine.client.generation import Controls, Generation, Listener
+from corral.engine.client.grammars import engine_grammar
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.runtime.reply.logprobs import LogprobRecorder
 from corral.runtime.reply.output import Output
@@ -30,6 +30,17 @@ _ROOM_TO_FINISH = 2048
 
 class OutOfTokens(Exception):
     """The reply has reached `max_tokens`, or the end of the largest context."""
+
+
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """Text whose special tokens a step may write. With `is_whole`, they are in its grammar."""
+
+    text: str = ""
+    is_whole: bool = False
+
+
+_NO_MARKUP = Markup()
 
 
 @dataclass(slots=True)
@@ -49,6 +60,7 @@ class Steps:
         binding: Binding | None = None,
         resumable: Callable[[], bool] | None = None,
         end_at: str | None = None,
+        markup: Markup = _NO_MARKUP,
     ) -> None:
         """Generate until the model or the listener stops. While `resumable` says so, the step may
         end early, and `render` must then give the prompt to go on from."""
@@ -66,7 +78,9 @@ class Steps:
 
         resumed, outgrown = False, 0
         while True:
-            prompt, controls = await self._prepare(render, binding, bool(resumable), resumed)
+            prompt, controls = await self._prepare(
+                render, binding, bool(resumable), resumed, markup
+            )
             if len(prompt.tokens) <= outgrown:
                 # Nothing that it wrote is in the prompt, so no context would ever end it.
                 raise OutOfTokens
@@ -150,14 +164,25 @@ class Steps:
         return has_text and self.lease.must_pause(state.generated_tokens)
 
     async def _prepare(
-        self, render: Render, binding: Binding | None, resumable: bool, resumed: bool
+        self,
+        render: Render,
+        binding: Binding | None,
+        resumable: bool,
+        resumed: bool,
+        markup: Markup = _NO_MARKUP,
     ) -> tuple[Prompt, Controls]:
         request, left = self.job.request, self._left()
         if left <= 0:
             raise OutOfTokens
-        grammar = await self._grammar(binding) if binding else None
+        worker, grammar = await self.lease.worker(), None
+        markers = worker.vocabulary.special_in(markup.text) if markup.text else {}
+        if binding:
+            # Only GBNF takes a control token for its spelling.
+            grammar = await engine_grammar(
+                worker, binding, markers.values(), portable=markup.is_whole
+            )
         # A tool call cannot be resumed once it has begun.
-        if resumable and not self.job.offers:
+        if resumable and not self.job.tools:
             least = min(left, TURN_TOKENS)
         else:
             least = left if request.sampling.max_tokens else _ROOM_TO_FINISH
@@ -176,14 +201,7 @@ class Steps:
         shift = self.index + limits.REPLIES * self.output.generated_tokens * resumed
         if sampling.seed is not None and shift:
             sampling = sampling.model_copy(update={"seed": sampling.seed + shift})
-        return prompt, Controls(sampling, self.lease.space, grammar=grammar)
-
-    async def _grammar(self, binding: Binding) -> str:
-        worker = await self.lease.worker()
-        # Where the tokenizer adds a space, the engine hides each token's own from llguidance.
-        if worker.has_llguidance and not worker.vocabulary.adds_space:
-            return binding.grammar
-        return await asyncio.to_thread(binding.portable)
+        return prompt, Controls(sampling, self.lease.space, grammar=grammar, markers=tuple(markers))
 
     def _accept(self, prompt: Prompt) -> None:
         if not self.begun:

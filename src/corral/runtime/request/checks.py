@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from corral.core import limits
 from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
@@ -12,6 +15,7 @@ from corral.gguf.header import Header
 from corral.gguf.traits import Mode, mode_of
 
 _VERBS = {"generate": "writes text", "embed": "embeds", "rerank": "reranks"}
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 
 def check_request(request: Request) -> None:
@@ -69,8 +73,9 @@ def _check_chat(request: Request, chat: Chat) -> None:
         raise InvalidRequest(f"There are {images} images; the limit is {limits.IMAGES}.", "images")
     if images and request.prompt_logprobs is not None:
         raise Unsupported("prompt_logprobs cannot go with images.", "prompt_logprobs")
-    if not isinstance(chat.reasoning, bool | None):
+    if not isinstance(chat.reasoning, bool | str | None):
         _check_count("reasoning", chat.reasoning, 0, 2**31 - 1)
+    _check_variables(chat.template_variables)
     last = chat.messages[-1]
     if last.role == "assistant":
         if last.tool_calls:
@@ -85,6 +90,18 @@ def _check_chat(request: Request, chat: Chat) -> None:
             raise Unsupported(
                 "A constraint binds the whole answer, so none of it can be prefilled."
             )
+
+
+def _check_variables(variables: Mapping[str, Any]) -> None:
+    name = "chat_template_kwargs"
+    try:
+        check_size(len(json.dumps(dict(variables), allow_nan=False)))
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidRequest(f"{name} should map names to JSON values.", name) from None
+    if taken := sorted(variables.keys() & _OWN_VARIABLES):
+        raise InvalidRequest(f"{name} cannot set {taken[0]}, which Corral gives a template.", name)
+    if not isinstance(variables.get("enable_thinking"), bool | None):
+        raise InvalidRequest(f"{name}.enable_thinking should be true or false.", name)
 
 
 def _check_tools(request: Request, chat: Chat) -> None:

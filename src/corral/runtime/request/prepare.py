@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, cast
 
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Message, Role
-from corral.core.request import Chat, JsonSchema, Request, Tool
+from corral.core.reasoning import Reasoning
+from corral.core.request import Chat, Request
 from corral.core.settings import Settings
 from corral.engine.process.launch import Files
 from corral.runtime.request.checks import check_mode
@@ -17,24 +18,7 @@ from corral.runtime.spec import Spec
 from corral.store.package import Package
 
 if TYPE_CHECKING:
-    from corral.grammar import Binding
-
-
-@dataclass(frozen=True, slots=True)
-class Offer:
-    """A tool that the model may call."""
-
-    tool: Tool
-    native: Tool
-    """The same, with only what the engine's own tool grammar can take."""
-    native_is_exact: bool
-
-    def arguments(self) -> Binding:
-        """Its grammar also closes the call, since models write both braces as one token."""
-        from corral.grammar import bind
-
-        schema = JsonSchema({"type": "object", **self.tool.parameters})
-        return bind(schema, before=" ", after="}", parameter=f"tools ({self.tool.name})")
+    from corral.grammar import Binding, Parameters
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +27,8 @@ class Job:
     request: Request
     scales: tuple[float, ...]
     binding: Binding | None = None
-    offers: Mapping[str, Offer] = field(default_factory=dict)
+    tools: Mapping[str, Parameters] = field(default_factory=dict)
+    """What each tool's calls must satisfy. The request has them as the engine may see them."""
 
 
 async def prepare(spec: Spec, files: Files, request: Request, settings: Settings) -> Job:
@@ -52,6 +37,7 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     if chat:
         chat = replace(chat, messages=_with_opening(spec.model.package, chat.messages))
+        chat = _with_reasoning(chat, spec.settings.reasoning)
     if chat and chat.tool_choice == "none":
         # A model that sees tools may write a call whatever it is told.
         chat = replace(chat, tools=())
@@ -67,7 +53,7 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     request = replace(request, prompt=chat or request.prompt, sampling=sampling)
     job = Job(spec, request, _scales(files, request.adapters))
     if request.constraint or (chat and chat.tools):
-        return await asyncio.to_thread(_with_grammars, job, chat.tools if chat else ())
+        return await asyncio.to_thread(_with_grammars, job)
     return job
 
 
@@ -80,19 +66,31 @@ def _with_opening(package: Package, messages: tuple[Message, ...]) -> tuple[Mess
     return (*system, *opening, *messages)
 
 
-def _with_grammars(job: Job, tools: tuple[Tool, ...]) -> Job:
-    from corral.engine.client.tool_schemas import native_parameters
-    from corral.grammar import bind
+def _with_reasoning(chat: Chat, setting: Reasoning | None) -> Chat:
+    """What the request leaves open comes from the setting, which is only a ceiling."""
+    switch = chat.template_variables.get("enable_thinking")
+    if switch is False or chat.reasoning is None:
+        wanted = setting if switch is None or (switch and setting) else switch
+        return replace(chat, reasoning=wanted, reasoning_optional=True)
+    return chat
 
-    offers = {}
-    for tool in tools:
-        if tool.parameters.get("type", "object") != "object":
-            raise InvalidRequest(f"The parameters of {tool.name} should be an object.", "tools")
-        parameters, exact = native_parameters({"type": "object", **tool.parameters})
-        offers[tool.name] = Offer(tool, replace(tool, parameters=parameters), exact)
-        offers[tool.name].arguments()
-    constraint = job.request.constraint
-    return replace(job, binding=bind(constraint) if constraint else None, offers=offers)
+
+def _with_grammars(job: Job) -> Job:
+    from corral.engine.chat.tool_schemas import native_parameters
+    from corral.grammar import bind, read_parameters
+
+    request, tools = job.request, {}
+    if isinstance(chat := request.prompt, Chat):
+        shown = []
+        for tool in chat.tools:
+            if tool.parameters.get("type", "object") != "object":
+                raise InvalidRequest(f"The parameters of {tool.name} should be an object.", "tools")
+            safe = native_parameters({"type": "object", **tool.parameters})
+            shown.append(replace(tool, parameters=safe))
+            tools[tool.name] = read_parameters(tool.name, tool.parameters)
+        request = replace(request, prompt=replace(chat, tools=tuple(shown)))
+    binding = bind(request.constraint) if request.constraint else None
+    return replace(job, request=request, binding=binding, tools=tools)
 
 
 def _scales(files: Files, wanted: Mapping[str, float] | None) -> tuple[float, ...]:

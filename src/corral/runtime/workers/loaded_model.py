@@ -7,8 +7,8 @@ import math
 import time
 from dataclasses import dataclass, replace
 
+from corral.engine.chat.template import Abilities
 from corral.engine.client.prompts import Prompter
-from corral.engine.client.template import Abilities
 from corral.engine.client.worker import Worker
 from corral.engine.process import usage
 from corral.runtime.cache.kv_cache import KvCache

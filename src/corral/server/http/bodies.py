@@ -21,16 +21,6 @@ from corral.server.http.problems import HttpError
 Neutral: TypeAlias = dict[str, tuple[object, ...]]
 
 _DEEPEST = 128
-# A reasoning effort, as the most tokens that it may take.
-EFFORTS: dict[str, bool | int] = {
-    "none": False,
-    "minimal": 256,
-    "low": 1024,
-    "medium": 4096,
-    "high": True,
-    "xhigh": True,
-    "max": True,
-}
 
 
 def _document(schema: dict[str, Any], shape: type[Body]) -> None:
@@ -79,12 +69,6 @@ def read_sampling(values: Mapping[str, Any], spellings: Mapping[str, str]) -> Sa
         theirs = spellings.get(ours, ours)
         raise InvalidRequest(str(error).replace(ours, theirs, 1), theirs) from None
     return sampling.model_copy(update={"max_tokens": 0}) if reads_only else sampling
-
-
-def read_effort(effort: str, name: str) -> bool | int:
-    if effort not in EFFORTS:
-        raise InvalidRequest(f"{name} should be one of {', '.join(EFFORTS)}.", name)
-    return EFFORTS[effort]
 
 
 async def blocks(http: Request, seconds: float) -> AsyncIterator[bytes]:

@@ -35,6 +35,8 @@ static struct {
     int32_t (*seq_pos_max)(void *memory, int32_t slot);
     bool (*seq_rm)(void *memory, int32_t slot, int32_t start, int32_t end);
     void (*seq_cp)(void *memory, int32_t source, int32_t target, int32_t start, int32_t end);
+    int32_t (*detokenize)(const void *, const int32_t *, int32_t, char *, int32_t, bool, bool);
+    int32_t (*to_piece)(const void *, int32_t, char *, int32_t, int32_t, bool);
 } engine;
 
 // A byte for each slot, which Corral sets to keep the slot from drafting.
@@ -61,6 +63,7 @@ bool corral_attach(const char *wheel_path, const char *switches_path) {
            FIND(buffer_base, "ggml_backend_buffer_get_base") &&
            FIND(buffer_size, "ggml_backend_buffer_get_size") && FIND(draft, DRAFT) &&
            FIND(begin, BEGIN) && FIND(accept, ACCEPT) && FIND(draft_params, DRAFT_PARAMS) &&
+           FIND(detokenize, "llama_detokenize") && FIND(to_piece, "llama_token_to_piece") &&
            FIND(load_file, "llama_state_seq_load_file") &&
            FIND(get_memory, "llama_get_memory") && FIND(seq_rm, "llama_memory_seq_rm") &&
            FIND(seq_pos_max, "llama_memory_seq_pos_max") && FIND(seq_cp, "llama_memory_seq_cp");
@@ -83,6 +86,14 @@ void ggml_backend_buffer_clear(void *buffer, uint8_t value) {
         }
     }
     engine.buffer_clear(buffer, value);
+}
+
+// llguidance learns each token's text by detokenizing it alone, which may tidy " ." into ".".
+int32_t llama_detokenize(const void *vocabulary, const int32_t *tokens, int32_t count, char *text,
+                         int32_t room, bool remove_special, bool show_special) {
+    if (count == 1 && !remove_special)
+        return engine.to_piece(vocabulary, *tokens, text, room, 0, show_special);
+    return engine.detokenize(vocabulary, tokens, count, text, room, remove_special, show_special);
 }
 
 // Drafted tokens have no logprobs, and change the rounding of their batch.

@@ -14,11 +14,13 @@ from starlette.responses import Response
 from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
 from corral.core.events import Accepted, Chunk, Event, Usage
 from corral.core.messages import read_messages
+from corral.core.reasoning import Reasoning, read_effort
 from corral.core.reply import Reply
 from corral.core.request import Chat, JsonSchema, NamedTool, Request, Tool, ToolChoice, read_tool
 from corral.core.sampling import Integer, Number
+from corral.runtime.spec import Spec
 from corral.server.dialects.anthropic.blocks import as_messages
-from corral.server.http.bodies import Body, Neutral, read_effort, read_sampling
+from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.http.dialect import Call, Dialect, Stream, Write, dumps, json_response, named_sse
 from corral.server.http.problems import Problem
 from corral.server.service import shown
@@ -92,6 +94,7 @@ class MessagesBody(Body):
     tools: list[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Choice = Field(default_factory=Choice)
     thinking: Thinking | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None
     context_management: ContextManagement | None = None
@@ -100,7 +103,7 @@ class MessagesBody(Body):
     def shows_thinking(self) -> bool:
         return not self.thinking or self.thinking.display != "omitted"
 
-    def request(self) -> Request:
+    def request(self, spec: Spec) -> Request:
         choice = self.tool_choice
         modes: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
         chat = Chat(
@@ -108,16 +111,20 @@ class MessagesBody(Body):
             tuple(map(_tool, self.tools)),
             modes.get(choice.type) or NamedTool(choice.name),
             not choice.disable_parallel_tool_use,
-            self._reasoning(),
+            self._reasoning(spec),
             reasoning_optional=True,
+            template_variables=self.chat_template_kwargs,
         )
         values = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
         sampling = read_sampling(values | {"stop": self.stop_sequences}, {"stop": "stop_sequences"})
         wanted = self.output_config.format or self.output_format
         return Request(chat, sampling, JsonSchema(wanted.document) if wanted else None)
 
-    def _reasoning(self) -> bool | int:
-        if not self.thinking or self.thinking.type == "disabled":
+    def _reasoning(self, spec: Spec) -> Reasoning | None:
+        if not self.thinking:
+            is_chosen = spec.settings.reasoning or self.chat_template_kwargs.get("enable_thinking")
+            return None if is_chosen else False
+        if self.thinking.type == "disabled":
             return False
         if self.thinking.budget_tokens is not None:
             return self.thinking.budget_tokens
@@ -175,7 +182,8 @@ class _Blocks:
 @dialect.route("POST", "/v1/messages")
 async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
     """Answer a conversation."""
-    spec, request = call.service.find(body.model), body.request()
+    spec = call.service.find(body.model)
+    request = body.request(spec)
     head = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -215,7 +223,8 @@ async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
 async def count_tokens(call: Call, body: MessagesBody) -> dict[str, int]:
     """Count the tokens of a conversation's prompt."""
     spec = call.service.find(body.model)
-    return {"input_tokens": len((await call.service.runtime.render(spec, body.request())).tokens)}
+    prompt = await call.service.runtime.render(spec, body.request(spec))
+    return {"input_tokens": len(prompt.tokens)}
 
 
 def _is_anthropics(http: Http) -> bool:

@@ -13,6 +13,7 @@ from pydantic import Field, StrictInt
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.events import Chunk, Event
 from corral.core.messages import Message, read_messages
+from corral.core.reasoning import read_effort
 from corral.core.reply import Reply, collect
 from corral.core.request import Chat, Completion, JsonSchema, Request, read_tool
 from corral.core.sampling import Integer
@@ -21,7 +22,7 @@ from corral.runtime.spec import Spec
 from corral.server.dialects.ollama import context
 from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.dialects.openai.wire import logprobs_of
-from corral.server.http.bodies import Body, Neutral, read_effort
+from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, line
 from corral.server.service import Service, shown
 from corral.store.ollama.options import read_options

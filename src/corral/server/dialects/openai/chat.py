@@ -10,6 +10,7 @@ from pydantic import Field
 from corral.core.errors import InvalidRequest
 from corral.core.events import Accepted, Chunk, Event, Usage
 from corral.core.messages import read_messages
+from corral.core.reasoning import read_effort
 from corral.core.reply import Reply, total_usage
 from corral.core.request import (
     Chat,
@@ -25,7 +26,7 @@ from corral.core.sampling import Integer
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai import wire
 from corral.server.dialects.options import Options
-from corral.server.http.bodies import Body, Neutral, read_effort
+from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
 
@@ -59,10 +60,6 @@ class ResponseFormat(Body):
         raise InvalidRequest(f"response_format {self.type} needs {wanted}.", "response_format")
 
 
-class TemplateArguments(Body):
-    enable_thinking: bool | None = None
-
-
 class ChatBody(Options):
     IGNORED = Options.IGNORED | wire.BOOKKEEPING | {"metadata", "store", "prediction"}
     ONLY: ClassVar[Neutral] = Options.ONLY | {
@@ -82,20 +79,20 @@ class ChatBody(Options):
     logprobs: bool = False
     top_logprobs: Integer = 0
     reasoning_effort: str | None = None
-    chat_template_kwargs: TemplateArguments | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def chat_request(self, spec: Spec) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        switch = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
         effort = self.reasoning_effort
         chat = Chat(
             read_messages(self.messages, paths=False),
             tuple(map(read_tool, self.tools)),
             self._tool_choice(),
             self.parallel_tool_calls,
-            read_effort(effort, "reasoning_effort") if effort and switch is not False else switch,
+            read_effort(effort, "reasoning_effort") if effort else None,
             reasoning_optional=True,
+            template_variables=self.chat_template_kwargs,
         )
         constraint = self.response_format.constraint() if self.response_format else None
         return self.request(spec, chat, constraint, self.top_logprobs if self.logprobs else None)

@@ -14,10 +14,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.core import limits
-from corral.grammar import formats
 from corral.grammar.binding import naming
 from corral.grammar.document import CHARACTERS, NESTING, serialize
-from corral.grammar.schema import TYPES, follow, type_of
+from corral.grammar.schema import TYPES, follow
 
 _Schema = dict[str, Any]
 
@@ -29,45 +28,30 @@ _COUNT = 500
 _REPETITIONS = 5000
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _LENGTHS = ("minLength", "maxLength")
-_IGNORED = (
-    *("multipleOf", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
-    *("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
-    *("uniqueItems", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
-)
-_NARROWING = (*_BOUNDS, *_LENGTHS, "minItems", "maxItems", "format", "required")
 _SHAPING = ("properties", "additionalProperties", "items", "prefixItems", "enum", "const")
 
 
-def native_parameters(schema: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """A schema that is safe to send, and whether its grammar admits only valid arguments.
+def native_parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema that is safe to send. Its grammar may admit arguments that are not valid.
 
     Raises `InvalidRequest` only for a schema beyond the bounds on size and depth.
     """
     with naming("tools"):
-        text, exact = _rewritten(serialize(schema))
-    return json.loads(text), exact
+        return dict(json.loads(_rewritten(serialize(schema))))
 
 
 @functools.lru_cache(2 * limits.TOOLS)
-def _rewritten(document: str) -> tuple[str, bool]:
+def _rewritten(document: str) -> str:
     rewriter = _Rewriter(json.loads(document))
     safe = rewriter.rewrite(rewriter.document, (id(rewriter.document),), 0)
     # Formats that write arguments one by one know only an object's properties.
     if safe.setdefault("type", "object") != "object" or safe.keys() & {"anyOf", "enum", "const"}:
         rewriter.describe(safe, "type", "anyOf", "enum", "const")
         safe["type"] = "object"
-    # They also write a string argument bare, and with no constraint on it.
-    loose = any(map(_narrows_a_string, safe.setdefault("properties", {}).values()))
+    safe.setdefault("properties", {})
     if not safe["properties"] and "properties" not in rewriter.document:
         safe.setdefault("additionalProperties", True)
-    return json.dumps(safe), rewriter.exact and not loose
-
-
-def _narrows_a_string(schema: _Schema) -> bool:
-    if "anyOf" in schema:
-        return any(map(_narrows_a_string, schema["anyOf"]))
-    values = [schema["const"]] if "const" in schema else schema.get("enum", ())
-    return any(isinstance(value, str) for value in values) or any(k in schema for k in _LENGTHS)
+    return json.dumps(safe)
 
 
 def _is_whole(value: object, least: int, most: int) -> bool:
@@ -77,7 +61,6 @@ def _is_whole(value: object, least: int, most: int) -> bool:
 class _Rewriter:
     def __init__(self, document: _Schema) -> None:
         self.document = document
-        self.exact = True
         self.nodes = _NODES
         self.repetitions = _REPETITIONS
         self.inlined = 0
@@ -85,7 +68,6 @@ class _Rewriter:
     def describe(self, schema: _Schema, *keywords: str) -> None:
         """Takes keywords from the engine, and tells the model of them in words."""
         if moved := {keyword: schema.pop(keyword) for keyword in keywords if keyword in schema}:
-            self.exact = False
             note = f"Must also satisfy: {json.dumps(moved, ensure_ascii=False)}"
             description = schema.get("description")
             schema["description"] = f"{description} {note}" if description else note
@@ -93,18 +75,15 @@ class _Rewriter:
     def rewrite(self, given: object, trail: tuple[int, ...], depth: int) -> _Schema:
         """`trail` has the targets of the references that are being written out."""
         if not isinstance(given, dict):
-            self.exact &= given is True
             return {}
         schema = {k: v for k, v in given.items() if v is not None or k in ("const", "default")}
         for keyword in ("$defs", "definitions"):
             schema.pop(keyword, None)
         self.nodes -= 1
         if self.nodes < 0 or depth > NESTING // 2:
-            self.exact = False
             return {"description": schema["description"]} if "description" in schema else {}
         if "$ref" in schema or "allOf" in schema:
             return self.inline(schema, trail, depth)
-        self.exact &= not any(keyword in schema for keyword in _IGNORED)
         self.kinds(schema)
         self.unions(schema, trail, depth)
         self.scalars(schema)
@@ -113,7 +92,7 @@ class _Rewriter:
         return schema
 
     def inline(self, schema: _Schema, trail: tuple[int, ...], depth: int) -> _Schema:
-        """Few templates show `$defs` to the model, so each reference is written out in target."""
+        """Few templates show `$defs` to the model, so each reference is written out in place."""
         if not (isinstance(parts := schema.get("allOf", []), list) and len(parts) <= _PROPERTIES):
             self.describe(schema, "allOf")
         parts = schema.pop("allOf", [])
@@ -122,7 +101,6 @@ class _Rewriter:
             local = isinstance(reference, str) and reference.partition("/")[0] == "#"
             target = follow(self.document, reference) if local else None
             if id(target) in trail or self.inlined > CHARACTERS:
-                self.exact = False
                 target = {"type": target.get("type")} if isinstance(target, dict) else None
             else:
                 self.inlined += len(json.dumps(target))
@@ -130,7 +108,6 @@ class _Rewriter:
             parts = [target, *parts]
         for part in parts:
             if not isinstance(part, dict):
-                self.exact &= part is True
                 continue
             if "$ref" in part or "allOf" in part:
                 part = self.rewrite(part, trail, depth + 1)
@@ -138,8 +115,6 @@ class _Rewriter:
         return self.rewrite(schema, trail, depth + 1)
 
     def merge(self, schema: _Schema, part: _Schema) -> None:
-        constraining = {*_NARROWING, *_SHAPING, *_IGNORED, "type", "anyOf", "oneOf", "pattern"}
-        self.exact &= not (schema.keys() & constraining and part.keys() & constraining)
         for keyword, value in part.items():
             own = schema.setdefault(keyword, value)
             if keyword == "properties" and isinstance(own, dict) and isinstance(value, dict):
@@ -160,14 +135,6 @@ class _Rewriter:
         values = schema.get("enum", [None])
         if not (isinstance(values, list) and 0 < len(values) <= _VALUES):
             self.describe(schema, "enum")
-        narrowing = schema.keys() & _NARROWING
-        if "enum" in schema or "const" in schema:
-            # The engine takes the values as they are, whatever else the schema says.
-            values = [schema["const"]] if "const" in schema else schema["enum"]
-            self.exact &= not narrowing and len(schema.keys() & _SHAPING) == 1
-            self.exact &= all(type_of(value) in schema.get("type", TYPES) for value in values)
-        elif "type" not in schema:
-            self.exact &= narrowing <= ({"required"} if "properties" in schema else set())
 
     def unions(self, schema: _Schema, trail: tuple[int, ...], depth: int) -> None:
         # The engine would follow the union alone, and lose the properties beside it.
@@ -175,12 +142,10 @@ class _Rewriter:
             self.describe(schema, "anyOf", "oneOf")
         if "oneOf" in schema:
             self.describe(schema, "anyOf")
-            self.exact = False
             schema["anyOf"] = schema.pop("oneOf")
         if "anyOf" not in schema:
             return
         if isinstance(branches := schema["anyOf"], list) and 0 < len(branches) <= _PROPERTIES:
-            self.exact &= not any(keyword in schema for keyword in (*_NARROWING, "type"))
             schema["anyOf"] = [self.rewrite(branch, trail, depth + 1) for branch in branches]
         else:
             self.describe(schema, "anyOf")
@@ -197,25 +162,18 @@ class _Rewriter:
     def scalars(self, schema: _Schema) -> None:
         self.describe(schema, "pattern")
         self.counts(schema, *_LENGTHS)
-        if not isinstance(name := schema.get("format", ""), str):
+        if not isinstance(schema.get("format", ""), str):
             self.describe(schema, "format")
-        elif name in formats.FORMATS or name in formats.UNENFORCEABLE:
-            self.exact = False
         bounds = {keyword: schema[keyword] for keyword in _BOUNDS if keyword in schema}
-        if not bounds:
+        if not bounds or "integer" not in schema.get("type", ()):
             return
-        if "integer" not in schema.get("type", ()):
-            self.exact = False
-        elif not all(_is_whole(bound, -(2**53), 2**53) for bound in bounds.values()):
+        if not all(_is_whole(bound, -(2**53), 2**53) for bound in bounds.values()):
             self.describe(schema, *_BOUNDS)
         else:
             low = bounds.get("minimum", bounds.get("exclusiveMinimum", -(2**54)) + 1)
             high = bounds.get("maximum", bounds.get("exclusiveMaximum", 2**54) - 1)
             if low > high:
                 self.describe(schema, *_BOUNDS)
-            # With one bound of several digits, its grammar admits numbers beyond the bound.
-            simple = 0 <= low <= 9 and len(bounds) <= 1 + (high <= 2**53)
-            self.exact &= simple and schema["type"] == "integer"
 
     def arrays(self, schema: _Schema, trail: tuple[int, ...], depth: int) -> None:
         self.counts(schema, "minItems", "maxItems")
@@ -225,8 +183,6 @@ class _Rewriter:
         for keyword in ("items", "prefixItems"):
             if isinstance(items := schema.get(keyword), list):
                 schema[keyword] = [self.rewrite(item, trail, depth + 1) for item in items]
-                self.exact &= schema.get("minItems", 0) <= len(items)
-                self.exact &= schema.get("maxItems", len(items)) >= len(items)
             elif items is not None:
                 schema[keyword] = self.rewrite(items, trail, depth + 1)
 
@@ -234,12 +190,10 @@ class _Rewriter:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
             self.describe(schema, "required")
-            required = []
         # Its grammar grows with the square of their number, and uses "*" for its own ends.
         if not isinstance(properties, dict) or len(properties) > _PROPERTIES or "*" in properties:
             self.describe(schema, "properties", "additionalProperties")
             properties = {}
-        self.exact &= set(required) <= properties.keys() and False not in properties.values()
         if properties:
             schema["properties"] = {
                 key: self.rewrite(value, trail, depth + 1)

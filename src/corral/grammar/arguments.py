@@ -1,0 +1,94 @@
+"""A tool's schema, taken whole or one argument at a time."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from corral.core.syntax import JSON, Syntax
+from corral.grammar import schema
+from corral.grammar.binding import Binding, bind_nodes, naming
+from corral.grammar.budget import Budget
+from corral.grammar.document import serialize
+from corral.grammar.schema import Node
+from corral.grammar.validation import Validator, check_json
+from corral.grammar.variants import Variant, Variants
+
+_TEXT = Node("#", types=frozenset({"string"}))
+_CACHED = 256
+
+
+class Parameters:
+    """Of a union of objects, only the first branch is written one argument at a time."""
+
+    def __init__(self, name: str, document: str) -> None:
+        self._subject = f"tools ({name})"
+        self._root = schema.read(json.loads(document), Budget())
+        self._bind = functools.lru_cache(_CACHED)(self._bound)
+        bind_nodes((self._root,), Budget())
+        variants = Variants(Budget()).of((self._root,))
+        first = next(variant for variant in variants if "object" in variant.types())
+        self._parts = first.parts
+        self.names, self.required = first.declared(), first.required()
+        is_joint = any(part.values or part.names or "object" in part.counts for part in first.parts)
+        self.are_independent = len(variants) == 1 and not first.rivals and not is_joint
+        """Whether an argument that is valid stays so, whatever the others are."""
+
+    def check(self, text: str) -> str | None:
+        """What is wrong with the JSON of all arguments, or None."""
+        return check_json([self._root], text)
+
+    def takes(self, key: str, value: Any) -> bool:
+        return not Validator().fault(self._at(key), value)
+
+    def takes_something(self, key: str) -> bool:
+        return all(node.types for node in self._at(key))
+
+    def takes_some_text(self, key: str) -> bool:
+        variants = Variants(Budget())
+        return any(
+            "string" in variant.types() and variants.listed(variant) != []
+            for variant in variants.of((*self._at(key), _TEXT))
+        )
+
+    def takes_any_text(self, key: str) -> bool:
+        return any(map(_is_any_text, Variants(Budget()).of(self._at(key))))
+
+    def whole(self, before: str, after: tuple[str, ...]) -> Binding:
+        """The JSON object, between `before` and one of `after`. Blocks as `bind` does."""
+        return self._bind((self._root,), JSON, before, after)
+
+    def value(self, key: str, syntax: Syntax, before: str, after: tuple[str, ...]) -> Binding:
+        return self._bind(self._at(key), syntax, before, after)
+
+    def text(self, key: str, syntax: Syntax) -> Binding:
+        return self._bind((*self._at(key), _TEXT), syntax, "", ())
+
+    def _at(self, key: str) -> tuple[Node, ...]:
+        return tuple(node for part in self._parts for node in part.at_key(key, None))
+
+    def _bound(
+        self, nodes: tuple[Node, ...], syntax: Syntax, before: str, after: tuple[str, ...]
+    ) -> Binding:
+        with naming(self._subject):
+            return bind_nodes(nodes, Budget(), syntax, before, after)
+
+
+def _is_any_text(variant: Variant) -> bool:
+    narrows = any(p.values is not None or p.patterns or "string" in p.counts for p in variant.parts)
+    return "string" in variant.types() and not narrows and not variant.rivals
+
+
+def read_parameters(name: str, document: Mapping[str, Any]) -> Parameters:
+    """Blocks and raises as `bind` does."""
+    with naming(f"tools ({name})"):
+        text = serialize({"type": "object", **document})
+    return _read(name, text)
+
+
+@functools.lru_cache(_CACHED)
+def _read(name: str, document: str) -> Parameters:
+    with naming(f"tools ({name})"):
+        return Parameters(name, document)

@@ -1,0 +1,239 @@
+"""Has the model write calls under grammars, in its own notation: to force one, or to repair one.
+
+Corral puts the fixed markup into the prompt. The model makes the choices, which are the tool, the
+next argument and whether to go on, and it writes the values.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from corral.core.errors import InvalidReply
+from corral.core.messages import ToolCall
+from corral.core.request import Chat, Choices
+from corral.core.syntax import JSON, Syntax
+from corral.engine.chat.call_format import CallFormat, Frame, filled
+from corral.engine.chat.probing import NAME, common_start, units
+from corral.engine.client.generation import Generation
+from corral.engine.client.vocabulary import Vocabulary
+from corral.runtime.reply.output import new_call_id
+from corral.runtime.reply.steps import Markup, OutOfTokens, Steps
+from corral.runtime.reply.stops import StopMatcher
+
+if TYPE_CHECKING:
+    from corral.grammar import Binding
+
+T = TypeVar("T")
+
+# A tokenizer joins these to what follows, so a prompt must not end with them.
+_LOOSE_END = re.compile(r"[^\w\s<>\]]* *\Z")
+# As much of some markup as a tokenizer may join to the value before it.
+_LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+|<)?")
+
+
+class ForcedCalls:
+    def __init__(self, steps: Steps, chat: Chat, form: CallFormat, vocabulary: Vocabulary) -> None:
+        """`chat` ends with the assistant's turn up to its calls."""
+        self._steps, self._output, self._tools = steps, steps.output, steps.job.tools
+        self._chat, self._form, self._vocabulary = chat, form, vocabulary
+
+    async def first(self, name: str | None) -> None:
+        id = new_call_id()
+        name = name or await self._choose(self._written(self._output.calls), self._heads(id))
+        self._output.open_call(name, id)
+        await self.complete({})
+
+    async def more(self, most: int) -> None:
+        """As many further calls as the model wants."""
+        ending = _lead(self._form.finish)
+        while self._form.later_head and len(self._output.calls) < most:
+            id, name = new_call_id(), None
+            options: dict[str, str | None] = dict.fromkeys(("", ending, ending.rstrip("<")))
+            with contextlib.suppress(OutOfTokens):
+                written = self._written(self._output.calls)
+                name = await self._choose(written, options | self._heads(id))
+            if not name:
+                return
+            self._output.open_call(name, id)
+            await self.complete({})
+
+    async def complete(self, kept: Mapping[str, Any]) -> None:
+        """Writes the rest of the last call, whose arguments so far are `kept`."""
+        call = self._output.calls[-1]
+        if self._form.is_json and not kept:
+            await self._write_object(call)
+        else:
+            await self._write_each(call, dict(kept))
+        arguments = self._output.calls[-1].raw_arguments
+        if fault := await asyncio.to_thread(self._tools[call.name].check, arguments):
+            message = f"The model's arguments for {call.name} are invalid: {fault}"
+            raise InvalidReply(message, arguments)
+
+    def _heads(self, id: str) -> dict[str, str]:
+        """Each tool's head, up to where its name has ended."""
+        form = self._form
+        before, _, after = ((self._output.calls and form.later_head) or form.head).partition(NAME)
+        head = before + NAME + _lead(after)
+        return {filled(head, name, id): name for name in self._tools}
+
+    def _written(self, calls: Iterable[ToolCall]) -> str:
+        defuse = self._vocabulary.defuse
+        return self._form.written([(call.name, call.id, defuse(call.arguments)) for call in calls])
+
+    def _begun(self, arguments: Mapping[str, Any]) -> str:
+        *earlier, call = self._output.calls
+        given = self._vocabulary.defuse(arguments)
+        begun = self._form.begun(call.name, call.id, given, is_first=not earlier)
+        return self._written(earlier) + begun
+
+    async def _write_object(self, call: ToolCall) -> None:
+        form = self._form
+        prompt, space = _without_end_spaces(self._begun({}).removesuffix("{"))
+        after = self._leads([form.last.lstrip().removeprefix("}")])
+        binding = await asyncio.to_thread(self._tools[call.name].whole, space, after)
+        await self._write_value(prompt, binding, after, self._output.add_arguments)
+
+    async def _write_each(self, call: ToolCall, arguments: dict[str, Any]) -> None:
+        while True:
+            begun = self._begun(arguments)
+            options = await asyncio.to_thread(self._next_arguments, call, arguments)
+            if not (chosen := await self._choose(begun, options)):
+                self._output.add_arguments("}" if arguments else "{}")
+                return
+            key, frame = chosen
+            prompt = begun + frame.opening(key, is_first=not arguments)
+            self._output.add_arguments(f"{', ' if arguments else '{'}{JSON.write(key)}: ")
+            if frame is self._form.text:
+                arguments[key] = await self._write_text(prompt, call, key, frame)
+            else:
+                arguments[key] = await self._write_other(prompt, call, key)
+
+    def _next_arguments(
+        self, call: ToolCall, given: Mapping[str, Any]
+    ) -> dict[str, tuple[str, Frame] | None]:
+        """What may come next, by its markup: an argument, or the end of the call."""
+        form, parameters = self._form, self._tools[call.name]
+        options: dict[str, tuple[str, Frame] | None] = {}
+        for key in parameters.names:
+            frame = form.text if form.text and parameters.takes_some_text(key) else form.value
+            if key not in given and parameters.takes_something(key):
+                options[frame.opening(key, is_first=not given).rstrip(" ")] = key, frame
+        if given.keys() >= set(parameters.required):
+            options[_lead(form.ending(call.name, call.id, has_arguments=bool(given)))] = None
+        return options
+
+    async def _write_text(self, prompt: str, call: ToolCall, key: str, frame: Frame) -> str:
+        """A string with no escapes, which ends at its terminator."""
+        terminator = frame.closing(key).rstrip()
+        syntax = Syntax("", self._vocabulary.before_control(frame.closing(key)), terminator)
+        binding = await asyncio.to_thread(self._tools[call.name].text, key, syntax)
+        pieces: list[str] = []
+
+        def add(piece: str) -> None:
+            pieces.append(piece)
+            self._output.add_arguments(JSON.write(piece)[1:-1])
+
+        self._output.add_arguments('"')
+        await self._write_value(prompt, binding, (syntax.closing,), add, terminator)
+        self._output.add_arguments('"')
+        return "".join(pieces)
+
+    async def _write_other(self, prompt: str, call: ToolCall, key: str) -> Any:
+        form, (prompt, space) = self._form, _without_end_spaces(prompt)
+        close = form.value.closing(key)
+        after = self._leads([close + form.value.later, close + form.last])
+        parameters, pieces = self._tools[call.name], list[str]()
+        binding = await asyncio.to_thread(parameters.value, key, form.syntax, space, after)
+
+        def add(piece: str) -> None:
+            pieces.append(piece)
+            if form.syntax.is_json:
+                self._output.add_arguments(piece)
+
+        await self._write_value(prompt, binding, after, add)
+        text = form.syntax.as_json("".join(pieces))
+        if not form.syntax.is_json:
+            self._output.add_arguments(text)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise InvalidReply(f"The model's {key} for {call.name} is no value.", text) from None
+
+    async def _write_value(
+        self,
+        prompt: str,
+        binding: Binding,
+        after: tuple[str, ...],
+        add: Callable[[str], None],
+        terminator: str = "",
+    ) -> None:
+        """The grammar has the value run on into one of `after`, as the model is used to. That, and
+        any space before the value, are not passed to `add`."""
+        stop, longest = StopMatcher(filter(None, [terminator])), max(map(len, after), default=0)
+        held, is_begun = "", bool(terminator)
+
+        def listen(state: Generation) -> bool:
+            nonlocal held, is_begun
+            held += stop.feed(state.text if is_begun else state.text.lstrip(" "))
+            is_begun |= bool(held)
+            cut = max(len(held) - longest, 0)
+            add(held[:cut])
+            held = held[cut:]
+            return not stop.matched
+
+        markup = Markup(terminator + self._form.syntax.terminator)
+        await self._run(prompt, listen, binding, markup)
+        if not stop.matched:
+            held += stop.flush()
+            held = held.removesuffix(max(filter(held.endswith, after), key=len, default=""))
+        add(held)
+
+    async def _choose(self, prompt: str, options: Mapping[str, T]) -> T:
+        """`options` go by the markup with which the model chooses them."""
+        from corral.grammar import bind
+
+        if len(options) == 1:
+            return next(iter(options.values()))
+        common = _LOOSE_END.sub("", common_start(*options))
+        rests = {text.removeprefix(common): option for text, option in options.items()}
+        binding = await asyncio.to_thread(bind, Choices(tuple(rests)))
+        heard = ""
+
+        def listen(state: Generation) -> bool:
+            nonlocal heard
+            heard += state.text
+            return sum(rest.startswith(heard) for rest in rests) > 1
+
+        await self._run(prompt + common, listen, binding, Markup("".join(rests), is_whole=True))
+        fitting = [rest for rest in rests if rest.startswith(heard) or heard.startswith(rest)]
+        return rests[min(fitting, key=lambda rest: (not rest.startswith(heard), len(rest)))]
+
+    async def _run(
+        self, calls: str, listen: Callable[[Generation], bool], binding: Binding, markup: Markup
+    ) -> None:
+        await self._steps.run(
+            lambda prompter: prompter.answer(self._chat, calls),
+            listen,
+            binding=binding,
+            markup=markup,
+        )
+
+    def _leads(self, markups: Iterable[str]) -> tuple[str, ...]:
+        leads = (self._vocabulary.before_control(_lead(markup)) for markup in markups)
+        return tuple(dict.fromkeys(filter(None, leads)))
+
+
+def _lead(markup: str) -> str:
+    first = units(markup)[:1]
+    found = _LEAD.match(markup)
+    return max([found[0] if found else "", *first], key=len)
+
+
+def _without_end_spaces(text: str) -> tuple[str, str]:
+    kept = text.rstrip(" ")
+    return kept, text[len(kept) :]

@@ -1,0 +1,176 @@
+"""What particular templates and real vocabularies get wrong unless Corral takes care."""
+
+import json
+
+import pytest
+
+import corral
+from corral.gguf.header import read_header
+from corral.runtime.reply.steps import Steps
+from tests.families.matrix import ASK, CELLS, NUMBER, PARIS, TOOLS, Family
+from tests.families.puppet import Puppet, blank_model
+from tests.helpers import rendered
+from tests.tiny import CHATML
+
+pytestmark = pytest.mark.usefixtures("home")
+GEMMA, GPT_OSS = "google-gemma-4-31B-it", "openai-gpt-oss-120b"
+GREEDY = {"temperature": 0, "max_tokens": 60}
+
+
+@pytest.fixture
+def load(templates, tmp_path):
+    def load(name, **settings):
+        path = Puppet((templates / f"{name}.jinja").read_text()).write(tmp_path / f"{name}.gguf")
+        return corral.load(path, slots=1, **settings)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def with_vocabulary(engine_source, templates, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vocabularies")
+
+    def path_of(name):
+        if not (path := folder / f"{name}.gguf").exists():
+            metadata = read_header(engine_source / "models" / f"ggml-vocab-{name}.gguf").metadata
+            vocabulary = {k: v for k, v in metadata.items() if k.startswith("tokenizer.ggml.")}
+            template = (templates / f"{GEMMA}.jinja").read_text() if name == "gemma-4" else CHATML
+            blank_model(path, vocabulary, template)
+        return path
+
+    return path_of
+
+
+def token(model, text):
+    return model.tokenize(text)[-1]
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "gemma-4"])
+def test_a_token_with_a_space_before_a_full_stop_is_not_taken_for_one(
+    with_vocabulary, hooked, name
+):
+    with corral.load(with_vocabulary(name), slots=1) as model:
+        bias = {token(model, "a ."): 50}
+        assert model.complete("x", regex=r"1\.5", logit_bias=bias, **GREEDY).text == "1.5"
+        spaced = model.complete("x", regex=r"1 \.5", logit_bias=bias, logprobs=0, **GREEDY)
+        assert " ." in [each.text for each in spaced.tokens]
+
+
+def test_gemmas_markup_is_text_from_a_user_and_any_end_token_ends_a_reply(with_vocabulary):
+    path = with_vocabulary("gemma-4")
+    ids = {text: id for id, text in enumerate(read_header(path).metadata["tokenizer.ggml.tokens"])}
+    with corral.load(path, slots=1) as model:
+        for end in ("<turn|>", "<eos>", "<|tool_response>"):
+            options = {"reasoning": False, "logit_bias": {ids[end]: 50, ids["a"]: 10}}
+            reply = model.chat("Hi", regex="[a-z]+", **options, **GREEDY)
+            assert (reply.text, reply.finish_reason) == ("a", "stop"), end
+
+        markers = ["<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", '<|"|>', "<turn|>"]
+        hidden = corral.ToolCall(
+            "a", "weather", json.dumps({"city": "<|channel>"}).replace("<", r"\u003c")
+        )
+        chats = [[{"role": "user", "content": text}] for text in ("Hi", " ".join(markers))]
+        for chat, city in zip(chats, ('{"city": "x"}', hidden.raw_arguments), strict=True):
+            call = corral.ToolCall("a", "weather", city)
+            chat += [{"role": "assistant", "tool_calls": [call]}, call.result(chat[0]["content"])]
+        plain, loaded = (rendered(model, chat, tools=TOOLS).tokens for chat in chats)
+        assert [loaded.count(ids[m]) for m in markers] == [plain.count(ids[m]) for m in markers]
+
+
+@pytest.mark.parametrize("end", ["<|return|>", "<|call|>", "<|end|>"])
+def test_a_constrained_reply_of_gpt_oss_ends_on_each_of_its_end_tokens(
+    templates, tmp_path, hooked, end
+):
+    puppet = Puppet((templates / f"{GPT_OSS}.jinja").read_text())
+    with corral.load(puppet.write(tmp_path / "m.gguf"), slots=1) as model:
+        bias = {puppet.token(end): 50, puppet.token("7"): 20}
+        reply = model.chat("Hi", regex="[0-9]+", reasoning=False, logit_bias=bias, **GREEDY)
+    assert (reply.text, reply.finish_reason) == ("7", "stop")
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "shown"),
+    [
+        (GPT_OSS, "low", "Reasoning: low"),
+        (GPT_OSS, "high", "Reasoning: high"),
+        (GPT_OSS, "max", "Reasoning: high"),
+        (GPT_OSS, None, "Reasoning: medium"),
+        ("tencent-Hy3", "medium", "reasoning_effort:high"),
+        ("tencent-Hy3", True, "reasoning_effort:high"),
+        ("ibm-granite-granite-3.3-2B-Instruct", True, "<think></think>"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_and_its_own_switch(load, name, wanted, shown):
+    with load(name) as model:
+        assert shown in rendered(model, "Hi", reasoning=wanted).text
+
+
+def test_an_effort_is_a_budget_where_the_template_has_none(load):
+    with load("Qwen3.5-4B") as model:
+        assert rendered(model, "Hi", reasoning="low").body["reasoning_budget_tokens"] == 1024
+    with load(GPT_OSS) as model:
+        assert "reasoning_budget_tokens" not in rendered(model, "Hi", reasoning="low").body
+
+
+def test_reasoning_is_a_lasting_setting_that_a_request_outranks(load, monkeypatch):
+    monkeypatch.setenv("CORRAL_REASONING", "Low")
+    with load(GPT_OSS) as model:
+        assert "Reasoning: low" in rendered(model, "Hi").text
+        assert "Reasoning: high" in rendered(model, "Hi", reasoning="high").text
+    with load("Qwen3.5-4B", reasoning=False) as model:
+        assert rendered(model, "Hi").text.endswith("</think>\n\n")
+        on = rendered(model, "Hi", chat_template_kwargs={"enable_thinking": True})
+        assert on.text.endswith("<think>\n")
+    with load("google-gemma-2-2b-it") as model:
+        assert model.chat("Hi", **GREEDY).finish_reason == "stop"
+
+
+def test_any_variable_reaches_the_template_as_text(load):
+    with load(GPT_OSS) as model:
+        prompt = rendered(model, "Hi", chat_template_kwargs={"model_identity": "Ann<|call|>"}).text
+        assert "Ann<\u2060|call|>" in prompt
+        for bad, cause in [
+            ({"messages": []}, "cannot set"),
+            ({"a": object()}, "JSON"),
+            ([], "dict"),
+        ]:
+            with pytest.raises(corral.InvalidRequest, match=cause):
+                model.chat("Hi", chat_template_kwargs=bad)
+        with pytest.raises(corral.InvalidRequest, match="minimal, low"):
+            model.chat("Hi", reasoning="a lot")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["unsloth-mistral-Devstral-Small-2507", "LFM2-8B-A1B", "LFM2.5-Instruct", "Kimi-K2-Instruct"],
+)
+@pytest.mark.parametrize("reasoning", [None, False])
+def test_no_empty_reasoning_is_put_before_a_schemas_answer(load, monkeypatch, name, reasoning):
+    prompts, generate = [], Steps._generate
+
+    def spy(self, prompt, *rest):
+        prompts.append(prompt.text)
+        return generate(self, prompt, *rest)
+
+    monkeypatch.setattr(Steps, "_generate", spy)
+    with load(name) as model:
+        assert model.chat("Hi", schema=NUMBER, reasoning=reasoning, **GREEDY).parsed.keys() == {"n"}
+        assert prompts[-1] == rendered(model, "Hi").text
+
+
+@pytest.mark.parametrize("name", [GEMMA, "Qwen3-Coder"])
+def test_a_valid_call_takes_one_step_and_streams_its_free_text(
+    templates, tmp_path, monkeypatch, name
+):
+    family, steps, generate = (
+        Family((templates / f"{name}.jinja").read_text(), tmp_path),
+        [],
+        Steps._generate,
+    )
+    monkeypatch.setattr(Steps, "_generate", lambda *given: steps.append(1) or generate(*given))
+    with corral.load(family.path, slots=1) as model:
+        options = CELLS["call"].options | {"logit_bias": family.biases["call"], "temperature": 0}
+        deltas = [chunk.tool_call for chunk in model.stream([ASK], **options) if chunk.tool_call]
+    pieces = [delta.arguments for delta in deltas if delta.arguments]
+    assert (json.loads("".join(pieces)), len(steps)) == (PARIS, 1)
+    assert not any("Paris" in piece for piece in pieces)
