@@ -83,7 +83,9 @@ def create(
     base = store.find(reference) or fetch(reference)
     extras = [*map(Path, projectors), *modelfile.adapters]
     with Bars() as bars:
-        made = making.create(store, name, base, modelfile.package, extras, bars)
+        made = making.create(
+            store, name, base, modelfile.package, extras, bars, modelfile.prompting
+        )
     _report(made)
 
 
@@ -97,14 +99,16 @@ def import_models(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Adopt the models that other programs hold, without copying or changing them."""
+    """Adopt the models that other programs hold, without changing them."""
+    from corral.library.bars import Bars
     from corral.store import imports, making
 
     store, adopted, kept, skipped = open_store(), [], [], {}
     for place in places or imports.usual_places():
         for found in imports.find_models(place.expanduser().absolute()):
             try:
-                model = making.adopt(store, found)
+                with Bars() as bars:
+                    model = making.adopt(store, found, bars)
             except corral.CorralError as error:
                 skipped[found.name] = str(error)
                 tell(f"Skipped {found.name}: {error}")

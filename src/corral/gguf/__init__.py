@@ -1,1 +1,1 @@
-"""A bounded reader for GGUF headers."""
+"""A bounded reader for GGUF headers, and an encoder for them."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import stat
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from corral.core.errors import InvalidModel, ModelNotFound, StorageError
 from corral.gguf.cursor import Cursor, Malformed, ReadRange
-from corral.gguf.formats import TENSOR_TYPES
+from corral.gguf.formats import TENSOR_TYPES, TensorType
 
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
@@ -46,6 +46,8 @@ class Header:
     metadata: Mapping[str, Any]
     tensors: Sequence[Tensor]
     file_bytes: int
+    spans: Mapping[str, range] = field(default_factory=dict, compare=False, repr=False)
+    """Where each key's value lies in the file, with its type."""
 
     @property
     def architecture(self) -> str:
@@ -57,7 +59,9 @@ class Header:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
 
-def read_header(path: Path, *, name: str | None = None) -> Header:
+def read_header(
+    path: Path, *, name: str | None = None, types: Mapping[int, TensorType] = TENSOR_TYPES
+) -> Header:
     """The header of a file. Errors call it `name`, or else by its path."""
     name = name or str(path)
     try:
@@ -71,14 +75,16 @@ def read_header(path: Path, *, name: str | None = None) -> Header:
                 file.seek(offset)
                 return file.read(length)
 
-            return parse_header(read, status.st_size, name)
+            return parse_header(read, status.st_size, name, types)
     except FileNotFoundError:
         raise ModelNotFound(f"{name} does not exist.") from None
     except OSError as error:
         raise StorageError(f"Cannot read {name}: {error.strerror}.") from error
 
 
-def parse_header(read: ReadRange, size: int, name: str) -> Header:
+def parse_header(
+    read: ReadRange, size: int, name: str, types: Mapping[int, TensorType] = TENSOR_TYPES
+) -> Header:
     """The header of any source of `size` bytes, fetched in a few consecutive, growing reads."""
     cursor = Cursor(read, size)
     try:
@@ -86,10 +92,10 @@ def parse_header(read: ReadRange, size: int, name: str) -> Header:
         tensor_count, key_count = cursor.unpack("QQ")
         if max(tensor_count, key_count) > _MAX_ENTRIES:
             raise Malformed(f"is damaged: it claims {tensor_count:,} tensors, {key_count:,} keys")
-        metadata = _read_metadata(cursor, key_count)
-        tensors = [_read_tensor(cursor) for _ in range(tensor_count)]
+        metadata, spans = _read_metadata(cursor, key_count)
+        tensors = [_read_tensor(cursor, types) for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
-        return Header(metadata, _place(tensors, cursor.position, alignment, size), size)
+        return Header(metadata, _place(tensors, cursor.position, alignment, size), size, spans)
     except Malformed as problem:
         raise InvalidModel(f"{name} {problem}.") from None
 
@@ -118,24 +124,27 @@ def _describe_other(start: bytes) -> str:
     return f"is not a GGUF file: it starts with {start[:4]!r} where 'GGUF' should be"
 
 
-def _read_metadata(cursor: Cursor, count: int) -> dict[str, Any]:
+def _read_metadata(cursor: Cursor, count: int) -> tuple[dict[str, Any], dict[str, range]]:
     metadata: dict[str, Any] = {}
+    spans = {}
     for _ in range(count):
         key = cursor.string()
         if key in metadata:
             raise Malformed(f"is damaged: the key {key[:80]!r} appears twice")
+        start = cursor.position
         metadata[key] = cursor.value()
-    return metadata
+        spans[key] = range(start, cursor.position)
+    return metadata, spans
 
 
-def _read_tensor(cursor: Cursor) -> Tensor:
+def _read_tensor(cursor: Cursor, types: Mapping[int, TensorType]) -> Tensor:
     name = cursor.string()
     (dimensions,) = cursor.unpack("I")
     if dimensions > _MAX_DIMENSIONS:
         raise Malformed(f"is damaged: tensor {name[:80]!r} claims {dimensions} dimensions")
     shape = cursor.unpack(f"{dimensions}Q")
     number, offset = cursor.unpack("IQ")
-    kind = TENSOR_TYPES.get(number)
+    kind = types.get(number)
     if kind is None:
         raise Malformed(
             f"stores tensor {name[:80]!r} as type {number}, which this engine does not have. "

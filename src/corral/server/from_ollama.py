@@ -6,19 +6,38 @@ import contextlib
 import json
 import logging
 import os
+import shutil
+import threading
+from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from corral.core.config import Config
-from corral.core.errors import CorralError, InvalidSetting
+from corral.core.errors import CorralError, InvalidSetting, StorageError
 from corral.core.home import replace_file
+from corral.core.progress import Progress, Step
 from corral.core.settings import Settings, parse_duration
+from corral.core.units import GIB, format_bytes
 from corral.store import imports, making
+from corral.store.ollama.layouts.plan import has_tensor
+from corral.store.ollama.layouts.rewriting import read_any_layout
 from corral.store.store import Store
 
 log = logging.getLogger("corral.server")
 
 _PORTS = {"http": 80, "https": 443}
+_SEEN_VERSION = 2
+# Nobody asked for these copies, so they leave this much of the disk free.
+_SPARE_BYTES = 10 * GIB
+# Version 1 of the record also lists the models that were refused for these signs of their layout.
+_ONCE_REFUSED_ARCHITECTURES = ("gptoss", "qwen25vl", "glm4moelite")
+_ONCE_REFUSED_TENSORS = r"^(v|a|mm|mtp|dense\.0|model\.vision_tower)\."
+_ONCE_REFUSED_KEYS = ("rope.global.freq_base", "rope.scaling.beta_fast", "ssm.v_head_reordered")
+
+
+class _TakesLong(Exception):
+    pass
 
 
 def with_ollamas_defaults(settings: Settings) -> Settings:
@@ -45,29 +64,100 @@ def ollamas_keep_alive() -> float | None:
         raise InvalidSetting(f"OLLAMA_KEEP_ALIVE {error}.") from None
 
 
-def adopt_ollamas_models(config: Config, store: Store) -> None:
-    """Each is offered once, so one that the user removes here stays removed."""
+def adopt_ollamas_models(config: Config, store: Store) -> threading.Thread:
+    """Each is offered once, so one that the user removes here stays removed.
+
+    Rewriting takes minutes, so the thread that is returned does it while the server runs.
+    """
+    record, slow = config.home / "ollama-seen.json", []
     try:
-        _adopt_unseen(config, store)
+        seen = _read_seen(record, store)
+        for found in _ollamas_models():
+            try:
+                if found.name not in seen:
+                    _adopt(store, found, _refuse_to_wait, record, seen)
+            except _TakesLong:
+                slow.append(found)
     except (OSError, CorralError) as error:
         log.warning("Ollama's models could not be adopted: %s", error)
 
-
-def _adopt_unseen(config: Config, store: Store) -> None:
-    record, seen = config.home / "ollama-seen.json", set[str]()
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        seen = set(json.loads(record.read_bytes())["names"])
-    found = (model for place in imports.ollamas_places() for model in imports.find_models(place))
-    if not (new := [model for model in found if model.name not in seen]):
-        return
-    for model in new:
+    def rewrite() -> None:
         try:
-            if adopted := making.adopt(store, model):
-                log.info("Adopted %s from Ollama.", adopted.name)
+            for found in slow:
+                log.info("Rewriting Ollama's %s for llama.cpp, in the background.", found.name)
+                _adopt(store, found, partial(_leave_room, store, set()), record, seen)
+            _renew_stored(store)
+        except (OSError, CorralError) as error:
+            log.warning("Ollama's models could not be rewritten: %s", error)
+
+    (thread := threading.Thread(target=rewrite, name="rewrite", daemon=True)).start()
+    return thread
+
+
+def _ollamas_models() -> list[imports.Found]:
+    return [found for place in imports.ollamas_places() for found in imports.find_models(place)]
+
+
+def _adopt(
+    store: Store, found: imports.Found, progress: Progress, record: Path, seen: set[str]
+) -> None:
+    try:
+        if adopted := making.adopt(store, found, progress):
+            log.info("Adopted %s from Ollama.", adopted.name)
+    except CorralError as error:
+        log.warning("Left out Ollama's %s: %s", found.name, error)
+        if isinstance(error, StorageError):
+            return  # There may be room next time.
+    seen.add(found.name)
+    replace_file(record, json.dumps({"version": _SEEN_VERSION, "names": sorted(seen)}).encode())
+
+
+def _renew_stored(store: Store) -> None:
+    for model in store.models():
+        try:
+            if making.renew(store, model, partial(_leave_room, store, set())) is not model:
+                log.info("Rewrote %s from Ollama's layout.", model.name)
         except CorralError as error:
-            log.warning("Left out Ollama's %s: %s", model.name, error)
-    names = sorted(seen | {model.name for model in new})
-    replace_file(record, json.dumps({"version": 1, "names": names}).encode())
+            log.warning("%s could not be rewritten from Ollama's layout: %s", model.name, error)
+
+
+def _refuse_to_wait(step: Step) -> None:
+    raise _TakesLong
+
+
+def _leave_room(store: Store, begun: set[str], step: Step) -> None:
+    if step.unit == "bytes" and step.total and step.label not in begun:
+        begun.add(step.label)
+        if shutil.disk_usage(store.disk.root).free - step.total < _SPARE_BYTES:
+            raise StorageError(
+                f"A copy of {format_bytes(step.total)} would leave under "
+                f"{format_bytes(_SPARE_BYTES)} free. To make it anyway, run: corral import"
+            )
+
+
+def _read_seen(record: Path, store: Store) -> set[str]:
+    try:
+        stored = json.loads(record.read_bytes())
+        seen, is_current = set(stored["names"]), stored["version"] >= _SEEN_VERSION
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+    if is_current:
+        return seen
+    # What version 1 adopted may gain a template or a rewrite, and what it refused may now run.
+    return seen - {found.name for found in _ollamas_models() if not _was_removed(found, store)}
+
+
+def _was_removed(found: imports.Found, store: Store) -> bool:
+    """Whether version 1 would have adopted it, and yet it is not here."""
+    with contextlib.suppress(CorralError, OSError):
+        if not store.find(found.name, paths=False):
+            header = read_any_layout(store.disk.path_of(found.read().layers[0]), found.name)
+            return not (
+                header.architecture in _ONCE_REFUSED_ARCHITECTURES
+                or has_tensor(_ONCE_REFUSED_TENSORS)(header)
+                or any(header.get(key) is not None for key in _ONCE_REFUSED_KEYS)
+            )
+    return False
 
 
 def _variable(name: str) -> str:

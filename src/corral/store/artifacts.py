@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from corral.core import text
-from corral.core.errors import InvalidModel
+from corral.core.errors import CorralError, DownloadFailed, InvalidModel
 from corral.core.progress import Progress, Step
 from corral.gguf.header import Header, parse_header
 from corral.store import gguf_files
 from corral.store.builds import Build
-from corral.store.disk import Workspace
-from corral.store.files import require_space, sha256_of
+from corral.store.disk import Disk, Workspace
+from corral.store.files import Hold, require_space, sha256_of
 from corral.store.manifest import Layer, Role, fingerprint
 from corral.store.oci.manifests import Descriptor, Manifest
 from corral.store.oci.repository import Repository
-from corral.store.ollama import layouts
+from corral.store.oci.session import UnfitClient
+from corral.store.ollama.adapting import adapt
+from corral.store.ollama.layouts.rewriting import Rewrite, discard, read_any_layout
+from corral.store.ollama.layouts.tensors import OLLAMAS_TYPES
 from corral.store.ollama.modelfile import check_role
 from corral.store.ollama.options import read_published_options
+from corral.store.ollama.refusals import advice
+from corral.store.ollama.templates.choice import Prompting
 from corral.store.package import Package
 from corral.store.transfer import bytes_to_come
 
@@ -49,7 +53,6 @@ _KINDS = {
     },
 }
 _NOTES = {
-    "go template": "Ollama's Go template is not used; chats use the template in the GGUF file.",
     "draft": "Its draft model is not used. To draft with one, see the setting `draft`.",
 }
 
@@ -65,9 +68,14 @@ class Artifact:
             settings = self._config.get("config") or {}
             self._context = min(max(int(settings.get("context_size") or 0), 0), 2**31)
             self._is_gguf = str(settings.get("format", "")).lower() == "gguf"
+        self._is_hosted = bool(self._config.get("remote_host"))
 
     def files(self) -> list[tuple[Role, Descriptor]]:
         weights = self._of("weights")
+        if not weights and (self.is_ollamas or self._is_hosted):
+            where = "runs only on Ollama's servers" if self._is_hosted else "holds no GGUF weights"
+            family = str(self._config.get("model_family"))
+            raise InvalidModel(f"{self._name} {where}. {advice(self._name, family)}")
         if not weights:
             kinds = ", ".join(sorted({layer.media_type[:80] for layer in self._manifest.layers}))
             raise InvalidModel(
@@ -89,6 +97,12 @@ class Artifact:
                     package = part.over(package)
                     notes += part.notes
         return replace(package, notes=tuple(notes))
+
+    def prompting(self) -> Prompting:
+        with self._refusing("template"):
+            templates = [self._read(layer).decode() for layer in self._of("go template")]
+        names = (str(self._config.get(key) or "") for key in ("renderer", "parser"))
+        return Prompting("".join(templates[-1:]), *names)
 
     def _part(self, kind: str, layer: Descriptor) -> Package | None:
         match kind:
@@ -141,36 +155,52 @@ class Artifact:
             raise InvalidModel(f"The {part} of {self._name} is damaged.") from None
 
 
-def registry_build(repository: Repository, name: str, progress: Progress) -> Build:
-    progress(Step(f"Looking up {name}", 0, 1, "items"))
-    digest, manifest = repository.resolve()
-    artifact = Artifact(name, manifest, repository.read)
-    files, package = artifact.files(), artifact.package()
-    progress(Step(f"Looking up {name}", 1, 1, "items"))
-
+def registry_build(repository: Repository, name: str, disk: Disk, progress: Progress) -> Build:
     def header(role: Role, blob: Descriptor) -> Header:
-        return parse_header(repository.remote(blob).read, blob.size, f"The {role} file of {name}")
+        label, path = f"The {role} file of {name}", disk.blob_path(blob.digest)
+        with suppress(CorralError):
+            return read_any_layout(path, label)
+        return parse_header(repository.remote(blob).read, blob.size, label, OLLAMAS_TYPES)
 
     def run(work: Workspace) -> list[Layer]:
         layers = [Layer(role, str(blob.digest), blob.size) for role, blob in files]
-        sizes = {work.disk.path_of(layer): layer.size_bytes for layer in layers}
-        require_space(work.folder, sum(bytes_to_come(path, size) for path, size in sizes.items()))
-        for layer, (_, blob) in zip(layers, files, strict=True):
-            path = work.disk.path_of(layer)
-            while not work.keep(layer):
-                if path.exists() and path.stat().st_size != blob.size:
-                    _discard_if_damaged(path, blob, work)
-                repository.download(blob, path, progress)
-        return layers
+        sizes = {disk.path_of(layer): layer.size_bytes for layer in layers}
+        to_come = sum(bytes_to_come(path, size) for path, size in sizes.items())
+        require_space(work.folder, to_come + rewrite.size_bytes)
+        # A hold of their own, since originals that are rewritten go before the commit.
+        with closing(Hold()) as hold:
+            for layer, (_, blob) in zip(layers, files, strict=True):
+                path = disk.path_of(layer)
+                while not replace(work, hold=hold).keep(layer):
+                    if path.exists() and path.stat().st_size != blob.size:
+                        _discard_if_damaged(path, blob, work)
+                    repository.download(blob, path, progress)
+            made = rewrite.apply(work, layers)
+            for layer in set(layers) & set(made):
+                work.keep(layer)
+        discard(disk, set(layers) - set(made))
+        return made
 
+    progress(Step(f"Looking up {name}", 0, 1, "items"))
+    try:
+        digest, manifest = repository.resolve()
+    except UnfitClient as error:
+        raise DownloadFailed(f"{error} {advice(name)}") from None
+    artifact = Artifact(name, manifest, repository.read)
+    files, package, fault = artifact.files(), artifact.package(), None
+    headers = [(role, header(role, blob)) for role, blob in files]
+    rewrite = Rewrite(name, headers)
+    if artifact.is_ollamas:
+        package, fault = adapt(name, headers, package, artifact.prompting())
+    progress(Step(f"Looking up {name}", 1, 1, "items"))
     return Build(
         str(replace(repository.reference, digest=digest)),
         "",
-        fingerprint([(role, blob.digest) for role, blob in files]),
+        rewrite.recipe(fingerprint([(role, blob.digest) for role, blob in files])),
         run,
-        cache(lambda: [(role, header(role, blob)) for role, blob in files]),
-        package=package,
-        fault=layouts.fault_of if artifact.is_ollamas else lambda _: None,
+        rewrite.headers,
+        package=package.noting(rewrite.notes),
+        fault=lambda _: fault,
     )
 
 

@@ -10,15 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from corral.core.errors import InvalidModel, ModelNotFound
-from corral.gguf.header import read_header
 from corral.store import gguf_files
 from corral.store.artifacts import Artifact
 from corral.store.manifest import Layer, Manifest, fingerprint
-from corral.store.model import LocalModel, Preview
+from corral.store.model import LocalModel
 from corral.store.oci import manifests as oci
 from corral.store.oci.repository import MAX_DOCUMENT_BYTES
-from corral.store.ollama import layouts
-from corral.store.package import Package
+from corral.store.ollama.adapting import adapt
+from corral.store.ollama.layouts.rewriting import read_any_layout
 from corral.store.source import Snapshot, read_part
 
 
@@ -91,13 +90,12 @@ def _read_ollamas(root: Path, path: Path, source: str) -> Manifest:
     name = ":".join(path.parts[-2:])
     manifest = oci.Manifest.parse(read_part(path, 0, MAX_DOCUMENT_BYTES), name)
     artifact = Artifact(name, manifest, lambda layer: read_part(blob(layer), 0, MAX_DOCUMENT_BYTES))
-    files, package = artifact.files(), artifact.package()
+    files = artifact.files()
     layers = tuple(Layer(role, str(x.digest), x.size, str(blob(x))) for role, x in files)
-    header = read_header(blob(files[0][1]), name=name)
-    if fault := layouts.fault_of(Preview(name, (header,), package=package)):
-        if layouts.is_private_layout(header):
-            raise InvalidModel(fault)
-        package = Package(notes=(fault,)).over(package)
+    headers = [(role, read_any_layout(blob(layer), name)) for role, layer in files]
+    package, fault = adapt(name, headers, artifact.package(), artifact.prompting())
+    if fault:
+        raise InvalidModel(fault)
     recipe = fingerprint([(layer.role, layer.digest) for layer in layers])
     return Manifest("", layers, package, source=source, recipe=recipe)
 

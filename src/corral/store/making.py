@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from corral.core.errors import InvalidModel, InvalidRequest, ModelNotFound
+from corral.core.errors import CorralError, InvalidModel, InvalidRequest, ModelNotFound
 from corral.core.progress import Progress, silent
-from corral.gguf.header import read_header
+from corral.gguf.header import Header
 from corral.store.builds import choose_build
 from corral.store.disk import Workspace
 from corral.store.files import require_space, sync
@@ -20,6 +20,13 @@ from corral.store.imports import Found, layers_in_place
 from corral.store.manifest import Layer, Manifest, Role
 from corral.store.model import LocalModel
 from corral.store.oci.names import Digest
+from corral.store.ollama.layouts.rewriting import (
+    Rewrite,
+    discard,
+    may_need_rewriting,
+    read_any_layout,
+)
+from corral.store.ollama.templates.choice import NoTemplate, Prompting, choose
 from corral.store.package import Package
 from corral.store.references import Name, parse_name
 from corral.store.source import SourceFile, read_part
@@ -33,6 +40,7 @@ def create(
     package: Package | None = None,
     extras: Sequence[Path] = (),
     progress: Progress = silent,
+    prompting: Prompting | None = None,
 ) -> LocalModel:
     """`base` under another name, with `package` over its own. Its files are shared, not copied.
 
@@ -45,14 +53,18 @@ def create(
         if not all(map(work.keep, layers)):
             raise ModelNotFound(f"{base.name} has just been removed.")
         for at, path in enumerate(extras):
-            role = _role_of(path, str(path), read_header(base.weights[0]).architecture)
+            role = _role_of(
+                path, str(path), read_any_layout(base.weights[0], base.name).architecture
+            )
             if role == "weights":
                 raise InvalidModel(f"{path} is neither a LoRA adapter nor a projector.")
             layers = [layer for layer in layers if not layer.role == role == "projector"]
             require_space(work.folder, path.stat().st_size)
             layers.append(work.stage(role, shutil.copyfile(path, work.folder / str(at))))
-        merged = (package or Package()).over(base.package)
-        return store.disk.commit(work, Manifest(target.name, tuple(layers), merged))
+        own = _with_template(
+            Manifest(target.name, tuple(layers), package or Package()), work, prompting
+        )
+        return _commit(store, work, replace(own, package=own.package.over(base.package)))
 
 
 def create_from_blobs(
@@ -63,6 +75,7 @@ def create_from_blobs(
     extras: Sequence[Digest] = (),
     variant: str | None = None,
     progress: Progress = silent,
+    prompting: Prompting | None = None,
 ) -> LocalModel:
     """From uploaded GGUF files, or from uploaded safetensors, which are converted to `variant`."""
     with _writing(store, name, progress) as (target, work):
@@ -78,7 +91,8 @@ def create_from_blobs(
             layers.append(Layer(_role_of(path, digest), str(digest), path.stat().st_size))
         if not any(layer.role == "weights" for layer in layers):
             raise InvalidModel("None of the files holds a model's weights.")
-        return store.disk.commit(work, Manifest(target.name, tuple(layers), package))
+        manifest = Manifest(target.name, tuple(layers), package)
+        return _commit(store, work, _with_template(manifest, work, prompting))
 
 
 def held_blob(work: Workspace, digest: Digest) -> Path:
@@ -108,14 +122,89 @@ def receiving(store: Store, digest: Digest) -> Iterator[Callable[[bytes], None]]
             draft.replace(store.disk.blob_path(digest))
 
 
-def adopt(store: Store, found: Found) -> LocalModel | None:
-    """None if a model of that name is here already."""
-    with _writing(store, found.name, silent) as (target, work):
-        if (stored := store.find(found.name, paths=False)) and stored.manifest:
+def adopt(store: Store, found: Found, progress: Progress = silent) -> LocalModel | None:
+    """None if a model of that name is here already, and adopting it again would change nothing."""
+    with _writing(store, found.name, progress) as (target, work):
+        stored = store.find(found.name, paths=False)
+        if stored and stored.manifest and not _would_gain(stored.manifest, found, work):
             return None
-        manifest = found.read()
-        layers = tuple(_linked(layer, work) for layer in manifest.layers)
-        return store.disk.commit(work, replace(manifest, name=target.name, layers=layers))
+        return _commit(store, work, replace(found.read(), name=target.name), links=True)
+
+
+def renew(store: Store, model: LocalModel, progress: Progress = silent) -> LocalModel:
+    """The model, rewritten if an earlier Corral stored it in Ollama's layout. Uses no network."""
+    manifest = model.manifest
+    if not manifest or manifest.source.startswith("hf://") or Path(model.name).is_absolute():
+        return model
+    if not may_need_rewriting(manifest.summary.architecture):
+        return model
+    headers = [
+        (x.role, read_any_layout(store.disk.path_of(x), model.name)) for x in manifest.layers
+    ]
+    if not Rewrite(model.name, headers).is_needed:
+        return model
+    store.require_intact(model)
+    with _writing(store, model.name, progress) as (_, work):
+        # Another process may have got there first.
+        if (now := store.get(model.name, paths=False)).manifest != manifest:
+            return now
+        if not all(map(work.keep, manifest.layers)):
+            raise ModelNotFound(f"{model.name} has just been removed.")
+        return _commit(store, work, manifest)
+
+
+def _would_gain(stored: Manifest, found: Found, work: Workspace) -> bool:
+    """Whether an earlier Corral adopted these very files, and made less of them."""
+    if stored.source != found.name:
+        return False
+    try:
+        fresh = found.read()
+    except CorralError:
+        return False
+    rewrite = Rewrite(found.name, _headers(fresh, work))
+    now = (rewrite.recipe(fresh.recipe), fresh.package.template)
+    return (
+        stored.recipe in (fresh.recipe, now[0]) and (stored.recipe, stored.package.template) != now
+    )
+
+
+def _commit(
+    store: Store, work: Workspace, manifest: Manifest, *, links: bool = False
+) -> LocalModel:
+    """Files in Ollama's layout are rewritten first. With `links`, others' blobs are hard-linked."""
+    rewrite, layers = Rewrite(manifest.name, _headers(manifest, work)), manifest.layers
+    recipe = manifest.recipe and rewrite.recipe(manifest.recipe)
+    if rewrite.is_needed:
+        shared = store.layers_made_by(recipe, work) if recipe else ()
+        layers = shared or tuple(rewrite.apply(work, layers))
+    if links:
+        layers = tuple(_linked(layer, work) for layer in layers)
+    package = manifest.package.noting(rewrite.notes)
+    made = store.disk.commit(work, replace(manifest, layers=layers, package=package, recipe=recipe))
+    if rewrite.is_needed:
+        discard(store.disk, set(manifest.layers) - set(layers))
+    return made
+
+
+def _headers(manifest: Manifest, work: Workspace) -> list[tuple[Role, Header]]:
+    def header(layer: Layer) -> Header:
+        path = work.staged.get(layer) or work.disk.path_of(layer)
+        return read_any_layout(path, layer.path or f"The {layer.role} file of {manifest.name}")
+
+    return [(layer.role, header(layer)) for layer in manifest.layers]
+
+
+def _with_template(manifest: Manifest, work: Workspace, prompting: Prompting | None) -> Manifest:
+    if not prompting or manifest.package.template:
+        return manifest
+    weights = next(header for role, header in _headers(manifest, work) if role == "weights")
+    try:
+        chosen = choose(prompting, weights, is_published=False)
+    except NoTemplate as error:
+        raise InvalidRequest(
+            f"{manifest.name} {error}. Give it a TEMPLATE in Jinja.", "template"
+        ) from None
+    return replace(manifest, package=chosen.over(manifest.package))
 
 
 def _linked(layer: Layer, work: Workspace) -> Layer:
@@ -152,7 +241,7 @@ def _writing(store: Store, name: str, progress: Progress) -> Iterator[tuple[Name
 
 
 def _role_of(path: Path, name: str, architecture: str | None = None) -> Role:
-    header = read_header(path, name=name)
+    header = read_any_layout(path, name)
     if header.metadata.get("general.type") != "adapter":
         return "projector" if header.architecture == "clip" else "weights"
     if architecture not in (None, header.architecture):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 
@@ -21,7 +21,7 @@ class Package:
     context: int = 0
     """The context to start with. It still grows."""
     notes: tuple[str, ...] = ()
-    """What its source had that Corral does not use."""
+    """What its source had that Corral does not use, or has changed."""
 
     @classmethod
     def decode(cls, stored: Mapping[str, Any]) -> Package:
@@ -43,6 +43,9 @@ class Package:
         values["licenses"] = tuple(dict.fromkeys(base.licenses + self.licenses))
         values["system"] = base.system if self.system is None else self.system or None
         return Package(**values)
+
+    def noting(self, notes: Iterable[str]) -> Package:
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
 
 def _text(value: object) -> str:

@@ -144,6 +144,11 @@ def parse_name(text: str) -> Name:
     return found
 
 
+def as_ollamas(text: str) -> RegistryReference | None:
+    """`user/model[:tag]` as Ollama reads it. None for any other form."""
+    return _on_ollama(text.strip()) if "/" in text and not _REGISTRY_START.match(text) else None
+
+
 def _on_hub(text: str) -> HubReference | None:
     match = _HUB_FILE.fullmatch(text) or _REPOSITORY.fullmatch(text)
     if not match or "--" in match["repository"]:

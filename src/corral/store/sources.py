@@ -12,6 +12,7 @@ from corral.core.errors import DoesNotFit, DownloadFailed, InvalidModel, ModelNo
 from corral.core.progress import Progress
 from corral.core.settings import Settings
 from corral.store.builds import Build, choose_build
+from corral.store.disk import Disk
 from corral.store.model import Preview
 from corral.store.references import (
     FolderReference,
@@ -31,6 +32,10 @@ logger = logging.getLogger(__name__)
 Check: TypeAlias = Callable[[Preview], None]
 
 
+class NotOnHub(ModelNotFound):
+    """The repository itself is missing there, or hidden."""
+
+
 @dataclass(frozen=True, slots=True)
 class Offer:
     name: str
@@ -39,7 +44,8 @@ class Offer:
 
 
 class Sources:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, disk: Disk) -> None:
+        self._disk = disk
         self._transfers = Transfers(settings.download_limit, settings.download_timeout)
         self._ollama_host = settings.ollama_registry
 
@@ -56,7 +62,9 @@ class Sources:
             from corral.store.artifacts import registry_build
 
             with self.repository(target, plain_http=plain_http) as repository:
-                yield Offer(target.name, registry_build(repository, target.name, progress))
+                yield Offer(
+                    target.name, registry_build(repository, target.name, self._disk, progress)
+                )
 
     def repository(
         self, target: RegistryReference, *, plain_http: bool, push: bool = False
@@ -82,6 +90,8 @@ class Sources:
 
         try:
             source = hub.open_repository(target, self._transfers, progress)
+        except ModelNotFound as error:
+            raise NotOnHub(str(error)) from None
         except Transient as why:
             if variant is not None:
                 raise

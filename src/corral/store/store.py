@@ -5,14 +5,15 @@ from __future__ import annotations
 import errno
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from corral.core.errors import (
+    AccessDenied,
     DoesNotFit,
     DownloadFailed,
     InvalidModel,
@@ -24,13 +25,14 @@ from corral.core.progress import Progress, silent
 from corral.store.disk import CHANGED, Disk
 from corral.store.files import sha256_of
 from corral.store.gguf_files import model_in_place
-from corral.store.manifest import Manifest
+from corral.store.manifest import Layer, Manifest
 from corral.store.model import LocalModel, Preview
 from corral.store.references import (
     FolderReference,
     HubReference,
     RegistryReference,
     StoredReference,
+    as_ollamas,
     parse_name,
     parse_reference,
 )
@@ -38,9 +40,12 @@ from corral.store.source import Folder, conversion_recipe
 
 if TYPE_CHECKING:
     from corral.core.settings import Settings
+    from corral.store.disk import Workspace
     from corral.store.sources import Check, Offer, Sources
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Store:
@@ -51,7 +56,7 @@ class Store:
 
     def __init__(self, home: Path, settings: Settings | None = None) -> None:
         self.disk = Disk(home.absolute() / "models")
-        self._settings = settings
+        self._home, self._settings = home, settings
 
     def find(self, reference: str, *, paths: bool = True) -> LocalModel | None:
         """The model, if it can run with no pull. Uses no network and reads no weights."""
@@ -120,6 +125,15 @@ class Store:
         plain_http: bool = False,
     ) -> LocalModel:
         """Brings a model up to date. `check` sees the headers before any weights are fetched."""
+
+        def pull(name: str) -> LocalModel:
+            return self._pull(name, progress, check, paths, plain_http)
+
+        return self._trying_ollama_too(reference, pull)
+
+    def _pull(
+        self, reference: str, progress: Progress, check: Check | None, paths: bool, plain_http: bool
+    ) -> LocalModel:
         from corral.store.transfer import Transient
 
         with self.explaining():
@@ -150,7 +164,7 @@ class Store:
                 return here
             except ModelNotFound as error:
                 hint = self.suggestion(reference) if not stored else ""
-                raise ModelNotFound(f"{error}{hint}") from None
+                raise type(error)(f"{error}{hint}") from None
 
     def preview(
         self,
@@ -161,6 +175,32 @@ class Store:
         paths: bool = True,
     ) -> Preview:
         """The headers of the model that is here, or else of the one that a pull would give."""
+        return self._trying_ollama_too(
+            reference, lambda name: self._preview(name, progress, check, paths)
+        )
+
+    def _trying_ollama_too(self, reference: str, work: Callable[[str], T]) -> T:
+        """Hugging Face and Ollama both spell a model `user/model`, and Hugging Face comes first."""
+        from corral.store.sources import NotOnHub
+
+        try:
+            return work(reference)
+        except NotOnHub as absent:
+            target = as_ollamas(reference)
+            # What came from Hugging Face is never replaced by a stranger's model of the same name.
+            if not target or self._entry(parse_name(reference)):
+                raise ModelNotFound(str(absent)) from None
+            try:
+                with self._sources.repository(target, plain_http=False) as repository:
+                    repository.resolve()
+            except (AccessDenied, DownloadFailed, ModelNotFound) as error:
+                raise ModelNotFound(f"{absent} Nor could {target.name} be had: {error}") from None
+        logger.warning("Hugging Face has no %s, so this is Ollama's %s.", reference, target.name)
+        return work(target.name)
+
+    def _preview(
+        self, reference: str, progress: Progress, check: Check | None, paths: bool
+    ) -> Preview:
         from corral.store.sources import best_that_fits
 
         if model := self.find(reference, paths=paths):
@@ -218,6 +258,12 @@ class Store:
                 self.disk.vouch_for(_key_of(model))
         return intact
 
+    def layers_made_by(self, recipe: str, work: Workspace) -> tuple[Layer, ...]:
+        """Those of a stored model with this recipe, kept until the commit; or none."""
+        alike = (m.manifest for m in self.models() if m.manifest and not m.problem)
+        layers = next((m.layers for m in alike if m.recipe == recipe), ())
+        return layers if all(map(work.keep, layers)) else ()
+
     def require_intact(self, model: LocalModel) -> None:
         """The engine would run weights that were overwritten, so a change is looked into."""
         if model.problem == CHANGED and not self.verify(model):
@@ -240,10 +286,10 @@ class Store:
 
     @cached_property
     def _sources(self) -> Sources:
-        from corral.core.settings import Settings
+        from corral.core.config import Config
         from corral.store.sources import Sources
 
-        return Sources(self._settings or Settings())
+        return Sources(self._settings or Config(self._home).settings, self.disk)
 
     def _target(self, reference: str, paths: bool) -> StoredReference | Path:
         """A name in the store comes first, then a path, then a name at its source."""
@@ -278,9 +324,7 @@ class Store:
                 and (repr(stored.package) == repr(build.package))
             ):
                 return stored
-            alike = (m.manifest for m in self.models() if m.manifest and not m.problem)
-            layers = next((m.layers for m in alike if m.recipe == build.recipe), ())
-            if not layers or not all(map(work.keep, layers)):
+            if not (layers := self.layers_made_by(build.recipe, work)):
                 if check:
                     if fault := build.fault(build.preview(offer.name)):
                         raise InvalidModel(f"{fault}. To fetch it anyway, add --force.")

@@ -7,6 +7,7 @@ import ipaddress
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from importlib.metadata import version
 from typing import TypeAlias
 
 import httpx2
@@ -21,6 +22,11 @@ Body: TypeAlias = Callable[[], bytes | Iterable[bytes]]
 
 _MAX_HOPS = 8
 _MAX_TOKEN_BYTES = 1 << 20
+_MAX_REASON_BYTES, _MAX_REASON_CHARACTERS = 1 << 16, 400
+
+
+class UnfitClient(DownloadFailed):
+    """A 412, which Ollama's registry gives for a model that it keeps for newer Ollamas."""
 
 
 class Session:
@@ -38,9 +44,12 @@ class Session:
         scheme = "http" if plain_http or self._local else "https"
         self.base = httpx2.URL(f"{scheme}://{host}/v2/{reference.repository}/")
         self._authorization: str | None = None
+        self._agent = {"User-Agent": f"corral/{version('corral')}"}
         # A proxy's loopback is not this machine's.
         try:
-            self._client = httpx2.Client(timeout=stall_seconds, trust_env=not self._local)
+            self._client = httpx2.Client(
+                headers=self._agent, timeout=stall_seconds, trust_env=not self._local
+            )
         except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
             raise DownloadFailed(
                 f"HTTPS cannot be set up ({type(error).__name__}). "
@@ -81,7 +90,7 @@ class Session:
         for _ in range(_MAX_HOPS):
             self._check_address(url)
             at_home = url.scheme == self.base.scheme and url.netloc == self.base.netloc
-            sent = {"Accept-Encoding": "identity"} | headers
+            sent = {"Accept-Encoding": "identity"} | self._agent | headers
             if at_home and self._authorization:
                 sent["Authorization"] = self._authorization
             request = httpx2.Request(method, url, headers=sent, content=body() if body else None)
@@ -138,19 +147,42 @@ class Session:
 
     def _check(self, response: httpx2.Response) -> None:
         status, host = response.status_code, self._reference.host
-        if status in (401, 403):
-            raise AccessDenied(
-                f"{host} refuses access to {self._reference.repository}. "
-                f"Check the name, or run: docker login {host}"
-            )
+        if response.is_success:
+            return
         if status == 404:
             raise ModelNotFound(f"{self._reference} was not found. Check the name and the tag.")
+        reason = self._reason(response)
+        if status in (401, 403):
+            raise AccessDenied(
+                f"{host} refuses access to {self._reference.repository}.{reason} "
+                f"Check the name, or run: docker login {host}"
+            )
         if status == 429:
-            raise Transient(f"{host} is limiting requests. Try later, or log in to it.", response)
+            raise Transient(
+                f"{host} is limiting requests.{reason} Try later, or log in to it.", response
+            )
+        message = f"{host} answered {status} for {self._reference}.{reason}"
         if status >= 500:
-            raise Transient(f"{host} answered {status} for {self._reference}.", response)
-        if not response.is_success:
-            raise DownloadFailed(f"{host} answered {status} for {self._reference}.")
+            raise Transient(message, response)
+        raise UnfitClient(message) if status == 412 else DownloadFailed(message)
+
+    def _reason(self, response: httpx2.Response) -> str:
+        """The server's own words for a failure, as one harmless line after a space."""
+        try:
+            text = read_bounded(response, _MAX_REASON_BYTES, "A reason").decode(errors="replace")
+        except (DownloadFailed, httpx2.HTTPError):
+            return ""
+        with contextlib.suppress(
+            ValueError, LookupError, TypeError, AttributeError, RecursionError
+        ):
+            answer = json.loads(text)
+            text = str(answer.get("error") or answer["errors"][0]["message"])
+        words = "".join(c if c.isprintable() else " " for c in text).split()
+        # A page of markup says little, and an echo of the request may hold a secret.
+        secret = response.request.headers.get("Authorization", "").rpartition(" ")[2]
+        if not words or words[0].startswith(("<", "{")) or (secret and secret in text):
+            return ""
+        return f' It says: "{" ".join(words)[:_MAX_REASON_CHARACTERS]}"'
 
 
 def read_bounded(response: httpx2.Response, limit: int, what: str) -> bytes:

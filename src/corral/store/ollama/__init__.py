@@ -1,1 +1,1 @@
-"""Ollama's formats: its options, its Modelfile, and the GGUF layouts that only it can load."""
+"""Ollama's formats: its options, its Modelfile, its templates and its GGUF layouts."""

@@ -14,10 +14,14 @@ from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.units import MIB
 from corral.core.validation import suggest
 from corral.store.ollama.options import as_options, read_options
+from corral.store.ollama.templates.choice import Prompting, is_jinja
 from corral.store.package import Package
 
-_INSTRUCTIONS = ("FROM", "PARAMETER", "SYSTEM", "ADAPTER", "MESSAGE", "LICENSE", "TEMPLATE")
-_OLLAMAS_OWN = ("RENDERER", "PARSER", "DRAFT")
+_INSTRUCTIONS = (
+    *("FROM", "PARAMETER", "SYSTEM", "ADAPTER", "MESSAGE", "LICENSE"),
+    *("TEMPLATE", "RENDERER", "PARSER"),
+)
+_FREE_TEXT = ("SYSTEM", "MESSAGE", "LICENSE", "TEMPLATE")
 _ROLES = ("system", "user", "assistant")
 _MOST_BYTES = 8 * MIB
 _GAP = re.compile(r"(?:\s|#.*)*")
@@ -32,6 +36,7 @@ class Modelfile:
     """A reference, and perhaps the path of a projector after it."""
     adapters: tuple[Path, ...] = ()
     package: Package = Package()  # noqa: RUF009 - It is frozen.
+    prompting: Prompting = Prompting()  # noqa: RUF009
 
 
 def read_modelfile(path: Path) -> Modelfile:
@@ -56,16 +61,6 @@ def parse_modelfile(source: str, folder: Path) -> Modelfile:
     if not found.bases:
         raise InvalidRequest("it has no FROM line, which names the model to start from.")
     return found
-
-
-def check_template(template: str) -> str:
-    if "{%" not in template and not re.search(r"\{\{-?\s*messages", template):
-        raise Unsupported(
-            "TEMPLATE is not Jinja, and a Go template cannot be honoured. Leave it out to use the "
-            "model's own template, or write it in Jinja.",
-            "template",
-        )
-    return template
 
 
 def check_role(role: str) -> str:
@@ -117,7 +112,7 @@ def _statements(source: str) -> Iterator[tuple[int, str, str, str]]:
             rest = take(re.compile(".*"))
             value = rest[0].strip() if rest else ""
             # In free text, a # is a character like any other.
-            if instruction in ("FROM", "ADAPTER", "PARAMETER") and key.lower() != "stop":
+            if instruction not in _FREE_TEXT and key.lower() != "stop":
                 value = re.sub(r"\s+#.*", "", value)
             if not value and instruction in _INSTRUCTIONS:
                 raise InvalidRequest(
@@ -127,7 +122,7 @@ def _statements(source: str) -> Iterator[tuple[int, str, str, str]]:
 
 
 def _apply(found: Modelfile, instruction: str, key: str, value: str, folder: Path) -> Modelfile:
-    package = found.package
+    package, prompting = found.package, found.prompting
     match instruction:
         case "FROM":
             return replace(found, bases=(*found.bases, _located(value, folder)))
@@ -141,19 +136,24 @@ def _apply(found: Modelfile, instruction: str, key: str, value: str, folder: Pat
         case "SYSTEM":
             package = replace(package, system=value)
         case "TEMPLATE":
-            package = replace(package, template=check_template(value))
+            jinja, go = (value, "") if is_jinja(value) else (None, value)
+            package, prompting = replace(package, template=jinja), replace(prompting, template=go)
+        case "RENDERER":
+            prompting = replace(prompting, renderer=value.lower())
+        case "PARSER":
+            prompting = replace(prompting, parser=value.lower())
         case "MESSAGE":
             package = replace(package, messages=(*package.messages, (check_role(key), value)))
         case "LICENSE":
             package = replace(package, licenses=(*package.licenses, value))
         case "REQUIRES":
             pass  # A version of Ollama says nothing about the model.
-        case _ if instruction in _OLLAMAS_OWN:
-            raise Unsupported(f"{instruction} is Ollama's own, and cannot be honoured. Remove it.")
+        case "DRAFT":
+            raise Unsupported("DRAFT cannot be honoured. Remove it, and use the setting `draft`.")
         case _:
             hint = suggest(instruction[:50], _INSTRUCTIONS)
             raise InvalidRequest(f"{instruction[:50]!r} is no instruction.{hint}")
-    return replace(found, package=package)
+    return replace(found, package=package, prompting=prompting)
 
 
 def _located(value: str, folder: Path) -> str:

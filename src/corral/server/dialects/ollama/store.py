@@ -22,8 +22,9 @@ from corral.server.progress import paced
 from corral.store import making
 from corral.store.files import require_space
 from corral.store.oci.names import Digest
-from corral.store.ollama.modelfile import check_role, check_template
+from corral.store.ollama.modelfile import check_role
 from corral.store.ollama.options import read_options
+from corral.store.ollama.templates.choice import Prompting, is_jinja
 from corral.store.package import Package
 
 
@@ -43,17 +44,14 @@ class Example(Body):
 
 class CreateBody(NamedBody):
     IGNORED = frozenset({"requires"})
-    ONLY: ClassVar[Neutral] = {
-        "renderer": ("",),
-        "parser": ("",),
-        "quantization": ("",),
-        "info": ({},),
-    }
+    ONLY: ClassVar[Neutral] = {"quantization": ("",), "info": ({},)}
 
     base: str = Field(default="", alias="from")
     files: dict[str, str] = Field(default_factory=dict)
     adapters: dict[str, str] = Field(default_factory=dict)
     template: str = ""
+    renderer: str = ""
+    parser: str = ""
     system: str = ""
     license: str | list[str] = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
@@ -65,11 +63,15 @@ class CreateBody(NamedBody):
         licenses = [self.license] if isinstance(self.license, str) else self.license
         return replace(
             read_options(self.parameters),
-            template=check_template(self.template) if self.template else None,
+            template=self.template if is_jinja(self.template) else None,
             system=self.system or None,
             messages=tuple((check_role(each.role), each.content) for each in self.messages),
             licenses=tuple(filter(None, licenses)),
         )
+
+    def prompting(self) -> Prompting:
+        go = "" if is_jinja(self.template) else self.template
+        return Prompting(go, self.renderer, self.parser)
 
 
 class CopyBody(Body):
@@ -105,6 +107,7 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
     runtime, store, name = call.service.runtime, call.service.runtime.store, body.reference
     making.check_name(name)
     package, files = body.package(), {file: Digest(text) for file, text in body.files.items()}
+    prompting = body.prompting()
     adapters = [Digest(text) for text in body.adapters.values()]
     if bool(files) == bool(body.base):
         raise InvalidRequest("Give one of from and files.", "from")
@@ -114,7 +117,7 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
     async def from_files(progress: Progress) -> None:
         variant = body.quantize.upper() or None
         arguments = (store, name, files, package, adapters, variant)
-        await watched(lambda report: making.create_from_blobs(*arguments, report), progress)
+        await watched(lambda rep: making.create_from_blobs(*arguments, rep, prompting), progress)
 
     async def from_model(progress: Progress) -> None:
         base = store.find(body.base, paths=False) or await runtime.pull(
@@ -123,7 +126,8 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
         extras = [store.disk.blob_path(digest) for digest in adapters]
         if not all(path.exists() for path in extras):
             raise InvalidRequest("One of adapters has not been uploaded.", "adapters")
-        await watched(lambda rep: making.create(store, name, base, package, extras, rep), progress)
+        arguments = (store, name, base, package, extras)
+        await watched(lambda rep: making.create(*arguments, rep, prompting), progress)
 
     return await _reported("writing manifest", from_files if files else from_model, body.stream)
 

@@ -1,0 +1,1 @@
+"""Ollama's own GGUF layouts, which it mends at each load, and Corral rewrites once."""
