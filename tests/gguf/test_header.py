@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.core.errors import InvalidModel, ModelNotFound
+from corral.gguf.encoding import encode_header, encode_value
 from corral.gguf.formats import TENSOR_TYPES
-from corral.gguf.header import parse_header, read_header
+from corral.gguf.header import Tensor, parse_header, read_header
 
 SCALARS = {
     "uint8": 200,
@@ -174,3 +175,24 @@ def test_damage_gives_a_typed_error_or_tensors_inside_the_file(sample, patches):
         data[at : at + len(patch)] = patch
     with contextlib.suppress(InvalidModel):
         assert all(t.offset + t.size_bytes <= len(data) for t in parse(bytes(data)).tensors)
+
+
+@given(
+    st.dictionaries(
+        st.text(min_size=1),
+        st.one_of(
+            [st.booleans(), st.text(), st.integers(0, 2**32 - 1), st.floats(width=32, allow_nan=False)]
+            + [st.lists(item) for item in (st.booleans(), st.text(), st.integers(-(2**31), 2**31 - 1))]
+        ),
+    )
+)
+def test_an_encoded_header_reads_back_with_each_values_place(metadata):
+    tensors = [Tensor("a", (3,), "F16", 6, 0), Tensor("b", (32, 2), "Q8_0", 68, 0)]
+    values = {key: encode_value(value) for key, value in metadata.items()}
+    content = encode_header(values, tensors) + bytes(32 + 68)
+    header = parse_header(lambda at, size: content[at : at + size], len(content), "It")
+    assert header.metadata == metadata
+    assert {key: content[span.start : span.stop] for key, span in header.spans.items()} == values
+    assert [(t.name, t.shape, t.type) for t in header.tensors] == [
+        (t.name, t.shape, t.type) for t in tensors
+    ]

@@ -8,6 +8,7 @@ import pytest
 from corral.store.oci.names import Digest
 from tests.helpers import FRANCE, MINILM, SMOL, program, wait_until
 from tests.server.samples import PLACE, QUESTION, SHOWN_HOW, TOO_LONG, Place, weather
+from tests.store.ollama_models import write_model
 from tests.tiny import tiny_model
 
 GREEDY = {"temperature": 0, "num_predict": 7}
@@ -141,6 +142,20 @@ def test_a_model_is_uploaded_pushed_removed_and_pulled(llama, http, registry, tm
 def test_a_mistake(http, change, status, cause):
     response = http.post("/api/generate", json={"model": SMOL, "prompt": "Hi"} | change)
     assert (response.status_code, cause in response.json()["error"]) == (status, True)
+
+
+def test_create_takes_ollamas_layouts_templates_and_renderers(llama, http, tmp_path):
+    files = {"m.gguf": llama.create_blob(write_model(tmp_path / "m.gguf", "gpt-oss"))}
+    llama.create("went", files=files, template="[{{ .Prompt }}]")
+    assert http.head(f"/api/blobs/{files['m.gguf']}").status_code == 404
+    assert llama.chat("went", [{"role": "user", "content": "ab"}], options=GREEDY).prompt_eval_count == 4
+    body = {"model": "rendered", "from": "went", "renderer": "qwen3.5", "parser": "qwen3.5"}
+    assert http.post("/api/create", json=body | {"stream": False}).status_code == 200
+    assert "thinking" in llama.show("rendered").capabilities
+    broken = http.post("/api/create", json=body | {"template": "{{ end }}"})
+    assert (broken.status_code, "Go template" in broken.json()["error"]) == (400, True)
+    for name in ("went", "rendered"):
+        llama.delete(name)
 
 
 def test_the_real_command(server, tmp_path):

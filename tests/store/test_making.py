@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import subprocess
 
 import pytest
 from hypothesis import given
@@ -13,17 +11,10 @@ import corral
 from corral.store.ollama.modelfile import format_modelfile, parse_modelfile, read_modelfile
 from corral.store.package import Package
 from tests import gguf_files
-from tests.helpers import (
-    SMOL,
-    failing,
-    free_port,
-    greedy,
-    program,
-    rendered,
-    succeeding,
-    wait_until,
-)
+from tests.helpers import FRANCE, SMOL, failing, greedy, rendered, succeeding
 from tests.store.hub_server import serving_hub
+from tests.store.ollama_models import write_model
+from tests.store.real_ollama import running_ollama, state_of
 from tests.tiny import tiny_model
 
 CLEAN = '''FROM ./tiny-llama.gguf
@@ -68,8 +59,9 @@ def test_a_modelfile_reads_alike_however_it_was_saved(tiny, tmp_path, way):
         ("PARAMETER repeat_penalty -1", "repeat_penalty should"),
         ("PARAMETER mirostat 2", "mirostat is not supported"),
         ("PARAMETER top_k", "lacks its value"),
-        ('TEMPLATE "{{ .Prompt }}"', "Go template"),
-        ("RENDERER qwen3", "RENDERER"),
+        ('TEMPLATE "{{ if .Prompt }}"', "neither Jinja nor a valid Go template"),
+        ("RENDERER", "lacks its value"),
+        ("DRAFT small", "the setting `draft`"),
         ("MESSAGE robot hi", "role"),
         ("ADAPTER ./absent.gguf", "no file ./absent.gguf"),
         ('SYSTEM """open', "never closes"),
@@ -130,24 +122,49 @@ def test_a_registered_file_is_followed_and_never_harmed(empty_home, store, tiny,
     assert "cannot be a model's name" in failing("cp", tiny, "../outside")
 
 
-def state_of(folder):
-    return {p: (p.stat().st_size, p.stat().st_mtime_ns) for p in folder.rglob("*")}
+GO_MODELFILE = f'''FROM {SMOL}
+TEMPLATE """{{{{ if .System }}}}<|im_start|>system
+{{{{ .System }}}} Arr.<|im_end|>
+{{{{ end }}}}{{{{ if .Prompt }}}}<|im_start|>user
+{{{{ .Prompt }}}}<|im_end|>
+{{{{ end }}}}<|im_start|>assistant
+{{{{ .Response }}}}<|im_end|>
+"""
+PARAMETER stop "<|im_end|>"
+PARAMETER num_predict 16
+SYSTEM You are a pirate.
+'''
+
+
+def test_a_modelfile_with_a_go_template_chats_in_its_format(own_home, tmp_path):
+    (tmp_path / "Modelfile").write_bytes(GO_MODELFILE.replace("\n", "\r\n").encode("utf-8-sig"))
+    succeeding("create", "pirate", cwd=tmp_path)
+    # What `show` prints makes the same model again.
+    (tmp_path / "Modelfile").write_text(succeeding("show", "pirate", "--modelfile").stdout)
+    succeeding("create", "twin", cwd=tmp_path)
+    with corral.load("twin", slots=1) as model:
+        assert rendered(model, FRANCE).text == (
+            "<|im_start|>system\nYou are a pirate. Arr.<|im_end|>\n"
+            f"<|im_start|>user\n{FRANCE}<|im_end|>\n<|im_start|>assistant\n"
+        )
+        assert "Paris" in model.chat(FRANCE, temperature=0).text
+
+
+def test_what_ollama_shows_as_a_modelfile_can_be_created(empty_home, store, tmp_path):
+    blob = write_model(tmp_path / "sha256-0123", "qwen3.5")
+    lines = f"FROM {blob}\nTEMPLATE {{{{ .Prompt }}}}\nRENDERER Qwen3.5 # Theirs\nPARSER qwen3.5\n"
+    (tmp_path / "Modelfile").write_text(lines)
+    assert "rewritten from Ollama's" in succeeding("create", "mine", cwd=tmp_path).stderr
+    assert store.get("mine").summary().abilities == ("generate", "chat", "reason", "vision")
+    (tmp_path / "Modelfile").write_text(lines.replace("Qwen3.5", "unheard-of"))
+    assert "renderer 'unheard-of'" in failing("create", "other", cwd=tmp_path)
 
 
 def test_a_model_that_ollama_made_is_adopted(own_home, tmp_path):
-    theirs, address = tmp_path / "ollama", f"127.0.0.1:{free_port()}"
-    env = os.environ | {"HOME": str(tmp_path), "OLLAMA_MODELS": str(theirs), "OLLAMA_HOST": address}
     (tmp_path / "Modelfile").write_text(f"FROM {corral.pull(SMOL).path}\nSYSTEM Be brief.\n")
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    ollama = program("ollama")
-    with subprocess.Popen([ollama, "serve"], env=env | {"OLLAMA_NO_CLOUD": "1"}, **quiet) as server:
-        try:
-            wait_until(lambda: subprocess.run([ollama, "list"], env=env, **quiet).returncode == 0)
-            subprocess.run(
-                [ollama, "create", "me/smol:v1"], env=env, cwd=tmp_path, check=True, **quiet
-            )
-        finally:
-            server.terminate()
+    with running_ollama(tmp_path) as ollama:
+        ollama.command("create", "me/smol:v1")
+    theirs = ollama.models
     succeeding("rm", SMOL)
     for path in own_home.glob("models/blobs/*"):
         path.unlink()

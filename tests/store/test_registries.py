@@ -143,7 +143,7 @@ def test_ollamas_layers_all_count(library, tiny, tmp_path):
     layers = {
         "model": tiny.read_bytes(),
         "adapter": adapter.read_bytes(),
-        "template": b"{{ .Prompt }}",
+        "template": b"{{ range .Messages }}<|im_start|>{{ .Role }} {{ .Content }}<|im_end|>{{ end }}<|im_start|>",
         "system": b"Be brief.",
         "params": {"num_predict": 3, "temperature": 0, "mirostat": 2, "stop": ["<|im_end|>"]},
         "messages": [{"role": "user", "content": "One"}, {"role": "assistant", "content": "Two"}],
@@ -152,7 +152,6 @@ def test_ollamas_layers_all_count(library, tiny, tmp_path):
         "library/tiny:1b", [(OLLAMA + kind, content) for kind, content in layers.items()]
     )
     notes = succeeding("pull", "tiny:1b").stderr
-    assert "Go template is not used" in notes
     assert "mirostat is not supported" in notes
     with corral.load("TINY:1B", slots=1) as model:
         assert model.chat("Hi").usage.completion_tokens == 3
@@ -174,23 +173,6 @@ def test_a_namespace_and_an_update(library, tiny, tmp_path, stored_files):
     library.publish("me/mine:latest", [(f"{OLLAMA}model", newer)])
     assert corral.pull("me/mine").path.read_bytes() == newer
     assert len(stored_files()) == 2
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"without": ["tokenizer.chat_template"]}, "no chat template"),
-        ({"numbers": {"llama.rope.global.freq_base": 1}}, "only Ollama can load"),
-    ],
-)
-def test_what_is_of_no_use_is_refused_before_the_download(library, tmp_path, change, words):
-    source = tiny_model(tmp_path, "llama", width=512)
-    content = gguf_files.edited(source, tmp_path / "edited.gguf", **change).read_bytes()
-    library.publish("library/odd:latest", [(f"{OLLAMA}model", content)])
-    with pytest.raises(corral.InvalidModel, match=rf"{words}.*Hugging Face instead"):
-        corral.pull("odd")
-    assert library.sent_bytes < len(content) / 20
-    assert corral.pull("odd", force=True).size_bytes == len(content)
 
 
 @pytest.mark.parametrize(

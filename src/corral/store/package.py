@@ -37,11 +37,16 @@ class Package:
         )
 
     def over(self, base: Package) -> Package:
-        """These values, with the gaps filled from `base`. Licences add up."""
+        """These values, with the gaps filled from `base`. Licences add up.
+
+        A new template ends the notes on the old one.
+        """
         values = {f.name: getattr(self, f.name) or getattr(base, f.name) for f in fields(self)}
         values["settings"] = {**base.settings, **self.settings}
         values["licenses"] = tuple(dict.fromkeys(base.licenses + self.licenses))
         values["system"] = base.system if self.system is None else self.system or None
+        if self.template and not self.notes:
+            values["notes"] = tuple(note for note in base.notes if "template" not in note)
         return Package(**values)
 
     def noting(self, notes: Iterable[str]) -> Package:

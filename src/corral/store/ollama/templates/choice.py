@@ -83,7 +83,7 @@ def choose(prompting: Prompting, header: Header, *, is_published: bool) -> Packa
     if is_bare and is_published:
         if own:
             return Package(notes=tuple(notes))
-        notes.append("It has no chat format, so it continues the text of a message.")
+        notes.append("It has no chat template, so it continues the text of a message.")
     try:
         translation = translate(_BARE if is_bare else prompting.template)
     except GoSyntaxError as error:
