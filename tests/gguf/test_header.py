@@ -181,8 +181,16 @@ def test_damage_gives_a_typed_error_or_tensors_inside_the_file(sample, patches):
     st.dictionaries(
         st.text(min_size=1),
         st.one_of(
-            [st.booleans(), st.text(), st.integers(0, 2**32 - 1), st.floats(width=32, allow_nan=False)]
-            + [st.lists(item) for item in (st.booleans(), st.text(), st.integers(-(2**31), 2**31 - 1))]
+            [
+                st.booleans(),
+                st.text(),
+                st.integers(0, 2**32 - 1),
+                st.floats(width=32, allow_nan=False),
+            ]
+            + [
+                st.lists(item)
+                for item in (st.booleans(), st.text(), st.integers(-(2**31), 2**31 - 1))
+            ]
         ),
     )
 )

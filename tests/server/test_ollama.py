@@ -148,7 +148,10 @@ def test_create_takes_ollamas_layouts_templates_and_renderers(llama, http, tmp_p
     files = {"m.gguf": llama.create_blob(write_model(tmp_path / "m.gguf", "gpt-oss"))}
     llama.create("went", files=files, template="[{{ .Prompt }}]")
     assert http.head(f"/api/blobs/{files['m.gguf']}").status_code == 404
-    assert llama.chat("went", [{"role": "user", "content": "ab"}], options=GREEDY).prompt_eval_count == 4
+    assert (
+        llama.chat("went", [{"role": "user", "content": "ab"}], options=GREEDY).prompt_eval_count
+        == 4
+    )
     body = {"model": "rendered", "from": "went", "renderer": "qwen3.5", "parser": "qwen3.5"}
     assert http.post("/api/create", json=body | {"stream": False}).status_code == 200
     assert "thinking" in llama.show("rendered").capabilities

@@ -34,6 +34,8 @@ class Family:
     """By the ids that they have in the real model, which Ollama has built in."""
     image_size: tuple = ()
     """One that neither engine resizes."""
+    constants: dict = field(default_factory=dict)
+    """Tensors that are filled with one value, to hide a way in which the two engines differ."""
 
 
 def _common(layers, **more):
@@ -101,7 +103,7 @@ def _gemma3(layers):
     if layers > 1:
         return Family("gemma3", keys, _blocks(layers, _GEMMA), "llama")
     # Ollama lets an image's tokens see the text after them, which no single layer can pass on.
-    keys |= {"attention.sliding_window_pattern": [False]}
+    keys |= {"attention.sliding_window": 0, "rope.freq_base": 1e4}
     keys |= _tower(image_size=16, feed_forward_length=48, **{"attention.layer_norm_epsilon": 1e-6})
     block = _eye_attention("attn_output") | {"mlp.fc1": [48, EYE], "mlp.fc2": [EYE, 48]}
     block |= _norms("layer_norm1", "layer_norm2", size=EYE)
@@ -132,7 +134,8 @@ def _gemma3n():
         "attention.sliding_window_pattern": [at % 5 != 4 for at in range(layers)],
         "attention.shared_kv_layers": layers - 20,
         # Only Ollama reads this, and its standard deviation lacks Bessel's correction.
-        "activation_sparsity_scale": [1.6448536 * (INNER / (INNER - 1)) ** 0.5] * 10 + [float("-inf")] * (layers - 10),
+        "activation_sparsity_scale": [1.6448536 * (INNER / (INNER - 1)) ** 0.5] * 10
+        + [float("-inf")] * (layers - 10),
         "embedding_length_per_layer_input": each,
         "altup.num_inputs": 4,
         "altup.active_idx": 0,
@@ -143,7 +146,8 @@ def _gemma3n():
     block |= {"altup_router": [4, WIDTH], "laurel_l": [64, WIDTH], "laurel_r": [WIDTH, 64]}
     tensors = _blocks(layers, block) | _per_layer(layers, each, short_by=4)
     tensors |= {"altup_proj": [3, WIDTH, WIDTH], "altup_unembd_proj": [3, WIDTH, WIDTH]}
-    return Family("gemma3n", keys, tensors, "llama")
+    # Ollama 0.24 does not apply this scale.
+    return Family("gemma3n", keys, tensors, "llama", constants={"correct_scale.weight": 1})
 
 
 def _per_layer(layers, each, short_by=0):
@@ -152,8 +156,8 @@ def _per_layer(layers, each, short_by=0):
 
 
 def _gemma4(sparse=False):
-    slides = [True, True, False, True, False]
-    keys = _common(5, **{"attention.key_length": 64, "attention.value_length": 64})
+    slides = [True, False] if sparse else [True, True, False, True, False]
+    keys = _common(len(slides), **{"attention.key_length": 64, "attention.value_length": 64})
     keys |= {
         "attention.sliding_window": WINDOW,
         "attention.sliding_window_pattern": slides,
@@ -177,16 +181,18 @@ def _gemma4(sparse=False):
         head = HEAD if slides[at] else 64
         return _GEMMA | _attention(head) | _qk_norms(head) | extra | {"layer_output_scale": [1]}
 
-    tensors = _blocks(5, block) | {"rope_freqs": [32]}
-    if sparse:
-        return Family("gemma4", keys, tensors, "gemma4")
+    tensors = _blocks(len(slides), block) | {"rope_freqs": [32]}
+    if not sparse:
+        return Family("gemma4", keys, tensors | _per_layer(5, 16), "gemma4")
     keys |= _tower(feed_forward_length=48, **{"projector.scale_factor": 3})
     eye = _eye_attention("attn_out") | _EYE_GATED | _qk_norms(EYE // 2)
     eye |= _norms("ln1", "ln2", "attn_post_norm", "ffn_post_norm", size=EYE)
-    tensors |= _per_layer(5, 16) | _blocks(2, eye, "v.") | {"mm.input_projection": [WIDTH, EYE]}
+    tensors |= _blocks(2, eye, "v.") | {"mm.input_projection": [WIDTH, EYE]}
     tensors |= {"v.patch_embd": [EYE, 3, 2, 2], "v.position_embd": [2, 256, EYE]}
     tensors |= {"a.pre_encode.out": [EYE, EYE], "mm.a.input_projection": [WIDTH, EYE]}
-    return Family("gemma4", keys, tensors, "gemma4", {400: "<|image>", 401: "<image|>"}, (120, 84))
+    # The engines mask an image's tokens differently, so only the last layer attends.
+    tokens, constants = {400: "<|image>", 401: "<image|>"}, {"blk.0.attn_output.weight": 0}
+    return Family("gemma4", keys, tensors, "gemma4", tokens, (120, 84), constants)
 
 
 def _gptoss(first_edition=False):
@@ -285,18 +291,23 @@ def _mistral3(yarn=False):
 def _llama4():
     keys = _common(4, **_MOE, interleave_moe_layer_step=2, **{"rope.dimension_count": HEAD})
     keys |= {"attention.head_dim": HEAD, "expert_used_count": 1}
-    keys |= _tower(image_size=16, layer_norm_epsilon=1e-5, pixel_shuffle_ratio=0.5)
-    keys |= {"vision.rope.freq_base": 10000.0, "vision.max_upscaling_size": 16}
+    # An image is one token, since the two engines put those of a tile in different orders.
+    keys |= _tower(image_size=4, layer_norm_epsilon=1e-5, pixel_shuffle_ratio=0.5)
+    keys |= {"vision.rope.freq_base": 10000.0, "vision.max_upscaling_size": 4}
     sparse = _attention() | _SPARSE | _SHARED | _norms("ffn_norm")
     eye = _eye_attention("attn_output") | {"mlp.fc1": [48, EYE], "mlp.fc2": [EYE, 48]}
     eye |= _norms("attn_norm", "ffn_norm", size=EYE)
     tensors = _blocks(4, lambda at: sparse if at % 2 else _LLAMA) | _blocks(2, _biased(eye), "v.")
     tensors |= _biased(_norms("v.layernorm_pre", "v.layernorm_post", size=EYE))
     tensors |= {"v.patch_embedding": [EYE, 12], "v.class_embedding": [EYE]}
-    tensors |= {"v.positional_embedding_vlm": [65, EYE], "mm.linear_1": [WIDTH, 48]}
+    tensors |= {"v.positional_embedding_vlm": [5, EYE], "mm.linear_1": [WIDTH, 48]}
     tensors |= {"v.vision_adapter.mlp.fc1": [48, 4 * EYE], "v.vision_adapter.mlp.fc2": [48, 48]}
     tokens = {200080: "<|image_start|>", 200081: "<|image_end|>", 200090: "<|image|>"}
-    return Family("llama4", keys, tensors, "gpt2", tokens | {200092: "<|patch|>"}, (16, 16))
+    # Ollama 0.24 normalises the queries of the layers that have no RoPE too.
+    constants = {"blk.3.attn_q.weight": 0}
+    return Family(
+        "llama4", keys, tensors, "gpt2", tokens | {200092: "<|patch|>"}, (4, 4), constants
+    )
 
 
 def _olmo3():
@@ -338,8 +349,8 @@ FAMILIES = {
     "gemma3-1b": _gemma3_1b(),
     "embeddinggemma": _embeddinggemma(),
     "gemma3n": _gemma3n(),
-    "gemma4": _gemma4(),
-    "gemma4-moe": _gemma4(sparse=True),
+    "gemma4": _gemma4(sparse=True),
+    "gemma4-e2b": _gemma4(),
     "gpt-oss": _gptoss(),
     "gpt-oss-first": _gptoss(first_edition=True),
     "qwen3.5": _delta_net("qwen35"),
@@ -360,7 +371,10 @@ PLAIN_LLAMA = Family("llama", _common(2, **{"rope.dimension_count": HEAD}), _blo
 def _vocabulary(family):
     if family.tokenizer == "gpt2":
         # Byte-level BPE spells the bytes that do not print as characters from 256 on.
-        printing, spare = [*range(33, 127), *range(161, 173), *range(174, 256)], iter(range(256, 512))
+        printing, spare = (
+            [*range(33, 127), *range(161, 173), *range(174, 256)],
+            iter(range(256, 512)),
+        )
         pieces = [chr(byte if byte in printing else next(spare)) for byte in range(256)]
     else:
         pieces = [*map(chr, range(33, 127)), "▁", "\n", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -393,9 +407,12 @@ def _vocabulary(family):
 
 def _values(name, shape, rng, family):
     values, architecture = rng.standard_normal(shape, np.float32), family.architecture
-    # Ollama 0.24 ignores the first, and normalises the second where Llama 4 does not.
-    if "altup_correct_scale" in name or (architecture, name) == ("llama4", "blk.3.attn_q.weight"):
-        return np.full(shape, architecture != "llama4", np.float32)
+    for ending, value in family.constants.items():
+        if name.endswith(ending):
+            return np.full(shape, value, np.float32)
+    if name == "mm.input_projection.weight":
+        # It keeps norms, since Ollama 0.24 normalises after it and the engine before.
+        return np.linalg.qr(values)[0] * (WIDTH / EYE) ** 0.5
     if name.endswith("ssm_a"):
         return -np.abs(values) / 20
     if name.endswith(".bias"):

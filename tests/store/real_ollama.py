@@ -88,7 +88,9 @@ def _pass_on(ollama):
             print("ready" if server.poll() is None else "failed", flush=True)
             for request in map(json.loads, sys.stdin):
                 if "arguments" in request:
-                    answer = subprocess.call([ollama, *request["arguments"]], stdout=log, stderr=log)
+                    answer = subprocess.call(
+                        [ollama, *request["arguments"]], stdout=log, stderr=log
+                    )
                 else:
                     answer = _post(request["route"], json.dumps(request["body"]).encode())
                 print(json.dumps(answer), flush=True)

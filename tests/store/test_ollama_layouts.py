@@ -16,7 +16,13 @@ from corral.gguf.header import Header, read_header
 from corral.store import imports, making
 from corral.store.ollama.layouts.rewriting import Rewrite, read_any_layout
 from corral.store.ollama.refusals import architecture_problem
-from tests.store.ollama_models import FAMILIES, PLAIN_LLAMA, Family, write_llava_projector, write_model
+from tests.store.ollama_models import (
+    FAMILIES,
+    PLAIN_LLAMA,
+    Family,
+    write_llava_projector,
+    write_model,
+)
 from tests.store.real_ollama import put_in_store, running_ollama, state_of
 from tests.tiny import KINDS, tiny_model
 
@@ -156,7 +162,9 @@ def test_an_old_llama3_splits_text_as_llama3_does(store, tmp_path, engine_source
     ],
     ids=["nemotron-3-super", "laguna", "snowflake-arctic-embed2"],
 )
-def test_the_header_of_a_family_that_has_no_tiny_model(store, tmp_path, family, extra, keys, tensor):
+def test_the_header_of_a_family_that_has_no_tiny_model(
+    store, tmp_path, family, extra, keys, tensor
+):
     original = store.get(str(write_model(tmp_path / "m.gguf", family, extra)))
     header = read_header(making.create(store, "m", original).weights[0])
     assert {key: header.metadata[key] for key in keys} == keys
@@ -173,9 +181,13 @@ def test_llama_cpps_own_files_are_left_alone(tmp_path, engine_source):
 
 
 def test_no_architecture_of_the_engines_is_refused(engine_source):
-    names = re.findall(r'LLM_ARCH_\w+, +"(\w[^"]*)"', (engine_source / "src/llama-arch.cpp").read_text())
+    names = re.findall(
+        r'LLM_ARCH_\w+, +"(\w[^"]*)"', (engine_source / "src/llama-arch.cpp").read_text()
+    )
     assert len(names) > 100
-    assert not [n for n in names if architecture_problem(Header({"general.architecture": n}, (), 0))]
+    assert not [
+        n for n in names if architecture_problem(Header({"general.architecture": n}, (), 0))
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -198,7 +198,9 @@ def test_an_import_leaves_ollamas_files_alone_and_checks_them(theirs, store, con
     assert found["imported"] == ["one", "two"]
     assert "does not match its digest" in "".join(found["skipped"].values())
     assert blobs(store) == set(store.get("one").files) == set(store.get("two").files)
-    assert [making.adopt(store, f) for f in imports.find_models(theirs) if "one" in f.name] == [None]
+    assert [making.adopt(store, f) for f in imports.find_models(theirs) if "one" in f.name] == [
+        None
+    ]
     assert state_of(theirs) == before
 
 
@@ -207,7 +209,10 @@ def store_as_version_1(store, name, weights, source):
     note = "Ollama's Go template is not used; chats use the template in the GGUF file."
     with store.disk.workspace(parse_name(name).key, lambda step: None) as work:
         store.disk.blob_path(digest := Digest.of(weights)).write_bytes(weights)
-        layers, recipe = (Layer("weights", digest, len(weights)),), fingerprint([("weights", digest)])
+        layers, recipe = (
+            (Layer("weights", digest, len(weights)),),
+            fingerprint([("weights", digest)]),
+        )
         manifest = Manifest(name, layers, Package(notes=(note,)), "", source, recipe)
         return store.disk.commit(work, manifest)
 

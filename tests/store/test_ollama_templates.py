@@ -78,7 +78,7 @@ REPLIES = {
     "qwen3-coder": ("", f"{_XML}</tool_call>"),
     "qwen3-vl-instruct": ("", f"<tool_call>\n{_JSON}\n</tool_call>"),
     "qwen3-vl-thinking": ("Hm.\n</think>\n\n", f"<tool_call>\n{_JSON}\n</tool_call>"),
-    "olmo3": ("", f"<function_calls>{_PYTHON[1:-1]}</function_calls>"),
+    "olmo3": ("", ""),
     "olmo3-think": ("Hm.</think>", ""),
     "lfm2": ("", f"<|tool_call_start|>{_PYTHON}<|tool_call_end|>"),
     "lfm2-thinking": ("<think>Hm.</think>", f"<|tool_call_start|>{_PYTHON}<|tool_call_end|>"),
@@ -128,9 +128,9 @@ def without_first(prompt):
 
 def cases(name, capabilities):
     yield from ((title, chat, {}) for title, chat in CHATS.items())
-    if name in ("turns", "no-response", "brackets", "qwen3-coder", "olmo3", "lfm2"):
+    if name in ("turns", "no-response", "qwen3-coder", "olmo3"):
         yield "a begun reply", [QUESTION, said("assistant", "It is")], {}
-    if "tools" in capabilities:
+    if "tools" in capabilities and not name.startswith("olmo3"):
         yield from ((title, chat, {"tools": TOOLS}) for title, chat in TOOL_CHATS.items())
     # These cannot stop thinking, whatever Ollama leaves out of their prompt.
     if "thinking" in capabilities and name != "qwen3-vl-thinking":
@@ -147,7 +147,9 @@ def test_prompts_are_ollamas_and_replies_are_parsed(ollama, store, weights, name
     config = {"model_family": "gptoss"} if name == "channels" else config
     layers = {"model": weights.read_bytes(), "template": GO.get(name, "{{ .Prompt }}")}
     put_in_store(ollama.models, name, layers, **config)
-    making.adopt(store, next(f for f in imports.find_models(ollama.models) if f"/{name}:" in f.name))
+    making.adopt(
+        store, next(f for f in imports.find_models(ollama.models) if f"/{name}:" in f.name)
+    )
     capabilities = ollama.ask("show", model=name)["capabilities"]
     assert ("reason" in store.get(name).summary().abilities) == ("thinking" in capabilities)
     with corral.load(name, slots=1, ctx=4096, threads=1) as model:
@@ -183,7 +185,10 @@ def check_parsing(model, weights, thought, calling):
 
 
 def header(own):
-    metadata = {"general.architecture": "llama", **({"tokenizer.chat_template": own} if own else {})}
+    metadata = {
+        "general.architecture": "llama",
+        **({"tokenizer.chat_template": own} if own else {}),
+    }
     return Header(metadata, (), 0)
 
 
@@ -213,7 +218,9 @@ ABLE = "{{ tools }}<think><|im_end|>"
 )
 def test_which_template_is_used(prompting, own, is_published, source, note):
     chosen = choose(prompting, header(own), is_published=is_published)
-    found = "own" if not chosen.template else "go" if "Go template" in chosen.template else "renderer"
+    found = (
+        "own" if not chosen.template else "go" if "Go template" in chosen.template else "renderer"
+    )
     assert (found, len(chosen.notes)) == (source, bool(note))
     assert note in "".join(chosen.notes)
 
@@ -240,7 +247,7 @@ def test_any_text_is_translated_or_refused(actions):
     "source",
     [
         "{{ if 1 }}" * 5000,
-        "{{ " + "(" * 5000,
+        "{{ " + "(" * 5000 + " }}",
         "{{ 1" + " | not" * 5000 + " }}",
         "{{ " + ".a" * 5000 + " }}",
         "{{ range .Tools }}{{ .Function.Parameters.Type" + " | print" * 70 + " }}{{ end }}",

@@ -143,7 +143,8 @@ def test_ollamas_layers_all_count(library, tiny, tmp_path):
     layers = {
         "model": tiny.read_bytes(),
         "adapter": adapter.read_bytes(),
-        "template": b"{{ range .Messages }}<|im_start|>{{ .Role }} {{ .Content }}<|im_end|>{{ end }}<|im_start|>",
+        "template": b"{{ range .Messages }}<|im_start|>{{ .Role }} {{ .Content }}<|im_end|>"
+        b"{{ end }}<|im_start|>",
         "system": b"Be brief.",
         "params": {"num_predict": 3, "temperature": 0, "mirostat": 2, "stop": ["<|im_end|>"]},
         "messages": [{"role": "user", "content": "One"}, {"role": "assistant", "content": "Two"}],

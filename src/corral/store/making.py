@@ -138,9 +138,12 @@ def renew(store: Store, model: LocalModel, progress: Progress = silent) -> Local
         return model
     if not may_need_rewriting(manifest.summary.architecture):
         return model
-    headers = [
-        (x.role, read_any_layout(store.disk.path_of(x), model.name)) for x in manifest.layers
-    ]
+    try:
+        files = [(layer.role, store.disk.path_of(layer)) for layer in manifest.layers]
+        headers = [(role, read_any_layout(path, model.name)) for role, path in files]
+    except ModelNotFound:
+        # Another process has just rewritten it, or removed it.
+        return store.get(model.name, paths=False)
     if not Rewrite(model.name, headers).is_needed:
         return model
     store.require_intact(model)

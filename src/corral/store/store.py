@@ -194,7 +194,9 @@ class Store:
                 with self._sources.repository(target, plain_http=False) as repository:
                     repository.resolve()
             except (AccessDenied, DownloadFailed, ModelNotFound) as error:
-                raise ModelNotFound(f"{absent} Ollama's {target.name} was tried too: {error}") from None
+                raise ModelNotFound(
+                    f"{absent} Ollama's {target.name} was tried too: {error}"
+                ) from None
         logger.warning("Hugging Face has no %s, so this is Ollama's %s.", reference, target.name)
         return work(target.name)
 
