@@ -48,7 +48,7 @@ class Puppet:
         self._marker = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
         # The engine wants at least one merge.
         self._tokens = [*markers, *_BYTES, _BYTES[0] * 2]
-        self._links, self._scripts, self._successors = set(), {}, {}
+        self._links, self._pieces_made, self._scripts = set(), set(), {}
         self._closers = [self.token(text) for text in _CLOSERS]
 
     def token(self, text):
@@ -81,16 +81,16 @@ class Puppet:
 
     def _pieces(self, text, used):
         """Each piece has one successor, so a marker is the real one only the first time."""
+        # A lone line break would be the token that many prompts end with.
+        text = re.sub(r">\n\Z", ">", text)
         while text:
             marks = (mark for mark in self._marker.finditer(text) if mark[0] not in used)
             start, end = next((mark.span() for mark in marks), (len(text), len(text)))
-            size = end if start == 0 else start if start < 2 * _PIECE else _PIECE
-            while start and size < len(text):
-                after = text[start:end] if size == start else object()
-                if size > 1 and self._successors.setdefault(text[:size], after) == after:
-                    break
+            size = _PIECE
+            while size < start and (text[:size] in self._pieces_made or size + 1 == start):
                 size += 1
-            size += len(text) == size + 1 and start > 0
+            size = min(size, start) or end
+            self._pieces_made.add(text[:size])
             used.add(text[:size])
             yield text[:size]
             text = text[size:]

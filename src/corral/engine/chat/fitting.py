@@ -204,7 +204,7 @@ def _marked(role: str, number: int = 1) -> Turn:
 
 _ANSWERED, _AGAIN = said("assistant", ANSWER), _marked("user", 2)
 _RULES = (
-    Rule(_stray_results_by_user, [[ASKED, _ANSWERED, exchange({})[1]]]),
+    Rule(_stray_results_by_user, [[ASKED, _ANSWERED, said("tool", RESULT)]]),
     Rule(_nine_character_ids, [[ASKED, *exchange({}, ids=("call_with_a_long_id",))]]),
     Rule(_one_call_a_turn, [[ASKED, *exchange({"a": "markTurn1"}, {"a": "markTurn2"})]]),
     Rule(

@@ -17,6 +17,8 @@ from corral.engine.client.worker import Worker
 _OWN_FIELDS = {"seed", "logit_bias", "stop", "max_tokens"}
 # The engine reads the 32-bit seed above this one as "random".
 _SEEDS = 2**32 - 1
+# How its parser says that a whole reply, or the next piece of one, breaks the format.
+_PARSER_FAULTS = ("does not match the expected", "Invalid diff")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +106,7 @@ async def generate(
         try:
             await target.worker.call("/v1/chat/completions", body, on_event)
         except EngineError as error:
-            if "does not match the expected" not in error.cause:
+            if not any(sign in error.cause for sign in _PARSER_FAULTS):
                 raise
             raise InvalidReply(
                 "The model broke its own format for reasoning or tool calls."
