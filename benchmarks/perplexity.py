@@ -12,7 +12,7 @@ from corral.engine.builds import source
 from corral.engine.kernels.tools import c_compiler
 
 # In the engine's pinned source, so it never changes.
-TEXT, CHUNKS = "CONTRIBUTING.md", 4
+TEXT, CHUNKS = "docs/build.md", 16
 
 
 def main():

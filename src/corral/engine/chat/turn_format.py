@@ -54,7 +54,8 @@ class TurnFormat:
 
     def has_open_reasoning(self, prompt: str) -> bool:
         """Where every turn starts with reasoning, its start is a part of the header."""
-        is_begun = _ends_with(prompt, self.reasoning_start)
+        start = self.reasoning_start.strip() or "".join(units(self.header.strip())[-1:])
+        is_begun = _ends_with(prompt, start)
         return bool(self.reasoning_end) and is_begun and not self.has_closed_reasoning(prompt)
 
     def own_writing(self, rendered: str) -> str:

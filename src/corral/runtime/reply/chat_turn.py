@@ -25,6 +25,9 @@ from corral.runtime.reply.native_call import NativeCall
 from corral.runtime.reply.steps import Steps
 from corral.runtime.reply.stops import StopMatcher
 
+# What opens the reasoning is not counted in its budget.
+_MARKUP_TOKENS = 16
+
 
 class ChatTurn:
     def __init__(self, steps: Steps, chat: Chat) -> None:
@@ -117,12 +120,23 @@ class ChatTurn:
         return await prompter.turn(self._so_far())
 
     def _hear(self, state: Generation) -> bool:
+        if state.reasoning.strip() and self._overruns(state):
+            self._next = "calls" if self._must_call else "answer"
+            return False
         # Reasoning that is cut off at once can still leave a line break.
         if state.reasoning and (self._may_reason or state.reasoning.strip()):
             self._output.add_reasoning(state.reasoning, state.generated_tokens)
         if state.text and not self._hear_text(state.text):
             return False
         return all(map(self._hear_call, state.calls))
+
+    def _overruns(self, state: Generation) -> bool:
+        """The engine enforces no budget in a few formats. An answer alone can do without it."""
+        budget = self._chat.reasoning
+        if budget is True or not isinstance(budget, int) or (self._tools and not self._must_call):
+            return False
+        spent = self._output.generated_tokens + state.generated_tokens
+        return not budget or spent > budget + _MARKUP_TOKENS
 
     def _hear_text(self, piece: str) -> bool:
         text = self._opener.feed(piece)
