@@ -1,14 +1,15 @@
-"""BERT, as an embedder or as a cross-encoder."""
+"""BERT and XLM-RoBERTa, which the engine runs alike, as embedders or as cross-encoders."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from gguf import PoolingType
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt
 
+from corral.store.convert import sentence
 from corral.store.convert.checkpoint import (
     Checkpoint,
     LayerCount,
@@ -17,21 +18,15 @@ from corral.store.convert.checkpoint import (
     Unconvertible,
     VocabularySize,
 )
+from corral.store.convert.configs import Gelu
 from corral.store.convert.plan import FilePlan, Metadata, Plan, TensorPlan, copy, module, prefixed
 from corral.store.convert.tokenizer import Vocabulary, read_vocabulary
 from corral.store.convert.weights import Floats, Weights
 
 _WORDS = "embeddings.word_embeddings.weight"
 _SEGMENTS = "embeddings.token_type_embeddings.weight"
-_UNUSED = re.compile(r"^(embeddings\.(position|token_type)_ids$|pooler\.|cls\.)")
-# By sentence-transformers' names, old and new.
-_POOLINGS = {
-    "mean_tokens": PoolingType.MEAN,
-    "mean": PoolingType.MEAN,
-    "cls_token": PoolingType.CLS,
-    "cls": PoolingType.CLS,
-    "lasttoken": PoolingType.LAST,
-}
+_POSITIONS = "embeddings.position_embeddings.weight"
+_UNUSED = re.compile(r"^(embeddings\.(position|token_type)_ids$|pooler\.|cls\.|lm_head\.)")
 
 
 class _Config(BaseModel):
@@ -43,65 +38,99 @@ class _Config(BaseModel):
     max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
     layer_norm_eps: Scale = 1e-12
-    hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu"
+    hidden_act: Gelu = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
     id2label: dict[str, Any] = {"0": "LABEL_0", "1": "LABEL_1"}
 
-
-class _Module(BaseModel):
-    type: str
-    path: str
-
-
-class _SentenceConfig(BaseModel):
-    do_lower_case: bool = False
+    @property
+    def first_position(self) -> int:
+        return 0
 
 
-def plan_embedder(checkpoint: Checkpoint) -> Plan:
-    config = checkpoint.read("config.json", _Config)
+class _RobertaConfig(_Config):
+    pad_token_id: NonNegativeInt = 1
+
+    @property
+    def first_position(self) -> int:
+        """The rows up to the padding token's id are for padding."""
+        return self.pad_token_id + 1
+
+
+class Encoder(NamedTuple):
+    config: type[_Config]
+    pooler: str
+    classifier: str
+
+
+BERT = Encoder(_Config, "pooler.dense", "classifier")
+XLM_ROBERTA = Encoder(_RobertaConfig, "classifier.dense", "classifier.out_proj")
+
+
+def plan_embedder(encoder: Encoder, checkpoint: Checkpoint) -> Plan:
+    config = checkpoint.read("config.json", encoder.config)
     vocabulary = _vocabulary(checkpoint, config)
-    if checkpoint.read("sentence_bert_config.json", _SentenceConfig, optional=True).do_lower_case:
-        vocabulary.settings["normalizer.lowercase"] = True
-    words = copy("token_embd.weight", _WORDS, (config.vocab_size, config.hidden_size), "high")
-    return _plan(config, _pooling(checkpoint), vocabulary.metadata(), [words])
+    sentence.apply_letter_case(checkpoint, vocabulary)
+    # As sentence-transformers would pool, which for a bare encoder is by the mean.
+    file = sentence.read_modules(checkpoint, ("Pooling",)).get("Pooling")
+    pooling = sentence.read_pooling(checkpoint, file) if file else PoolingType.MEAN
+    return _plan(config, pooling, vocabulary.metadata(), [_words(config)])
 
 
-def plan_cross_encoder(checkpoint: Checkpoint) -> Plan:
-    """The engine puts every token in segment 0, and a document belongs in segment 1.
+def plan_reranker(encoder: Encoder, checkpoint: Checkpoint) -> Plan:
+    config = checkpoint.read("config.json", encoder.config)
+    if len(config.id2label) != 1:
+        raise Unconvertible(f"it gives {len(config.id2label)} scores where a reranker gives one")
+    vocabulary, hidden = _vocabulary(checkpoint, config), config.hidden_size
+    if vocabulary.pairing not in ((1, True), (1, False), (2, False)):
+        raise Unconvertible("its tokenizer joins two texts neither as BERT nor as RoBERTa does")
+    separators, has_segments = vocabulary.pairing
+    if vocabulary.settings["model"] != "bert":
+        vocabulary.settings["add_sep_token"] = separators == 2
+    elif separators == 2:
+        raise Unconvertible("its WordPiece tokenizer puts two separators between two texts")
+    if has_segments:
+        vocabulary.extend_to(2 * config.vocab_size)
+    tensors = [
+        _words_in_both_segments(config) if has_segments else _words(config),
+        *module("cls", encoder.pooler, (hidden, hidden), "full"),
+        *module("cls.output", encoder.classifier, (1, hidden), "full"),
+    ]
+    offset = {"corral.segment_offset": config.vocab_size * has_segments}
+    return _plan(config, PoolingType.RANK, vocabulary.metadata() | offset, tensors)
+
+
+def _words(config: _Config) -> TensorPlan:
+    return copy("token_embd.weight", _WORDS, (config.vocab_size, config.hidden_size), "high")
+
+
+def _words_in_both_segments(config: _Config) -> TensorPlan:
+    """The engine puts every token in segment 0, and BERT's document belongs in segment 1.
 
     So the vocabulary gets a second copy, whose embeddings carry the difference between the two.
     Adding `corral.segment_offset` to a token's id moves it into segment 1.
     """
-    config = checkpoint.read("config.json", _Config)
-    if len(config.id2label) != 1:
-        raise Unconvertible(f"it gives {len(config.id2label)} scores where a reranker gives one")
     if config.type_vocab_size < 2:
         raise Unconvertible("it has no second segment to put a document in")
-    size, hidden = config.vocab_size, config.hidden_size
-    vocabulary = _vocabulary(checkpoint, config)
-    vocabulary.extend_to(2 * size)
 
-    def both_segments(weights: Weights) -> Iterator[Floats]:
+    def produce(weights: Weights) -> Iterator[Floats]:
         segments = weights.whole(_SEGMENTS)
         yield from weights.blocks(_WORDS)
         for block in weights.blocks(_WORDS):
             yield block + (segments[1] - segments[0])
 
+    size, hidden = config.vocab_size, config.hidden_size
     inputs = {_WORDS: (size, hidden), _SEGMENTS: (config.type_vocab_size, hidden)}
-    tensors = [
-        TensorPlan("token_embd.weight", (2 * size, hidden), inputs, both_segments, "high"),
-        *module("cls", "pooler.dense", (hidden, hidden), "full"),
-        *module("cls.output", "classifier", (1, hidden), "full"),
-    ]
-    metadata = vocabulary.metadata() | {"corral.segment_offset": size}
-    return _plan(config, PoolingType.RANK, metadata, tensors)
+    return TensorPlan("token_embd.weight", (2 * size, hidden), inputs, produce, "high")
 
 
 def _plan(config: _Config, pooling: PoolingType, metadata: Metadata, own: list[TensorPlan]) -> Plan:
     hidden, inner = config.hidden_size, config.intermediate_size
+    context = config.max_position_embeddings - config.first_position
+    if context < 1:
+        raise Unconvertible("pad_token_id in config.json leaves it no positions")
     settings: Metadata = {
-        "context_length": config.max_position_embeddings,
+        "context_length": context,
         "embedding_length": hidden,
         "feed_forward_length": inner,
         "block_count": config.num_hidden_layers,
@@ -110,11 +139,17 @@ def _plan(config: _Config, pooling: PoolingType, metadata: Metadata, own: list[T
         "attention.causal": False,
         "pooling_type": int(pooling),
     }
-    positions = (config.max_position_embeddings, hidden)
+    positions = TensorPlan(
+        "position_embd.weight",
+        (context, hidden),
+        {_POSITIONS: (config.max_position_embeddings, hidden)},
+        lambda weights: weights.blocks(_POSITIONS, first_row=config.first_position),
+        "full",
+    )
     tensors = [
         *own,
         copy("token_types.weight", _SEGMENTS, (config.type_vocab_size, hidden), "full"),
-        copy("position_embd.weight", "embeddings.position_embeddings.weight", positions, "full"),
+        positions,
         *module("token_embd_norm", "embeddings.LayerNorm", (hidden,)),
     ]
     for index in range(config.num_hidden_layers):
@@ -134,7 +169,7 @@ def _plan(config: _Config, pooling: PoolingType, metadata: Metadata, own: list[T
 
 
 def _vocabulary(checkpoint: Checkpoint, config: _Config) -> Vocabulary:
-    vocabulary = read_vocabulary(checkpoint, config.vocab_size, "WordPiece")
+    vocabulary = read_vocabulary(checkpoint, config.vocab_size, ("WordPiece", "Unigram"))
     before, after = vocabulary.frame or ([], [])
     if len(before) != 1 or len(after) != 1 or not {*before, *after} <= vocabulary.ids.keys():
         raise Unconvertible("its tokenizer does not put one token before and after each text")
@@ -143,30 +178,18 @@ def _vocabulary(checkpoint: Checkpoint, config: _Config) -> Vocabulary:
         "seperator_token_id": vocabulary.ids[after[0]],  # The format's own spelling.
         "token_type_count": config.type_vocab_size,
     }
+    if vocabulary.settings["model"] != "bert":
+        # Only for WordPiece does the engine frame each text unasked.
+        closing = vocabulary.ids[after[0]]
+        vocabulary.settings |= {
+            "eos_token_id": closing,
+            "add_bos_token": True,
+            "add_eos_token": True,
+        }
     return vocabulary
-
-
-def _pooling(checkpoint: Checkpoint) -> PoolingType:
-    """As sentence-transformers would pool, which for a bare encoder is by the mean."""
-    pooling = PoolingType.MEAN
-    has_modules = checkpoint.has("modules.json")
-    for step in checkpoint.read("modules.json", list[_Module]) if has_modules else []:
-        kind = step.type.rpartition(".")[2]
-        if kind == "Pooling":
-            pooling = _pooling_mode(checkpoint.read(f"{step.path}/config.json", dict[str, Any]))
-        elif kind not in ("Transformer", "Normalize"):
-            raise Unconvertible(f"its embeddings pass through a {kind} module")
-    return pooling
-
-
-def _pooling_mode(settings: dict[str, Any]) -> PoolingType:
-    flags = [key for key, value in settings.items() if key.startswith("pooling_mode_") and value]
-    mode = str(settings.get("pooling_mode") or " and ".join(flags).replace("pooling_mode_", ""))
-    if mode not in _POOLINGS:
-        raise Unconvertible(f"it pools by {mode or 'nothing'}, which the engine does not")
-    return _POOLINGS[mode]
 
 
 def _rename(name: str) -> str:
     """Checkpoints that began in TensorFlow keep its names for a norm's weight and bias."""
-    return name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+    name = name.removeprefix("bert.").removeprefix("roberta.")
+    return name.replace(".gamma", ".weight").replace(".beta", ".bias")

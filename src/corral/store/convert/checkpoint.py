@@ -34,6 +34,7 @@ class _Index(BaseModel):
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
+        self.name = source.name
         self._source = source
         self._files = converter_inputs(source)
 

@@ -14,11 +14,14 @@ from pydantic import BaseModel
 from corral.core.errors import InvalidModel, ModelNotFound
 from corral.core.progress import Progress, Step
 from corral.gguf.header import Header
-from corral.store.convert import bert, idefics3, llama
+from corral.store.convert import bert, families, idefics3
 from corral.store.convert.checkpoint import Checkpoint, Unconvertible
+from corral.store.convert.decoder import plan_decoder
 from corral.store.convert.plan import FilePlan, Plan
+from corral.store.convert.quantiser import Quantiser
+from corral.store.convert.variants import VARIANTS, tensor_types
 from corral.store.convert.weights import Shape, Weights, read_index
-from corral.store.convert.writer import VARIANTS, header_of, stored_bytes, write_gguf
+from corral.store.convert.writer import header_of, stored_bytes, write_gguf
 from corral.store.files import require_space
 from corral.store.manifest import Role
 from corral.store.source import Source
@@ -31,11 +34,17 @@ class Architecture(NamedTuple):
 
 # By the class that config.json names.
 ARCHITECTURES = {
-    "LlamaForCausalLM": Architecture(llama.plan_llama, "Q8_0"),
-    "MistralForCausalLM": Architecture(llama.plan_mistral, "Q8_0"),
+    **{
+        name: Architecture(partial(plan_decoder, family), "Q8_0")
+        for name, family in families.BY_CLASS.items()
+    },
     "Idefics3ForConditionalGeneration": Architecture(idefics3.plan_idefics3, "Q8_0"),
-    "BertModel": Architecture(bert.plan_embedder, "F16"),
-    "BertForSequenceClassification": Architecture(bert.plan_cross_encoder, "F16"),
+    "BertModel": Architecture(partial(bert.plan_embedder, bert.BERT), "F16"),
+    "BertForSequenceClassification": Architecture(partial(bert.plan_reranker, bert.BERT), "F16"),
+    "XLMRobertaModel": Architecture(partial(bert.plan_embedder, bert.XLM_ROBERTA), "F16"),
+    "XLMRobertaForSequenceClassification": Architecture(
+        partial(bert.plan_reranker, bert.XLM_ROBERTA), "F16"
+    ),
 }
 
 
@@ -83,8 +92,10 @@ class Conversion:
         with self._refusals():
             plan = self._plan
             shards = self._checkpoint.weight_files()
-            # Weights that could not be converted for want of room are not worth downloading.
+            # Weights are not worth downloading without room, or a quantiser, to convert them.
             require_space(folder, sum(map(self._size_bytes, plan.files)))
+            for file in plan.files:
+                Quantiser(tensor_types(file.tensors, self._variant_of(file))).check()
             weights = Weights(self._checkpoint.fetch(shards), plan.rename)
             files = _match(plan, weights.shapes)
             done, total = 0, sum(map(self._size_bytes, files))

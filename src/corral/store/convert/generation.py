@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 
 from corral.store.convert.checkpoint import Checkpoint, Unconvertible
 from corral.store.convert.plan import Metadata
-from corral.store.convert.tokenizer import Frame, Vocabulary, read_vocabulary
+from corral.store.convert.tokenizer import Vocabulary, read_vocabulary
+from corral.store.convert.tokenizer_json import Frame
 
 # The engine stops at these by their text. It has two more places for others.
 _KNOWN_ENDINGS = {
@@ -45,7 +46,7 @@ class TokenIds(BaseModel):
         return [ids] if isinstance(ids, int) else ids or []
 
 
-class _Sampling(TokenIds):
+class _Sampling(BaseModel):
     temperature: _Amount | None = Field(None, serialization_alias="temp")
     top_k: Annotated[int, Field(lt=1 << 31)] | None = None
     top_p: _Amount | None = None
@@ -70,18 +71,25 @@ class _TokenizerConfig(BaseModel):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-def generation_metadata(checkpoint: Checkpoint, config: TokenIds, vocab_size: int) -> Metadata:
-    vocabulary = read_vocabulary(checkpoint, vocab_size, "BPE")
-    sampling = checkpoint.read("generation_config.json", _Sampling, optional=True)
+def text_vocabulary(checkpoint: Checkpoint, config: TokenIds, vocab_size: int) -> Vocabulary:
+    """A decoder's vocabulary, with the tokens that open and close a text."""
+    vocabulary = read_vocabulary(checkpoint, vocab_size, ("BPE",))
+    stated = checkpoint.read("generation_config.json", TokenIds, optional=True)
     tokenizer = checkpoint.read("tokenizer_config.json", _TokenizerConfig, optional=True)
     older = checkpoint.read("special_tokens_map.json", _TokenizerConfig, optional=True)
     tokenizer.bos_token = tokenizer.bos_token or older.bos_token
     tokenizer.eos_token = tokenizer.eos_token or older.eos_token
-    templates = _templates(checkpoint, tokenizer)
-    _check_added_tokens(vocabulary, "".join(templates.values()))
+    _check_added_tokens(vocabulary, "".join(chat_templates(checkpoint).values()))
     vocabulary.settings |= _boundaries(
-        vocabulary, tokenizer, sampling.endings or config.endings, config.bos_token_id
+        vocabulary, tokenizer, stated.endings or config.endings, config.bos_token_id
     )
+    return vocabulary
+
+
+def generation_metadata(checkpoint: Checkpoint, config: TokenIds, vocab_size: int) -> Metadata:
+    vocabulary = text_vocabulary(checkpoint, config, vocab_size)
+    sampling = checkpoint.read("generation_config.json", _Sampling, optional=True)
+    templates = chat_templates(checkpoint)
     for markers in _INFILL_MARKERS:
         if all(marker in vocabulary.ids for marker in markers):
             ids = (vocabulary.ids[marker] for marker in markers)
@@ -91,14 +99,12 @@ def generation_metadata(checkpoint: Checkpoint, config: TokenIds, vocab_size: in
     for name, suffix in (("default", ""), ("tool_use", ".tool_use")):
         if templates.get(name):
             metadata[f"tokenizer.chat_template{suffix}"] = templates[name]
-    defaults = sampling.model_dump(
-        by_alias=True, exclude_none=True, exclude=set(TokenIds.model_fields)
-    )
+    defaults = sampling.model_dump(by_alias=True, exclude_none=True)
     # A top_k of -1 is another way to write "off".
     return metadata | {f"general.sampling.{key}": max(x, 0) for key, x in defaults.items()}
 
 
-def _templates(checkpoint: Checkpoint, tokenizer: _TokenizerConfig) -> dict[str, str]:
+def chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """The chat templates by name, from the newest of their three homes that has any."""
     if checkpoint.has("chat_template.jinja"):
         files = {
@@ -107,6 +113,7 @@ def _templates(checkpoint: Checkpoint, tokenizer: _TokenizerConfig) -> dict[str,
         }
         return {name: checkpoint.text(file) for name, file in files.items() if checkpoint.has(file)}
     processor = checkpoint.read("chat_template.json", _TokenizerConfig, optional=True)
+    tokenizer = checkpoint.read("tokenizer_config.json", _TokenizerConfig, optional=True)
     found = processor.chat_template or tokenizer.chat_template or []
     return {"default": found} if isinstance(found, str) else {t.name: t.template for t in found}
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, FiniteFloat
 
-from corral.store.convert import llama
 from corral.store.convert.checkpoint import Checkpoint, LayerCount, Scale, Size
+from corral.store.convert.configs import LlamaConfig
+from corral.store.convert.decoder import plan_decoder
+from corral.store.convert.families import LLAMA
 from corral.store.convert.plan import FilePlan, Metadata, Plan, copy, module, prefixed
 
 _VISION = "model.vision_model"
+_TEXT = replace(LLAMA, renames={r"^model\.text_model\.": "model."})
 
 
-class _TextConfig(llama.LlamaConfig):
+class _TextConfig(LlamaConfig):
     model_type: Literal["llama"] = "llama"
 
 
@@ -57,8 +61,8 @@ def plan_idefics3(checkpoint: Checkpoint) -> Plan:
     config.text_config.tie_word_embeddings |= config.tie_word_embeddings
     processor = checkpoint.read("processor_config.json", _Processor, optional=True)
     images = processor.image_processor or checkpoint.read("preprocessor_config.json", _Preprocessor)
-    decoder = llama.plan_decoder(checkpoint, config.text_config, "model.text_model")
-    return Plan([decoder, _plan_projector(config, images)], llama.UNUSED)
+    text = plan_decoder(_TEXT, checkpoint, config.text_config)
+    return replace(text, files=[*text.files, _plan_projector(config, images)])
 
 
 def _plan_projector(config: _Config, images: _Preprocessor) -> FilePlan:

@@ -11,10 +11,11 @@ from corral.store.convert.weights import Floats, Shape, Weights
 from corral.store.manifest import Role
 
 # An integer is stored as uint32, a float as float32, and a list of integers as int32.
-Metadata: TypeAlias = dict[str, bool | int | float | str | list[str] | list[int] | list[float]]
+Value: TypeAlias = bool | int | float | str | bytes | list[str] | list[int] | list[float]
+Metadata: TypeAlias = dict[str, Value]
 
 # "full" stays float32, because the engine adds it to activations or a score hangs on it.
-# "high" never goes below eight bits.
+# "high" is for the embeddings and the output layer, to which a variant may give more bits.
 Precision: TypeAlias = Literal["full", "high", "any"]
 
 

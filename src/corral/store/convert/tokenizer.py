@@ -6,17 +6,24 @@ text, so a definition is either recognised as one of them or refused.
 
 from __future__ import annotations
 
+import base64
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field
 
 from gguf import TokenType
-from pydantic import BaseModel, NonNegativeInt
 
 from corral.store.convert.checkpoint import Checkpoint, Unconvertible
 from corral.store.convert.plan import Metadata, prefixed
+from corral.store.convert.tokenizer_json import (
+    AddedToken,
+    Algorithm,
+    Definition,
+    Frame,
+    Pairing,
+    Stage,
+    flattened,
+)
 
 _SPACE = "▁"
 _DIGIT = r"\p{N}"
@@ -50,66 +57,6 @@ PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
 }
 
 
-class _Stage(BaseModel):
-    """A normaliser, pre-tokenizer or post-processor: the fields of all the kinds that we read."""
-
-    type: str
-    normalizers: list[_Stage] = []
-    pretokenizers: list[_Stage] = []
-    processors: list[_Stage] = []
-    pattern: dict[str, str] = {}
-    behavior: str = ""
-    invert: bool = False
-    individual_digits: bool = False
-    use_regex: bool = True
-    add_prefix_space: bool = True
-    prepend: str = ""
-    content: str = ""
-    replacement: str = ""
-    prepend_scheme: str = "always"
-    split: bool = True
-    lowercase: bool = True
-    strip_accents: bool | None = None
-    clean_text: Literal[True] = True
-    handle_chinese_chars: Literal[True] = True
-    single: list[dict[str, dict[str, Any]]] = []
-    cls: tuple[str, int] | None = None
-    sep: tuple[str, int] | None = None
-
-
-class AddedToken(BaseModel):
-    id: NonNegativeInt
-    content: str
-    special: bool = False
-    normalized: bool = False
-    lstrip: bool = False
-    rstrip: bool = False
-    single_word: bool = False
-
-
-class _Model(BaseModel):
-    type: Literal["BPE", "WordPiece"]
-    vocab: dict[str, NonNegativeInt]
-    merges: list[str | tuple[str, str]] = []
-    unk_token: str | None = None
-    byte_fallback: bool = False
-    ignore_merges: bool = False
-    continuing_subword_prefix: str | None = None
-    end_of_word_suffix: Literal["", None] = None
-
-
-class _Definition(BaseModel):
-    model: _Model
-    added_tokens: list[AddedToken] = []
-    normalizer: _Stage | None = None
-    pre_tokenizer: _Stage | None = None
-    post_processor: _Stage | None = None
-
-
-# The special tokens put before and after every text.
-Frame: TypeAlias = tuple[list[str], list[str]]
-
-
 @dataclass(slots=True)
 class Vocabulary:
     tokens: list[str]
@@ -117,7 +64,11 @@ class Vocabulary:
     ids: dict[str, int]
     added: list[AddedToken]
     frame: Frame | None
-    settings: Metadata
+    pairing: Pairing
+    settings: Metadata = field(default_factory=dict)
+    scores: list[float] = field(default_factory=list)
+    normal_form: str | None = None
+    """A Unicode normalisation that the tokenizer applies and the engine does not."""
 
     def metadata(self) -> Metadata:
         # The engine aborts on a vocabulary with a repeated entry.
@@ -125,29 +76,36 @@ class Vocabulary:
         if count > 1:
             raise Unconvertible(f"the token {token!r} appears twice in tokenizer.json")
         listed: Metadata = {"tokens": self.tokens, "token_type": [int(t) for t in self.types]}
-        return prefixed("tokenizer.ggml", self.settings | listed)
+        if self.scores:
+            listed["scores"] = self.scores
+        own: Metadata = {"corral.normal_form": self.normal_form} if self.normal_form else {}
+        return prefixed("tokenizer.ggml", self.settings | listed) | own
 
     def extend_to(self, size: int) -> None:
         """Adds entries that no text can produce."""
         self.types += [TokenType.UNUSED] * (size - len(self.tokens))
+        if self.scores:
+            self.scores += [0.0] * (size - len(self.scores))
         self.tokens += map(_placeholder, range(len(self.tokens), size))
 
 
 def read_vocabulary(
-    checkpoint: Checkpoint, size: int, algorithm: Literal["BPE", "WordPiece"]
+    checkpoint: Checkpoint, size: int, algorithms: tuple[Algorithm, ...]
 ) -> Vocabulary:
-    definition = checkpoint.read("tokenizer.json", _Definition)
+    definition = checkpoint.read("tokenizer.json", Definition)
     model = definition.model
-    if model.type != algorithm:
-        raise Unconvertible(f"its tokenizer is {model.type} where {algorithm} is expected")
-    ids = model.vocab | {token.content: token.id for token in definition.added_tokens}
-    vocabulary = Vocabulary([], [], ids, definition.added_tokens, _frame(definition), {})
+    if model.type not in algorithms:
+        expected = " or ".join(algorithms)
+        raise Unconvertible(f"its tokenizer is {model.type} where {expected} is expected")
+    entries, added_tokens = model.entries, definition.added_tokens
+    ids = dict(entries) | {token.content: token.id for token in added_tokens}
+    vocabulary = Vocabulary([], [], ids, added_tokens, definition.frame, definition.pairing)
     vocabulary.extend_to(size)
-    for token, index in model.vocab.items():
+    for token, index in entries:
         if index >= size:
             raise Unconvertible(f"its tokenizer has more tokens than the model's {size}")
         vocabulary.tokens[index], vocabulary.types[index] = token, TokenType.NORMAL
-    for added in definition.added_tokens:
+    for added in added_tokens:
         if added.id < size:
             vocabulary.tokens[added.id] = added.content
             vocabulary.types[added.id] = (
@@ -158,8 +116,10 @@ def read_vocabulary(
             del ids[added.content]
     if model.unk_token in ids:
         vocabulary.settings["unknown_token_id"] = ids[model.unk_token]
-    if algorithm == "WordPiece":
+    if model.type == "WordPiece":
         _as_word_piece(definition, vocabulary)
+    elif model.type == "Unigram":
+        _as_unigram(definition, vocabulary)
     elif model.continuing_subword_prefix:
         raise Unconvertible("its tokenizer marks the pieces that continue a word")
     elif model.byte_fallback:
@@ -169,10 +129,12 @@ def read_vocabulary(
     return vocabulary
 
 
-def _as_byte_level(definition: _Definition, vocabulary: Vocabulary) -> None:
-    for stage in _stages(definition.normalizer):
-        raise _unknown("normalizer", [stage])
-    stages = list(_stages(definition.pre_tokenizer))
+def _as_byte_level(definition: Definition, vocabulary: Vocabulary) -> None:
+    for stage in flattened(definition.normalizer):
+        if stage.type != "NFC":
+            raise _unknown("normalizer", [stage])
+        vocabulary.normal_form = stage.type
+    stages = list(flattened(definition.pre_tokenizer))
     patterns = tuple(pattern for stage in stages for pattern in _split_patterns(stage))
     name = PRE_TOKENIZERS.get((patterns, definition.model.ignore_merges))
     if name is None or stages[-1].type != "ByteLevel":
@@ -183,7 +145,7 @@ def _as_byte_level(definition: _Definition, vocabulary: Vocabulary) -> None:
     vocabulary.settings |= {"model": "gpt2", "pre": name, "merges": merges}
 
 
-def _split_patterns(stage: _Stage) -> list[str]:
+def _split_patterns(stage: Stage) -> list[str]:
     if stage.type == "ByteLevel" and not stage.add_prefix_space:
         return [_GPT2] if stage.use_regex else []
     if stage.type == "Digits" and stage.individual_digits:
@@ -193,16 +155,21 @@ def _split_patterns(stage: _Stage) -> list[str]:
     raise _unknown("pre_tokenizer", [stage])
 
 
-def _as_sentence_piece(definition: _Definition, vocabulary: Vocabulary) -> None:
+def _as_sentence_piece(definition: Definition, vocabulary: Vocabulary) -> None:
     for byte in range(256):
         index = vocabulary.ids.get(f"<0x{byte:02X}>")
         if index is None:
             raise Unconvertible(f"its tokenizer has no token for the byte {byte:#04x}")
         vocabulary.types[index] = TokenType.BYTE
     for added in vocabulary.added:
-        if added.normalized and not added.special and added.content in vocabulary.ids:
+        if added.special or added.content not in vocabulary.ids:
+            continue
+        if added.normalized:
             # The engine looks for added tokens before it replaces spaces.
             vocabulary.tokens[added.id] = added.content.replace(_SPACE, " ")
+        elif not added.content.strip(_SPACE):
+            # Gemma's runs of spaces. Merges make them, and as added tokens they would print as ▁.
+            vocabulary.types[added.id] = TokenType.NORMAL
     # The engine joins the pair whose result scores highest, so a score is a merge's rank, negated.
     merges = definition.model.merges
     scores = [-float(len(merges))] * len(vocabulary.tokens)
@@ -217,9 +184,9 @@ def _as_sentence_piece(definition: _Definition, vocabulary: Vocabulary) -> None:
     }
 
 
-def _prepends_space(definition: _Definition) -> bool:
+def _prepends_space(definition: Definition) -> bool:
     replaces = prepends = False
-    for stage in (*_stages(definition.normalizer), *_stages(definition.pre_tokenizer)):
+    for stage in definition.preparation:
         if (stage.type, stage.prepend) == ("Prepend", _SPACE):
             prepends = True
         elif (stage.type, stage.pattern, stage.content) == ("Replace", {"String": " "}, _SPACE):
@@ -227,15 +194,16 @@ def _prepends_space(definition: _Definition) -> bool:
         elif (stage.type, stage.replacement, stage.split) == ("Metaspace", _SPACE, False):
             replaces = True
             prepends |= stage.add_prefix_space and stage.prepend_scheme != "never"
-        else:
+        # Gemma splits at spaces once there are none left.
+        elif not (replaces and (stage.type, stage.pattern) == ("Split", {"String": " "})):
             raise _unknown("text preparation", [stage])
     if not replaces:
         raise Unconvertible("its tokenizer falls back to bytes but does not write spaces as ▁")
     return prepends
 
 
-def _as_word_piece(definition: _Definition, vocabulary: Vocabulary) -> None:
-    stages = [*_stages(definition.normalizer), *_stages(definition.pre_tokenizer)]
+def _as_word_piece(definition: Definition, vocabulary: Vocabulary) -> None:
+    stages = definition.preparation
     if [stage.type for stage in stages] != ["BertNormalizer", "BertPreTokenizer"]:
         raise _unknown("text preparation", stages)
     # WordPiece marks the pieces that continue a word; the engine marks those that start one.
@@ -252,29 +220,56 @@ def _as_word_piece(definition: _Definition, vocabulary: Vocabulary) -> None:
     }
 
 
-def _frame(definition: _Definition) -> Frame | None:
-    for stage in _stages(definition.post_processor):
-        if stage.cls and stage.sep:
-            return [stage.cls[0]], [stage.sep[0]]
-        if stage.type == "TemplateProcessing":
-            before: list[str] = []
-            after: list[str] = []
-            side = before
-            for piece in stage.single:
-                if "SpecialToken" in piece:
-                    side.append(str(piece["SpecialToken"].get("id")))
-                else:
-                    side = after
-            return before, after
-    return None
+def _as_unigram(definition: Definition, vocabulary: Vocabulary) -> None:
+    model = definition.model
+    if model.byte_fallback:
+        raise Unconvertible(
+            "its Unigram tokenizer falls back to bytes, which the engine's does not"
+        )
+    if model.unk_id is None or model.unk_id >= len(model.pieces):
+        raise Unconvertible("its Unigram tokenizer has no token for unknown text")
+    vocabulary.types[model.unk_id] = TokenType.UNKNOWN
+    vocabulary.scores = [score for _, score in model.pieces]
+    vocabulary.extend_to(len(vocabulary.tokens))
+    vocabulary.settings |= {"model": "t5", "unknown_token_id": model.unk_id}
+    vocabulary.settings |= _unigram_preparation(definition.preparation)
 
 
-def _stages(stage: _Stage | None) -> Iterator[_Stage]:
-    if stage and stage.type == "Sequence":
-        for inner in (*stage.normalizers, *stage.pretokenizers, *stage.processors):
-            yield from _stages(inner)
-    elif stage:
-        yield stage
+def _unigram_preparation(stages: list[Stage]) -> Metadata:
+    """The engine maps characters, may collapse spaces, and writes them as ▁, in that order."""
+    settings: Metadata = {}
+    between, last = stages[:-1], stages[-1] if stages else None
+    if not last or (last.type, last.replacement) != ("Metaspace", _SPACE):
+        raise _unknown("text preparation", stages)
+    if between and between[0].type == "Precompiled":
+        settings["precompiled_charsmap"] = _character_map(between.pop(0))
+    collapses = False
+    for stage in between:
+        # The engine collapses only spaces. It is the map that makes spaces of tabs and newlines.
+        if (stage.type == "WhitespaceSplit" and settings) or (
+            stage.type == "Replace"
+            and stage.pattern == {"Regex": " {2,}"}
+            and stage.content in (" ", _SPACE)
+        ):
+            collapses = True
+        elif stage.type != "Strip":
+            raise _unknown("text preparation", [stage])
+    prepends = last.add_prefix_space and last.prepend_scheme != "never"
+    # Collapsing also strips both ends and prepends a space, and nothing else does.
+    if between and not (collapses and prepends):
+        raise _unknown("text preparation", [*between, last])
+    return settings | {"add_space_prefix": prepends, "remove_extra_whitespaces": collapses}
+
+
+def _character_map(stage: Stage) -> bytes:
+    """The size of a trie, the trie, and the replacements that it points to, each ending in NUL."""
+    try:
+        data = base64.b64decode(stage.precompiled_charsmap or "", validate=True)
+    except ValueError:
+        data = b""
+    if not 0 < int.from_bytes(data[:4], "little") < len(data) - 4 or data[-1]:
+        raise Unconvertible("precompiled_charsmap in its tokenizer.json is damaged")
+    return data
 
 
 def _placeholder(index: int) -> str:
@@ -282,6 +277,6 @@ def _placeholder(index: int) -> str:
     return f"<unused {index}>"
 
 
-def _unknown(part: str, stages: list[_Stage]) -> Unconvertible:
+def _unknown(part: str, stages: list[Stage]) -> Unconvertible:
     described = ", ".join(stage.model_dump_json(exclude_defaults=True) for stage in stages)
     return Unconvertible(f"the engine has no match for its tokenizer's {part} ({described:.300})")

@@ -60,7 +60,7 @@ class Weights:
         }
         self.shapes = {name: stored.shape for name, (_, stored) in self._tensors.items()}
 
-    def blocks(self, name: str, row_multiple: int = 1) -> Iterator[Floats]:
+    def blocks(self, name: str, row_multiple: int = 1, first_row: int = 0) -> Iterator[Floats]:
         """A tensor in slices along its first axis, each a multiple of `row_multiple` long."""
         path, stored = self._tensors[name]
         if stored.dtype not in _STORAGE:
@@ -70,8 +70,8 @@ class Weights:
         width = math.prod(rest)
         step = max(_BLOCK_ELEMENTS // (width * row_multiple), 1) * row_multiple
         with path.open("rb") as file:
-            file.seek(stored.offset)
-            for start in range(0, rows, step):
+            file.seek(stored.offset + first_row * width * storage.itemsize)
+            for start in range(first_row, rows, step):
                 length = min(step, rows - start) * width * storage.itemsize
                 data = file.read(length)
                 if len(data) < length:
@@ -83,6 +83,17 @@ class Weights:
 
     def whole(self, name: str) -> Floats:
         return np.concatenate(list(self.blocks(name)))
+
+    def row(self, name: str, index: int) -> Floats:
+        """As a matrix of one row."""
+        return next(self.blocks(name, first_row=index))[:1]
+
+    def transposed(self, name: str) -> Iterator[Floats]:
+        """Like `blocks`, but the whole matrix is held meanwhile."""
+        matrix = self.whole(name).T
+        step = max(_BLOCK_ELEMENTS // matrix.shape[1], 1)
+        for start in range(0, len(matrix), step):
+            yield np.ascontiguousarray(matrix[start : start + step])
 
 
 def read_index(read: ReadRange, size: int, path: str) -> Iterator[tuple[str, _Stored]]:
