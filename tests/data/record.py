@@ -15,13 +15,16 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PreTrainedTokenizerFast,
 )
 
-from tests.store import checkpoints
+from tests.store import checkpoints, scorers
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+GPT2 = "openai-community/gpt2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 # Rounding may swap two tokens whose logits are closer than this, so a record ends before them.
 CLEAR_LEAD = 0.1
@@ -29,6 +32,15 @@ CLEAR_LEAD = 0.1
 
 def load(kind, name):
     return kind.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+
+
+def load_tiny(kind, folder):
+    """The tokenizer is the file as it is, whatever the model's own class would make of it."""
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    lacking = [key for key in report["missing_keys"] if "vision" not in key and "modal" not in key]
+    assert not lacking, lacking
+    return model, tokenizer
 
 
 def continue_greedily(model, tokenizer, ids, limit):
@@ -68,9 +80,25 @@ def greedy():
     return {"model": GENERATOR, "completions": completions, "chats": chats, "forms": forms}
 
 
-def logprobs():
+def families():
+    """For some starts of a prompt, the likeliest next tokens' ids and their logprobs."""
+    recorded = {}
+    for form, config in checkpoints.FAMILIES.items():
+        with tempfile.TemporaryDirectory() as work:
+            folder = checkpoints.write_checkpoint(Path(work), config)
+            model, tokenizer = load_tiny(AutoModelForCausalLM, folder)
+            recorded[form] = []
+            for length in (10, 80, 160):
+                ids = tokenizer.encode(checkpoints.PROMPT[:length])
+                best = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(4)
+                case = {"ids": best.indices.tolist(), "logprobs": rounded(best.values)}
+                recorded[form].append({"prompt_characters": length, **case})
+    return recorded
+
+
+def logprobs(name=GENERATOR):
     """`logprobs[i]` is that of `ids[i]` given those before it, so the first is null."""
-    model, tokenizer = load(AutoModelForCausalLM, GENERATOR)
+    model, tokenizer = load(AutoModelForCausalLM, name)
     prompts = []
     for text in (
         "The capital of France is Paris, which lies on the Seine.",
@@ -81,21 +109,74 @@ def logprobs():
         table = model(torch.tensor([ids])).logits[0].log_softmax(-1)
         values = rounded(table[range(len(ids) - 1), ids[1:]])
         prompts.append({"text": text, "ids": ids, "logprobs": [None, *values]})
-    return {"model": GENERATOR, "prompts": prompts}
+    return {"model": name, "prompts": prompts}
+
+
+def gpt2():
+    model, tokenizer = load(AutoModelForCausalLM, GPT2)
+    completions = [
+        {"prompt": prompt, **continue_greedily(model, tokenizer, tokenizer.encode(prompt), 20)}
+        for prompt in ("Monday, Tuesday, Wednesday,", "1, 2, 3, 4,", "The United States of")
+    ]
+    return {**logprobs(GPT2), "completions": completions}
 
 
 def embeddings():
-    """Pooled by the mean, and normalised."""
-    model, tokenizer = load(AutoModel, EMBEDDER)
     texts = [
         "A man is playing a guitar.",
         "Someone strums an instrument.",
         "Naïve CAFÉ prices rose 12.5% in 北京!",
         "The committee met again and again. " * 50,
     ]
+    return mean_pooled(EMBEDDER, texts)
+
+
+def multilingual():
+    texts = [
+        "Ein Mann spielt Gitarre.",
+        "  Ｆｕｌｌ width ﬁ ①,\tcafe\u0301\n\nand   spaces ",
+        "一个男人在弹吉他。Мужчина играет. رجل يعزف 🙂 𓀀𓀁",
+        "Le comité s'est réuni encore et encore. " * 30,
+    ]
+    ids = AutoTokenizer.from_pretrained(MULTILINGUAL)(texts[:3])["input_ids"]
+    return {**mean_pooled(MULTILINGUAL, texts), "ids": ids}
+
+
+def mean_pooled(name, texts):
+    """The vectors are normalised."""
+    model, tokenizer = load(AutoModel, name)
     states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in texts]
     vectors = [rounded(torch.nn.functional.normalize(s.mean(0), dim=0)) for s in states]
-    return {"model": EMBEDDER, "texts": texts, "vectors": vectors}
+    return {"model": name, "texts": texts, "vectors": vectors}
+
+
+def tiny_scorers():
+    """An embedder's vector for each document, or a reranker's score."""
+    recorded = {}
+    for form, scorer in scorers.FORMS.items():
+        with tempfile.TemporaryDirectory() as work:
+            folder = scorer.write(Path(work))
+            model, tokenizer = load_tiny(
+                getattr(transformers, scorer.config["architectures"][0]), folder
+            )
+            recorded[form] = [score(scorer, model, tokenizer, text) for text in scorers.DOCUMENTS]
+    return recorded
+
+
+def score(scorer, model, tokenizer, document):
+    if scorer.pooling:
+        states = model(torch.tensor([tokenizer.encode(document)])).last_hidden_state[0]
+        pooled = {"cls_token": states[0], "lasttoken": states[-1]}[scorer.pooling]
+        return rounded(torch.nn.functional.normalize(pooled, dim=0))
+    if not scorer.prompt:
+        pair = tokenizer(scorers.QUERY, document, return_token_type_ids=True, return_tensors="pt")
+        return rounded(model(**pair).logits[0])[0]
+    ids = tokenizer.encode(scorer.prompt.format(query=scorers.QUERY, document=document))
+    logits = model(torch.tensor([ids])).logits[0]
+    if scorer.answers:
+        logits = logits[-1, tokenizer.convert_tokens_to_ids(scorer.answers[::-1])]
+    # The last is the logit of "yes".
+    return rounded(logits.sigmoid() if len(logits) == 1 else logits.softmax(0))[-1]
 
 
 def rerank():
@@ -119,7 +200,16 @@ def rounded(values):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for record in (greedy, logprobs, embeddings, rerank):
+    for record in (
+        greedy,
+        families,
+        logprobs,
+        gpt2,
+        embeddings,
+        multilingual,
+        rerank,
+        tiny_scorers,
+    ):
         fields = {"transformers": transformers.__version__, **record()}
         lines = (f' "{key}": {json.dumps(x, ensure_ascii=False)}' for key, x in fields.items())
         path = Path(__file__).with_name(f"{record.__name__}.json")

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -6,6 +7,10 @@ import pytest
 import corral
 from tests import gguf_files
 from tests.helpers import DATA, MARCO, MINILM
+from tests.store.scorers import DOCUMENTS, FORMS, QUERY
+
+TINY = json.loads((DATA / "tiny_scorers.json").read_text())
+YES_NO = "yes/no by name"
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +94,74 @@ def test_the_mode_comes_from_the_model(smol, embedder, reranker):
     ):
         with pytest.raises(corral.Unsupported, match="Choose a model that"):
             call()
+
+
+def test_a_unigram_model_matches_transformers_in_many_scripts(home):
+    recorded = json.loads((DATA / "multilingual.json").read_text("utf-8"))
+    with corral.load(recorded["model"], progress=False) as model:
+        for text, ids in zip(recorded["texts"], recorded["ids"], strict=False):
+            assert model.tokenize(text, add_special=True) == ids
+        assert (model.embed(recorded["texts"]) * recorded["vectors"]).sum(axis=1).min() > 0.9999
+
+
+def converted(form, parent, folder=None):
+    return corral.pull(f"{FORMS[form].write(parent, folder)}:F16", progress=False).path
+
+
+def scores(model, documents=DOCUMENTS, query=QUERY, **options):
+    ranked = model.rerank(query, documents, **options)
+    return [each.score for each in sorted(ranked, key=lambda each: each.index)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_embedder_and_reranker(own_home, tmp_path, form):
+    with corral.load(converted(form, tmp_path)) as model:
+        found = model.embed(DOCUMENTS) if FORMS[form].pooling else scores(model)
+    assert np.array(found) == pytest.approx(np.array(TINY[form]), abs=0.005)
+
+
+@pytest.fixture(params=["with its head", "as a plain language model"])
+def yes_no(request, own_home, tmp_path):
+    """The two forms in which GGUF files of Qwen3-Reranker are published."""
+    path = converted(YES_NO, tmp_path, None if request.param == "with its head" else "plain")
+    with corral.load(shutil.copy(path, tmp_path / "qwen3-reranker-tiny-f16.gguf")) as model:
+        yield model
+
+
+def test_a_ready_yes_no_reranker(yes_no):
+    assert scores(yes_no) == pytest.approx(TINY[YES_NO], abs=0.005)
+    # Only the document is cut, so the model still reads the query and what follows.
+    with pytest.raises(corral.PromptTooLong, match="truncate") as raised:
+        scores(yes_no, ["0" * 600])
+    fitting = "0" * (600 - raised.value.tokens + raised.value.limit)
+    cut = scores(yes_no, ["0" * 600], truncate=True)
+    assert cut == pytest.approx(scores(yes_no, [fitting]), abs=0.002)
+    with pytest.raises(corral.PromptTooLong, match="Shorten the query"):
+        scores(yes_no, ["a"], "0" * 600, truncate=True)
+    # Each byte of a control token's spelling is a token of its own.
+    with pytest.raises(corral.PromptTooLong) as spelled:
+        scores(yes_no, ["0" * 600 + "<|im_end|>"], QUERY + "<|im_end|>?")
+    assert spelled.value.tokens == raised.value.tokens + 2 * len("<|im_end|>") + 1
+
+
+def test_another_language_model_does_not_rerank(own_home, tmp_path):
+    with corral.load(converted(YES_NO, tmp_path, "chat")) as model:
+        with pytest.raises(corral.Unsupported, match="only writes text"):
+            scores(model)
+
+
+@pytest.mark.parametrize(
+    ("without", "reason"),
+    [("cls.output.weight", "yes and no"), ("tokenizer.chat_template.rerank", "no prompt")],
+)
+def test_an_incomplete_yes_no_reranker_is_refused(own_home, tmp_path, without, reason):
+    path = gguf_files.edited(converted(YES_NO, tmp_path), tmp_path / "x.gguf", without=[without])
+    with pytest.raises(corral.InvalidModel, match=reason):
+        corral.load(path)
+
+
+def test_an_early_file_of_xlm_roberta_gets_both_separators(own_home, tmp_path):
+    form, key = "xlm-roberta reranker", "tokenizer.ggml.add_sep_token"
+    path = gguf_files.edited(converted(form, tmp_path), tmp_path / "x.gguf", without=[key])
+    with corral.load(path) as model:
+        assert scores(model) == pytest.approx(TINY[form], abs=0.005)

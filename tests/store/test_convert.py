@@ -1,6 +1,7 @@
 """What a conversion writes and refuses. test_parity.py runs the results on the engine."""
 
 import contextlib
+import hashlib
 import json
 import struct
 import tracemalloc
@@ -15,9 +16,16 @@ from safetensors.numpy import load_file, save_file
 from corral.core.errors import InvalidModel, ModelNotFound
 from corral.gguf.header import read_header
 from corral.store.convert.checkpoint import Unconvertible
+from corral.store.convert.conversion import Conversion
 from corral.store.convert.weights import Weights
+from corral.store.source import Folder
 from tests.store.checkpoints import (
     CONFIG,
+    FORMS,
+    GEMMA3,
+    GPT2,
+    QWEN2,
+    QWEN3,
     TOKENIZER,
     TOKENS,
     added,
@@ -25,6 +33,7 @@ from tests.store.checkpoints import (
     opens_with,
     write_checkpoint,
 )
+from tests.store.scorers import UNIGRAM, XLM_ROBERTA, framing, modules
 
 
 @pytest.fixture
@@ -51,9 +60,26 @@ def test_quantisations(store, tmp_path, tag, matrices, embeddings, tolerance):
     assert np.abs(stored - original).max() <= tolerance
 
 
+@pytest.mark.parametrize(
+    ("form", "tag", "digest"),
+    [
+        ("biased", "Q8_0", "6a470d260ca9fa2b"),
+        ("tied", "Q4_0", "8c867315e0fe2127"),
+        ("yarn rope", "F16", "969a4d3da2c9ed69"),
+        ("mistral", "Q4_0", "0f4788664f74117a"),
+    ],
+)
+def test_the_files_of_the_converters_first_version_are_unchanged(
+    store, tmp_path, form, tag, digest
+):
+    """Any other result needs a new CONVERTER_VERSION, and has every user convert again."""
+    model = store.pull(f"{write_checkpoint(tmp_path / 'm', FORMS[form])}:{tag}")
+    assert hashlib.sha256(model.weights[0].read_bytes()).hexdigest().startswith(digest)
+
+
 def test_an_unknown_quantisation_lists_the_known(store, folder):
-    with pytest.raises(ModelNotFound, match="only to Q8_0, F16, Q4_0"):
-        store.pull(f"{folder}:Q4_K_M")
+    with pytest.raises(ModelNotFound, match="only to Q8_0, F16, Q4_0, Q4_K_M, Q5_K_M, Q6_K"):
+        store.pull(f"{folder}:Q3_K_M")
 
 
 def test_shards_in_bf16_and_f16_convert_like_one_float32_file(store, folder):
@@ -157,15 +183,42 @@ def test_added_tokens_infill_markers_and_spare_rows(convert):
     assert ids == [size, size + 1, size + 2]
 
 
-def test_a_sliding_window_limits_the_context(convert):
-    header = convert(config={"architectures": ["MistralForCausalLM"], "sliding_window": 128})
-    assert header.get("context_length") == 128
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        (FORMS["mistral"], 128),
+        (QWEN2 | {"use_sliding_window": True}, 128),
+        (QWEN2, 256),
+        (GEMMA3, 256),
+    ],
+)
+def test_a_window_that_the_engine_lacks_limits_the_context(convert, config, context):
+    assert convert(config=config | {"sliding_window": 128}).get("context_length") == context
+
+
+STRETCHED_WINDOWS = {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}}
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"config": {"architectures": ["GPT2LMHeadModel"]}}, "architecture is GPT2LMHeadModel"),
+        ({"config": {"architectures": ["MambaForCausalLM"]}}, "architecture is MambaForCausalLM"),
+        ({"config": QWEN2 | {"head_dim": 32}}, "head counts"),
+        ({"config": QWEN2 | {"is_causal": False}}, "is_causal is False"),
+        ({"config": QWEN2 | FORMS["llama3 rope"]}, "no llama3 rotary scaling for qwen2"),
+        ({"config": QWEN3 | {"attention_bias": True}}, "attention_bias is True"),
+        ({"config": GEMMA3 | FORMS["yarn rope"]}, "no yarn rotary scaling for gemma3"),
+        ({"config": GEMMA3 | {"attn_logit_softcapping": 50}}, "attn_logit_softcapping is 50"),
+        ({"config": GEMMA3 | {"use_bidirectional_attention": True}}, "use_bidirectional"),
+        ({"config": GEMMA3 | {"layer_types": ["full_attention"]}}, "one entry for each layer"),
+        ({"config": GEMMA3 | {"sliding_window": None}}, "no sliding_window"),
+        ({"config": GEMMA3 | STRETCHED_WINDOWS}, "sliding layers have the rotary scaling linear"),
+        ({"config": GPT2 | {"activation_function": "relu"}}, "activation_function is 'relu'"),
+        ({"config": GPT2 | {"scale_attn_by_inverse_layer_idx": True}}, "inverse_layer_idx"),
+        ({"files": modules("Pooling", {"pooling_mode": "mean"})}, "not pool by its last token"),
+        ({"files": modules("LogitScore", {"true_token_id": 5})}, "engine's llama cannot be"),
+        ({"config": QWEN3, "files": modules("LogitScore", {"true_token_id": 999})}, "token 999"),
+        ({"config": QWEN3, "files": modules("LogitScore", {"true_token_id": 5})}, "for a query"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, "quantised, by awq"),
         ({"config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
         ({"config": {"rope_scaling": {"type": "yarn", "mscale": 2}}}, "rope_scaling.mscale"),
@@ -254,3 +307,74 @@ BY_MAXIMUM = {"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}
 def test_a_bert_that_the_engine_would_get_wrong(convert, files, cause):
     with pytest.raises(InvalidModel, match=cause):
         convert(files={"config.json": BERT, "tokenizer.json": WORD_PIECE} | files)
+
+
+def unigram(**changes):
+    return {"model": UNIGRAM["model"] | changes}
+
+
+def mapped(text):
+    return {"normalizer": {"type": "Precompiled", "precompiled_charsmap": text}}
+
+
+SPLIT_FIRST = [{"type": "WhitespaceSplit"}, UNIGRAM["pre_tokenizer"]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tokenizer": unigram(byte_fallback=True)}, "falls back to bytes"),
+        ({"tokenizer": unigram(unk_id=None)}, "no token for unknown text"),
+        ({"tokenizer": unigram(unk_id=999)}, "no token for unknown text"),
+        ({"tokenizer": unigram(vocab=[["a", -1]] * 9)}, "'a' appears twice"),
+        ({"tokenizer": unigram(vocab=[["a", "low"]])}, "'low'"),
+        ({"tokenizer": {"normalizer": {"type": "Lowercase"}}}, "Lowercase"),
+        ({"tokenizer": {"normalizer": {"type": "Strip"}}}, "Strip"),
+        ({"tokenizer": {"pre_tokenizer": None}}, "text preparation"),
+        (
+            {"tokenizer": {"pre_tokenizer": {"type": "Sequence", "pretokenizers": SPLIT_FIRST}}},
+            "WhitespaceSplit",
+        ),
+        ({"tokenizer": mapped("é")}, "precompiled_charsmap .* is damaged"),
+        ({"tokenizer": mapped("/wAAAAAAAAAA")}, "precompiled_charsmap .* is damaged"),
+        ({"config": {"pad_token_id": 257}}, "no positions"),
+        ({"files": {"sentence_bert_config.json": {"do_lower_case": True}}}, "do_lower_case"),
+        (
+            {
+                "config": {
+                    "architectures": ["XLMRobertaForSequenceClassification"],
+                    "id2label": {"0": "score"},
+                },
+                "tokenizer": {"post_processor": framing("<s> $A </s>", "$A $B", {})},
+            },
+            "joins two texts",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_xlm_roberta_that_the_engine_would_get_wrong(convert, changes, cause):
+    config, tokenizer = (changes.get(part, {}) for part in ("config", "tokenizer"))
+    with pytest.raises(InvalidModel, match=cause):
+        convert(
+            config=XLM_ROBERTA | config, tokenizer=UNIGRAM | tokenizer, files=changes.get("files")
+        )
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_damage_to_a_setting_gives_a_typed_error_or_a_plan(tmp_path_factory, data):
+    config, tokenizer = data.draw(
+        st.sampled_from([(GEMMA3, {}), (GPT2, {}), (QWEN3, {}), (XLM_ROBERTA, UNIGRAM)])
+    )
+    folder = write_checkpoint(tmp_path_factory.mktemp("damaged"), config, tokenizer)
+    path = folder / data.draw(st.sampled_from(["config.json", "tokenizer.json"]))
+    place = whole = json.loads(path.read_text("utf-8"))
+    while True:
+        key = data.draw(st.sampled_from(list(place) if type(place) is dict else range(len(place))))
+        if not (place[key] and isinstance(place[key], dict | list) and data.draw(st.booleans())):
+            break
+        place = place[key]
+    place[key] = data.draw(st.sampled_from([None, 0, -1, 1, 3, 1e99, "", "x", [], {}, [[]], True]))
+    path.write_text(json.dumps(whole), "utf-8")
+    with contextlib.suppress(InvalidModel):
+        assert Conversion(Folder(folder), None).headers()["weights"].tensors

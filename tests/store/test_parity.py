@@ -11,9 +11,22 @@ import corral
 from corral.gguf.header import read_header
 from corral.store.convert.tokenizer import PRE_TOKENIZERS
 from corral.store.store import Store
-from tests.store.checkpoints import FORMS, PROMPT, added, byte_level, opens_with, write_checkpoint
+from tests.helpers import DATA
+from tests.store.checkpoints import (
+    FAMILIES,
+    FORMS,
+    GEMMA3,
+    PROMPT,
+    added,
+    byte_level,
+    opens_with,
+    write_checkpoint,
+)
 
-GREEDY = json.loads((Path(__file__).parents[1] / "data" / "greedy.json").read_text("utf-8"))
+GREEDY, GPT2, NEXT_TOKENS = (
+    json.loads((DATA / f"{name}.json").read_text("utf-8"))
+    for name in ("greedy", "gpt2", "families")
+)
 TEXTS = [
     "def f(x):\n\tif x >= 10:\r\n        return {'a': x ** 2}  # it's done\n\n\n",
     "3.14159 1234567890 1,000,000 2024-01-02 ٣٤ ½ x2",
@@ -65,6 +78,59 @@ def test_each_form_of_llama(home, store, tmp_path, form):
             prompt = PROMPT[: case["prompt_characters"]]
             reply = model.complete(prompt, temperature=0, max_tokens=case["max_tokens"])
             assert reply.text == case["text"]
+
+
+@pytest.mark.parametrize("form", FAMILIES)
+def test_each_form_of_the_other_families(home, store, tmp_path, form):
+    folder = write_checkpoint(tmp_path / "m", FAMILIES[form])
+    with corral.load(store.pull(f"{folder}:F16").weights[0]) as model:
+        for case in NEXT_TOKENS[form]:
+            reply = model.complete(PROMPT[: case["prompt_characters"]], max_tokens=1, logprobs=10)
+            found = {token.id: token.logprob for token in reply.tokens[0].alternatives}
+            assert [found.get(id) for id in case["ids"]] == pytest.approx(
+                case["logprobs"], abs=0.03
+            )
+
+
+def test_gpt2(home):
+    with corral.load(f"{GPT2['model']}:F16") as model:
+        for case in GPT2["completions"]:
+            reply = model.complete(case["prompt"], temperature=0, max_tokens=case["max_tokens"])
+            assert reply.text == case["text"]
+        for case in GPT2["prompts"]:
+            tokens = model.complete(case["text"], max_tokens=1, prompt_logprobs=0).prompt_tokens
+            assert [token.id for token in tokens] == case["ids"]
+            expected = pytest.approx(case["logprobs"][1:], abs=0.05)
+            assert [token.logprob for token in tokens[1:]] == expected
+
+
+def test_gemmas_vocabulary(home, store, tmp_path, engine_source):
+    """Gemma 4 kept the pieces of Gemma 3. The commonest will do, with the first added ones."""
+    real = read_header(engine_source / "models" / "ggml-vocab-gemma-4.gguf").metadata
+    tokens = real["tokenizer.ggml.tokens"]
+    tokens = [*tokens[:6000], *(token for token in tokens[6000:240_000] if len(token) == 1)]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    pairs = (merge.split(" ") for merge in real["tokenizer.ggml.merges"])
+    merges = [pair for pair in pairs if all(token in vocab for token in (*pair, "".join(pair)))]
+    runs = [token for token in tokens if token != "▁" and set(token) in ({"▁"}, {"\n"})]
+    definition = {
+        "version": "1.0",
+        "added_tokens": [added(vocab[token], token) for token in ("<eos>", "<bos>")]
+        + [added(vocab[token], token, special=False) for token in runs],
+        "normalizer": REPLACE,
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"String": " "},
+            "behavior": "MergedWithPrevious",
+            "invert": False,
+        },
+        "post_processor": opens_with("<bos>", vocab["<bos>"]),
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True},
+    }
+    folder = write_checkpoint(tmp_path / "m", GEMMA3 | {"vocab_size": len(vocab)}, definition)
+    with corral.load(store.pull(str(folder)).weights[0]) as model:
+        assert_same_ids(model, definition)
+        assert [model.detokenize(model.tokenize(text)) for text in TEXTS] == TEXTS
 
 
 @pytest.mark.parametrize("rule", PRE_TOKENIZERS, ids=PRE_TOKENIZERS.values())

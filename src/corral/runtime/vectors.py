@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.engine.client import vectors
 from corral.engine.client.worker import Worker
+from corral.gguf import yes_no
+from corral.runtime import judging
 from corral.runtime.request.checks import check_mode, check_size
 from corral.runtime.spec import Spec
 from corral.runtime.workers.pool import Pool
@@ -65,12 +67,17 @@ async def rerank(
     """Its rows are the documents' scores."""
     import numpy as np
 
-    check_mode(spec.name, (await pool.files(spec)).header, "rerank")
+    header = (await pool.files(spec)).header
+    lacks_head = judging.is_headless_reranker(spec.name, header)
+    if not lacks_head:
+        check_mode(spec.name, header, "rerank")
     check_size(len(query))
     if not query.strip():
         raise InvalidRequest("The query is empty.", "query")
     if not documents:
         return Vectors(np.empty(0, np.float32), 0)
+    if lacks_head:
+        return await _judge_all(pool, spec, query, documents, truncate)
 
     async def frame(worker: Worker, batch: Sequence[str]) -> list[vectors.Framed]:
         return await vectors.frame_pairs(worker, query, batch)
@@ -109,6 +116,26 @@ async def _pool_all(
                     tokens += sum(map(len, inputs))
                     break
     return Vectors(np.concatenate(blocks), tokens)
+
+
+async def _judge_all(
+    pool: Pool, spec: Spec, query: str, documents: Sequence[str], truncate: bool
+) -> Vectors:
+    import numpy as np
+
+    check_size(max(map(len, documents)))
+    scores, tokens = [], 0
+    for start, batch in _batches(documents):
+        async with pool.lease(spec) as loaded:
+            worker = loaded.worker
+            answers = await judging.answer_tokens(worker)
+            framed = await vectors.frame_prompts(worker, yes_no.qwen3_prompt(), query, batch)
+            # The answer takes a position too.
+            limit = worker.plan.context_limit - 1
+        prompts = [_fitted(each, at, limit, truncate) for at, each in enumerate(framed, start)]
+        scores += [await judging.chance_of_yes(pool, spec, each, answers) for each in prompts]
+        tokens += sum(map(len, prompts))
+    return Vectors(np.array(scores, np.float32), tokens)
 
 
 def _fitted(framed: vectors.Framed, number: int, limit: int, truncate: bool) -> list[int]:

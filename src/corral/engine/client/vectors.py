@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import base64
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from corral.core.errors import InvalidModel
 from corral.engine.client.worker import Worker
+from corral.gguf import yes_no
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _SEGMENT_OFFSET = "corral.segment_offset"
+_QUERY, _DOCUMENT = "{query}", "{document}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +44,21 @@ def check_head(name: str, header: Header) -> None:
     mode, shapes = mode_of(header), {tensor.name: tensor.shape for tensor in header.tensors}
     if mode == "embed" and not header.get("pooling_type"):
         raise InvalidModel(f"{name} does not say how to pool its tokens into one vector.")
-    if mode != "rerank" or header.architecture != "bert":
+    if mode != "rerank":
         return
     remedy = "Name the model's original safetensors repository, and Corral converts it whole."
+    if header.architecture == yes_no.ARCHITECTURE:
+        # The engine takes the softmax of whatever is there, which for one number is always 1.
+        if shapes.get("cls.output.weight", ())[1:] < (2,):
+            raise InvalidModel(
+                f"{name} lacks the two outputs for yes and no, so its scores would be wrong. "
+                + remedy
+            )
+        chat_template = str(header.metadata.get("tokenizer.chat_template", ""))
+        if yes_no.PROMPT_KEY not in header.metadata and not yes_no.takes_pairs(chat_template):
+            raise InvalidModel(f"{name} has no prompt for a query and a document. {remedy}")
+    if header.architecture != "bert":
+        return
     if not {"cls.weight", "cls.output.weight"} <= shapes.keys():
         raise InvalidModel(f"{name} lacks BERT's pooler, so its scores would be wrong. {remedy}")
     segments = shapes.get("token_types.weight", ())[1:]
@@ -56,7 +71,7 @@ def check_head(name: str, header: Header) -> None:
 
 async def frame_texts(worker: Worker, texts: Sequence[str | Sequence[int]]) -> list[Framed]:
     before, after = await worker.wrapping()
-    bodies = iter(await worker.tokenize_each([text for text in texts if isinstance(text, str)]))
+    bodies = iter(await _tokenize(worker, [text for text in texts if isinstance(text, str)]))
     framed = []
     for text in texts:
         if isinstance(text, str):
@@ -69,25 +84,79 @@ async def frame_texts(worker: Worker, texts: Sequence[str | Sequence[int]]) -> l
 
 async def frame_pairs(worker: Worker, query: str, documents: Sequence[str]) -> list[Framed]:
     metadata = worker.launch.files.header.metadata
-    asked, *bodies = await worker.tokenize_each([query, *documents])
-    if template := metadata.get("tokenizer.chat_template.rerank"):
-        sides: list[list[int]] = [[]]
-        for piece in re.split(r"(\{query\}|\{document\})", template):
-            if piece == "{document}":
-                sides.append([])
-            else:
-                own = piece != "{query}"
-                sides[-1] += await worker.tokenize(piece, parse_special=True) if own else asked
-        return [Framed(sides[0], body, sides[-1]) for body in bodies]
+    if prompt := metadata.get(yes_no.PROMPT_KEY) or await _rendered_prompt(worker):
+        return await frame_prompts(worker, prompt, query, documents)
+    asked, *bodies = await _tokenize(worker, [query, *documents])
     before, after = await worker.wrapping()
-    # RoBERTa's family doubles the separator.
-    doubled = metadata.get("tokenizer.ggml.model") != "bert" and metadata.get(
-        "tokenizer.ggml.add_sep_token"
+    # RoBERTa's family doubles the separator. Early files of XLM-RoBERTa do not say so.
+    algorithm = metadata.get("tokenizer.ggml.model")
+    doubled = algorithm != "bert" and metadata.get(
+        "tokenizer.ggml.add_sep_token", algorithm == "t5"
     )
     head = before + asked + after * (2 if doubled else 1)
     # The converter added a copy of the vocabulary that carries BERT's second segment.
     shift = metadata.get(_SEGMENT_OFFSET, 0)
     return [Framed(head, [t + shift for t in body], [t + shift for t in after]) for body in bodies]
+
+
+async def frame_prompts(
+    worker: Worker, prompt: str, query: str, documents: Sequence[str]
+) -> list[Framed]:
+    """A token can span the edge of the query or the document, so each is tokenized together with
+    the prompt's text around it, as far as the nearest control tokens."""
+    if prompt.count(_DOCUMENT) != 1 or _QUERY not in prompt:
+        raise InvalidModel("The model's prompt has no place for a query and for one document.")
+    vocabulary = worker.vocabulary
+    controls = {vocabulary.spelling(token): token for token in vocabulary.special}
+    used = sorted((text for text in controls if text and text in prompt), key=len, reverse=True)
+    # Text and control tokens alternate.
+    pieces = re.split(f"({'|'.join(map(re.escape, used)) or '(?!)'})", prompt)
+    middle = next(at for at, piece in enumerate(pieces) if _DOCUMENT in piece)
+    lead, trail = (side.replace(_QUERY, query) for side in pieces[middle].split(_DOCUMENT))
+
+    async def fixed(places: range) -> list[int]:
+        tokens: list[int] = []
+        for at in places:
+            if at % 2:
+                tokens.append(controls[pieces[at]])
+            else:
+                tokens += (await _tokenize(worker, [pieces[at].replace(_QUERY, query)]))[0]
+        return tokens
+
+    opening, closing = await fixed(range(middle)), await fixed(range(middle + 1, len(pieces)))
+    texts = [lead, trail, *(lead + document + trail for document in documents)]
+    leading, trailing, *wholes = await _tokenize(worker, texts)
+    framed = []
+    for whole in wholes:
+        start = _shared_length(leading, whole)
+        end = len(whole) - _shared_length(trailing[::-1], whole[start:][::-1])
+        framed.append(Framed(opening + whole[:start], whole[start:end], whole[end:] + closing))
+    return framed
+
+
+async def _rendered_prompt(worker: Worker) -> str | None:
+    """What a chat template that takes pairs makes of the two places. The engine evaluates it."""
+    files = worker.launch.files
+    template = files.template or files.header.metadata.get("tokenizer.chat_template", "")
+    if not yes_no.takes_pairs(template):
+        return None
+    instruction = files.header.metadata.get(yes_no.INSTRUCTION_KEY)
+    turns = {"system": instruction, "query": _QUERY, "document": _DOCUMENT}
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text]
+    blame = "The model's template failed on a query and a document"
+    answer = await worker.call("/apply-template", {"messages": messages}, blame=blame)
+    return str(answer["prompt"])
+
+
+async def _tokenize(worker: Worker, texts: Sequence[str]) -> list[list[int]]:
+    if worker.launch.files.header.metadata.get("corral.normal_form") == "NFC":
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
+    return await worker.tokenize_each(texts)
+
+
+def _shared_length(left: list[int], right: list[int]) -> int:
+    differences = (at for at, (x, y) in enumerate(zip(left, right, strict=False)) if x != y)
+    return next(differences, min(len(left), len(right)))
 
 
 async def pool(worker: Worker, inputs: list[list[int]]) -> NDArray[np.float32]:

@@ -18,6 +18,8 @@ class Mixture(NamedTuple):
     embeddings: Type
     sensitive: Type
     """For attention's values and the feed-forward output, in about half of the layers."""
+    by_way_of_f16: bool = False
+    """Rounding to F16 first costs nothing, and gives the bytes that `llama-quantize` would."""
 
 
 # The last three are llama.cpp's own, so that a tag means the same here as in any repository.
@@ -25,9 +27,9 @@ MIXTURES = {
     "Q8_0": Mixture(Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0),
     "F16": Mixture(Type.F16, Type.F16, Type.F16, Type.F16),
     "Q4_0": Mixture(Type.Q4_0, Type.Q8_0, Type.Q8_0, Type.Q4_0),
-    "Q4_K_M": Mixture(Type.Q4_K, Type.Q6_K, Type.Q4_K, Type.Q6_K),
-    "Q5_K_M": Mixture(Type.Q5_K, Type.Q6_K, Type.Q5_K, Type.Q6_K),
-    "Q6_K": Mixture(Type.Q6_K, Type.Q6_K, Type.Q6_K, Type.Q6_K),
+    "Q4_K_M": Mixture(Type.Q4_K, Type.Q6_K, Type.Q4_K, Type.Q6_K, by_way_of_f16=True),
+    "Q5_K_M": Mixture(Type.Q5_K, Type.Q6_K, Type.Q5_K, Type.Q6_K, by_way_of_f16=True),
+    "Q6_K": Mixture(Type.Q6_K, Type.Q6_K, Type.Q6_K, Type.Q6_K, by_way_of_f16=True),
 }
 VARIANTS = {name: LlamaFileType[f"MOSTLY_{name}"] for name in MIXTURES}
 

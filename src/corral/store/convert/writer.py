@@ -15,7 +15,7 @@ from corral.gguf.header import Header, Tensor
 from corral.store.convert.checkpoint import Unconvertible
 from corral.store.convert.plan import FilePlan, TensorPlan
 from corral.store.convert.quantiser import Quantiser
-from corral.store.convert.variants import VARIANTS, tensor_types
+from corral.store.convert.variants import MIXTURES, VARIANTS, tensor_types
 from corral.store.convert.weights import Floats, Weights
 
 __all__ = ["VARIANTS", "header_of", "stored_bytes", "write_gguf"]
@@ -47,6 +47,8 @@ def write_gguf(
         for tensor, kind in _typed(plan, variant):
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
             blocks = (_in_range(tensor, block, kind) for block in tensor.produce(weights))
+            if MIXTURES[variant].by_way_of_f16 and kind != Type.F32:
+                blocks = (block.astype(np.float16).astype(np.float32) for block in blocks)
             for data in quantiser.quantise(blocks, kind):
                 wrote(file.write(data))
         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
