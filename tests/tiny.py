@@ -1,129 +1,91 @@
-"""Random-weight models of each kind of memory, which the engine loads and runs."""
+"""Random-weight models of many architectures, which the engine loads and runs."""
 
 import re
+import string
 
 import gguf
 import numpy as np
 
+from tests import architectures as layouts
 from tests.gguf_files import add_value, finish
 
-ARCHITECTURES = {
-    "llama": "llama",
-    "gemma3": "gemma3",
-    "moe": "llama",
-    "hybrid": "lfm2",
-    "mamba": "mamba",
+# One for each kind of memory.
+_KINDS = {
+    "llama": layouts.llama,
+    "gemma3": layouts.gemma3,
+    "moe": layouts.mixtral,
+    "hybrid": layouts.lfm2,
+    "mamba": layouts.mamba,
 }
-KINDS = tuple(ARCHITECTURES)
+# By llama.cpp's own names.
+_ARCHITECTURES = {
+    "llama": layouts.llama,
+    "llama4": layouts.llama4,
+    "smallthinker": layouts.smallthinker,
+    "qwen3moe": layouts.qwen3moe,
+    "deepseek2": layouts.deepseek2,
+    "gemma3": layouts.gemma3,
+    "gemma4": layouts.gemma4,
+    "gpt-oss": layouts.gpt_oss,
+    "qwen35": layouts.qwen35,
+    "lfm2": layouts.lfm2,
+    "granitehybrid": layouts.granitehybrid,
+    "nemotron_h": layouts.nemotron_h,
+    "mamba2": layouts.mamba2,
+}
+_LAYOUTS = _KINDS | _ARCHITECTURES
+KINDS, ARCHITECTURES = tuple(_KINDS), tuple(_ARCHITECTURES)
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _MARKER = r"<\|\w+\|?>|<\w+\|>|</?(?:think|tool_call|tool_response)>"
-_HEAD, _EXPERTS, _STATE, _RANK = 32, 4, 16, 8
 
 
 def tiny_model(folder, kind, *, width=64, layers=6, template=CHATML):
+    """`kind` is one of `KINDS` or of `ARCHITECTURES`."""
+    layout, seed = layout_of(kind, width=width, layers=layers), list(_LAYOUTS).index(kind)
+    return write_model(folder / f"tiny-{kind}.gguf", layout, seed=seed, template=template)
+
+
+def layout_of(kind, *, width=64, layers=6):
+    return _LAYOUTS[kind](layouts.Blocks(width, layers))
+
+
+def write_model(path, layout, *, seed=0, template=CHATML, letters=string.ascii_lowercase):
     """Each byte and each marker of the template is a token.
 
-    Replies are lower-case letters, and practically never end."""
-    rng = np.random.default_rng(KINDS.index(kind))
-    architecture = ARCHITECTURES[kind]
-    writer = gguf.GGUFWriter(folder / f"tiny-{kind}.gguf", architecture)
-    for key, value in _settings(kind, width, layers).items():
-        add_value(writer, f"{architecture}.{key}", value)
+    Replies are made of `letters`, and practically never end. With few, drafts are often right."""
+    rng = np.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, layout.architecture)
+    for key, value in layout.keys.items():
+        add_value(writer, f"{layout.architecture}.{key}", value)
     tokens = _add_vocabulary(writer, template)
-
-    def add(name, *shape):
-        values = rng.standard_normal(shape, np.float32)
-        if name.endswith("norm.weight"):
-            values = np.ones(shape, np.float32)
-        elif name.endswith("ssm_a"):
-            values = -np.abs(values) / 20
-        elif name != "token_embd.weight":
-            values *= shape[-1] ** -0.5
-        if name == "output.weight":
-            values *= 8 * np.array([[len(t) == 1 and "a" <= t <= "z"] for t in tokens])
-        writer.add_tensor(name, values)
-
-    add("token_embd.weight", len(tokens), width)
-    add("token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight", width)
-    add("output.weight", len(tokens), width)
-    for layer in range(layers):
-        for name, shape in _block(kind, width, layer).items():
-            add(f"blk.{layer}.{name}" + ".weight" * (name not in _BARE), *shape)
+    if layout.architecture == "dflash":
+        writer.add_mask_token_id(0)
+    is_letter = np.array([len(token) == 1 and token in letters for token in tokens])
+    output = "output" if "output" in layout.shapes else "token_embd"
+    for name, shape in layout.shapes.items():
+        values = _values(rng, name, [len(tokens) if n == layouts.VOCABULARY else n for n in shape])
+        if name == output:
+            values *= 8 * is_letter[:, None]
+            if len(letters) < 16:
+                # Other tokens score zero, so one of the letters must always score more.
+                values[is_letter] -= values[is_letter].mean(axis=0)
+        is_bare = name.endswith((".bias", "ssm_a", "ssm_d"))
+        writer.add_tensor(name if is_bare else f"{name}.weight", values)
     return finish(writer)
 
 
-_BARE = {"ssm_a", "ssm_d", "ssm_conv1d.bias", "ssm_dt.bias"}
-
-
-def _settings(kind, width, layers):
-    heads = width // _HEAD
-    common = {
-        "block_count": layers,
-        "context_length": 16384,
-        "embedding_length": width,
-        "feed_forward_length": 2 * width,
-        "attention.head_count": heads,
-        "attention.head_count_kv": heads // 2,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-    }
-    own = {
-        "gemma3": {"attention.sliding_window": 64},
-        "moe": {"expert_count": _EXPERTS, "expert_used_count": 2},
-        "hybrid": {
-            "shortconv.l_cache": 3,
-            "attention.head_count_kv": [heads // 2 * (layer % 2) for layer in range(layers)],
-        },
-        "mamba": {
-            "feed_forward_length": 0,
-            "attention.head_count": 0,
-            "attention.head_count_kv": 0,
-            "ssm.conv_kernel": 4,
-            "ssm.inner_size": 2 * width,
-            "ssm.state_size": _STATE,
-            "ssm.time_step_rank": _RANK,
-        },
-    }
-    return common | own.get(kind, {})
-
-
-def _block(kind, width, layer):
-    """The shape of each tensor, rows first."""
-    inner = 2 * width
-    if kind == "mamba":
-        return {
-            "attn_norm": [width],
-            "ssm_in": [2 * inner, width],
-            "ssm_conv1d": [inner, 4],
-            "ssm_conv1d.bias": [inner],
-            "ssm_x": [_RANK + 2 * _STATE, inner],
-            "ssm_dt": [inner, _RANK],
-            "ssm_dt.bias": [inner],
-            "ssm_a": [inner, _STATE],
-            "ssm_d": [inner],
-            "ssm_out": [width, inner],
-        }
-    shapes = {"ffn_gate": [inner, width], "ffn_up": [inner, width], "ffn_down": [width, inner]}
-    if kind == "moe":
-        shapes = {f"{name}_exps": [_EXPERTS, *shape] for name, shape in shapes.items()}
-        shapes["ffn_gate_inp"] = [_EXPERTS, width]
-    shapes |= {"attn_norm": [width], "ffn_norm": [width]}
-    if kind == "hybrid" and layer % 2 == 0:
-        return shapes | {
-            "shortconv.conv": [width, 3],
-            "shortconv.in_proj": [3 * width, width],
-            "shortconv.out_proj": [width, width],
-        }
-    shapes |= {"attn_q": [width, width], "attn_output": [width, width]}
-    shapes |= {"attn_k": [width // 2, width], "attn_v": [width // 2, width]}
-    if kind in ("gemma3", "hybrid"):
-        shapes |= {"attn_q_norm": [_HEAD], "attn_k_norm": [_HEAD]}
-    if kind == "gemma3":
-        shapes |= {"post_attention_norm": [width], "post_ffw_norm": [width]}
-    return shapes
+def _values(rng, name, shape):
+    values = rng.standard_normal(shape, np.float32)
+    if name.endswith(("norm", "norm_2", "rope_freqs", "scale")):
+        return np.ones(shape, np.float32)
+    if name.endswith("ssm_a"):
+        # A state that decays slowly remembers the start of a prompt.
+        return -np.abs(values) / 20
+    return values if name == "token_embd" else values * shape[-1] ** -0.5
 
 
 def _add_vocabulary(writer, template):
