@@ -58,7 +58,7 @@ STATE = 4 * 8192 * (3 + 16)
 )
 def test_each_kind_of_cache(kind, kv_type, expected):
     model = parts(KINDS[kind][0], **KINDS[kind][1])
-    plan = planned(model, ctx=8192, slots=3, batch=512, kv_type=kv_type)
+    plan = planned(model, ctx=8192, slots=3, batch=512, kv_type=kv_type, speculate=False)
     # The windows of all slots share the room for one batch.
     assert plan.devices[0].kv_bytes == 3 * expected + 512 * 64 * KIB * (kind == "window")
     assert bool(plan.checkpoints) == (kind in ("window", "recurrent", "hybrid"))

@@ -49,6 +49,8 @@ def _summary(found: corral.Fit) -> str:
     words += f", a context of {found.context:,}"
     if found.context_limit > found.context:
         words += f" growing to {found.context_limit:,}"
+    if found.draft_head:
+        words += f", a draft head ({found.draft_head})"
     return f"{words}, {found.gpu_layers} layers on GPU" if found.gpu_layers else words
 
 

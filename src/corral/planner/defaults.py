@@ -19,6 +19,10 @@ CHECKPOINTS = 2
 MMAP = True
 # The most tokens drafted at a time, from the prompt's own text.
 DRAFT_TOKENS = 15
+# The same for a draft head or a draft model, each of whose guesses costs a pass of its own.
+HEAD_TOKENS = 3
+# Theirs is small, so the setting `kv_type` is for the model's cache alone.
+DRAFT_KV_TYPE = "f16"
 
 # The most slots. Where a CPU computes, there is one for each core, within these bounds.
 CPU_SLOTS = (8, 32)

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from corral.core.errors import DoesNotFit, Unsupported
 from corral.core.settings import LoadSettings
 from corral.core.units import format_bytes
+from corral.gguf.draft_heads import DraftHead
 from corral.gguf.header import Header
+from corral.gguf.traits import mode_of
 from corral.planner import defaults
 from corral.planner.estimate import (
     CONTEXT_STEP,
@@ -33,6 +35,8 @@ class Parts:
     projector: Header | None = None
     adapters: tuple[Header, ...] = ()
     draft: Header | None = None
+    head: DraftHead | None = None
+    """Unless the setting `draft` names it, a plan may leave it out."""
 
 
 def fit(parts: Parts, settings: LoadSettings, context: int, machine: Machine) -> Plan:
@@ -47,6 +51,21 @@ def attempt(
     parts: Parts, settings: LoadSettings, context: int, machine: Machine
 ) -> tuple[Plan, str | None]:
     """The plan; or, where none fits, the least that the settings allow and what is wrong."""
+    if not parts.head or settings.draft:
+        return _best(parts, settings, context, machine)
+    plain, problem = _best(replace(parts, head=None), settings, context, machine)
+    plan, lacks_room = _best(parts, settings, context, machine)
+    # A draft head is worth some slots, but no layer on a GPU and no context that is needed.
+    needed = min(max(context, defaults.CONTEXT), plain.context)
+    if problem or lacks_room or plan.placement < plain.placement or plan.context < needed:
+        return plain, problem
+    # A longer request gets a worker without it.
+    return replace(plan, context_limit=max(plan.context_limit, plain.context_limit)), None
+
+
+def _best(
+    parts: Parts, settings: LoadSettings, context: int, machine: Machine
+) -> tuple[Plan, str | None]:
     plan, problem = _Search(parts, settings, context, machine).run()
     is_open = settings.flash_attention is None and KV_TYPES[plan.kv_type].block_elements == 1
     if is_open and not problem and (machine.kernels.flash_speedup or 1) < defaults.SLOW_FLASH:
@@ -63,8 +82,12 @@ class _Search:
         self, parts: Parts, settings: LoadSettings, context: int, machine: Machine
     ) -> None:
         self.parts, self.settings, self.needed, self.machine = parts, settings, context, machine
-        self.shape = shape_of(parts.weights, parts.adapters)
-        self.speculates = self.shape.generates and settings.speculate is not False
+        self.speculates = (
+            mode_of(parts.weights[0]) == "generate" and settings.speculate is not False
+        )
+        self.head = head = parts.head if self.speculates else None
+        self.shape = shape_of(parts.weights, parts.adapters, mtp=bool(head and head.kind == "mtp"))
+        self.head_shape = shape_of([head.header]) if head and head.header else None
         self.draft = shape_of([parts.draft]) if parts.draft and self.speculates else None
         self.kv_type = settings.kv_type or defaults.KV_TYPE
         flash = settings.flash_attention
@@ -94,6 +117,7 @@ class _Search:
         if self.shape.generates and limit:
             context = min(size.tokens, limit)
         split = placement.split if any(placement.split) else ()
+        shapes = (self.shape, self.draft, self.head_shape)
         plan = Plan(
             context=context,
             context_limit=limit,
@@ -102,19 +126,18 @@ class _Search:
             batch=size.batch,
             threads=settings.threads or self.machine.cores,
             speculates=self.speculates,
+            draft_head=self.head.kind if self.head else None,
             gpu_layers=sum(split),
             tensor_split=tuple(map(float, split)),
             main_gpu=split.index(max(split)) if split else 0,
             cpu_expert_layers=placement.cpu_expert_layers,
             mmap=placement.mmap,
-            repacks=any(
-                x.repacks(self.machine.kernels.mapped_types) for x in (self.shape, self.draft) if x
-            ),
+            repacks=any(x.repacks(self.machine.kernels.mapped_types) for x in shapes if x),
             kv_type=self.kv_type,
             flash_attention=self.flash_attention,
             checkpoints=0 if self.shape.rewinds else defaults.CHECKPOINTS,
             all_on_gpu=self.is_all_on_gpu(placement),
-            state_size=state_size(self.shape, self.kv_type),
+            state_size=state_size(self.shape, self.kv_type, self.head_shape),
             devices=self.with_snapshots(placement, smallest),
         )
         return plan, None if limit else self.explain(placement, context, few)
@@ -126,7 +149,8 @@ class _Search:
         # An encoder reads each text in one batch.
         batch = self.settings.batch or (defaults.BATCH if self.shape.generates else context)
         tokens = context * slots if own else context
-        return Size(tokens, slots, batch, self.kv_type, self.flash_attention, self.speculates)
+        drafting = self.speculates, self.head is not None
+        return Size(tokens, slots, batch, self.kv_type, self.flash_attention, *drafting)
 
     def larger_sizes(self, context: int, placement: Placement) -> list[Size]:
         """In the order in which spare memory is spent: on slots, and then on tokens until the
@@ -187,8 +211,10 @@ class _Search:
         projector = Bytes()
         if self.parts.projector:
             projector = projector_bytes(self.parts.projector, self.flash_attention)
-        draft = estimate(self.draft, size).total if self.draft else Bytes()
-        cost = estimate(self.shape, size)
+        cost = estimate(self.shape, size, self.head_shape)
+        draft = cost.head
+        if self.draft:
+            draft = estimate(self.draft, replace(size, kv_type=defaults.DRAFT_KV_TYPE)).total
         return Placer(self.shape, cost, projector, draft, self.settings, self.machine).best()
 
     def largest_context(self, least: int, most: int, slots: int) -> int:

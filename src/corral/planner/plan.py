@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from corral.gguf.draft_heads import HeadKind
+
 
 @dataclass(frozen=True, slots=True)
 class StateSize:
@@ -49,6 +51,8 @@ class Plan:
     batch: int
     threads: int
     speculates: bool = False
+    draft_head: HeadKind | None = None
+    """The kind of head that drafts, if the model has one and there is room for it."""
     gpu_layers: int = 0
     """As llama.cpp counts them: from the last one back, with the output as one more. The projector
     and the draft model go on a GPU whenever any layer does."""

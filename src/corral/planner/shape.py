@@ -8,27 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corral.core.errors import InvalidModel
+from corral.gguf.draft_heads import as_head
 from corral.gguf.header import Header
 from corral.gguf.traits import count_of, mode_of
+from corral.planner.caches import Cache, Memories, Memory
+from corral.planner.keys import listed, number
 
-_MAX_LAYERS = 1024
 # Unless told not to, llama.cpp keeps the CPU's matrices of these types in a layout of its own.
 _REPACKED = frozenset({"Q4_0", "Q4_K", "Q2_K", "IQ4_NL", "MXFP4"})
-# Every nth layer sees the whole context and the others a window, unless the header has a pattern.
-# The engine ignores the window of most other architectures, so theirs counts as whole.
-_WINDOW_PERIODS = {
-    "afmoe": 4,
-    "cohere2": 4,
-    "exaone-moe": 4,
-    "exaone4": 4,
-    "gemma2": 2,
-    "gemma3": 6,
-    "gemma3n": 5,
-    "gpt-oss": 2,
-    "olmo2": 4,
-    "plamo3": 8,
-}
+# Outside the layers, these go where the output goes. The last four are parts of draft heads.
+_OUTPUT_GROUPS = ("output", "cls", "fc", "nextn", "markov", "selector")
 
 
 class Heads(NamedTuple):
@@ -42,11 +31,11 @@ class Layer:
     weights_bytes: int
     experts_bytes: int = 0
     """The part of `weights_bytes` that can stay on the CPU alone."""
-    cached_values: int = 0
-    """Keys and values for each token."""
-    window: int = 0
+    caches: tuple[Cache, ...] = ()
     state_bytes: int = 0
     """What a recurrent layer keeps for each slot."""
+    drafts: bool = False
+    """Whether it belongs to a draft head."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +58,9 @@ class Shape:
     """Those of the layer with the most. None for a model that caches no keys."""
     activations: int
     """Values alive at once for each token of a batch."""
+    hidden_values: int
+    """What a draft head reads of its model for each token."""
+    rolls_back: bool
 
     @property
     def weights_bytes(self) -> int:
@@ -80,20 +72,71 @@ class Shape:
 
     @property
     def rewinds(self) -> bool:
-        return not any(layer.window or layer.state_bytes for layer in self.layers)
+        own = [layer for layer in self.layers if not layer.drafts]
+        return not any(x.state_bytes or any(cache.window for cache in x.caches) for x in own)
 
 
-def shape_of(shards: Sequence[Header], adapters: Sequence[Header] = ()) -> Shape:
-    """An adapter's tensors count with the layers that they change."""
+def shape_of(
+    shards: Sequence[Header], adapters: Sequence[Header] = (), *, mtp: bool = False
+) -> Shape:
+    """An adapter's tensors count with the layers that they change.
+
+    The engine loads a model's multi-token prediction layers only to draft with them, as `mtp` says.
+    """
     header = shards[0]
-    count, width = count_of(header, "block_count"), count_of(header, "embedding_length")
-    if count > _MAX_LAYERS:
-        raise _damaged(header, "block_count")
+    memories, width = Memories(header), count_of(header, "embedding_length")
+    sizes, experts, repackable, vocabulary = _weigh((*shards, *adapters))
+    causal = header.get("attention.causal") is not False
+    is_head = as_head(header) is not None and len(shards) == 1
+    trunk, extra = memories.trunk(), memories.mtp()
+
+    def layer(at: int, memory: Memory) -> Layer:
+        is_extra = at >= len(trunk)
+        # A file of MTP layers alone still counts its model's layers before them.
+        is_loaded = (is_extra or not extra) if is_head else (mtp or not is_extra)
+        if not is_loaded:
+            return Layer(0)
+        weights = sizes[str(at)], experts[str(at)]
+        return Layer(*weights, memory.caches, memory.state_bytes, is_head or is_extra)
+
+    layers = tuple(layer(at, memory) for at, memory in enumerate([*trunk, *extra]))
+    output = sum(size for group, size in sizes.items() if group.startswith(_OUTPUT_GROUPS))
+    outside = sum(size for group, size in sizes.items() if not group.isdecimal())
+    heads = max(memories.heads)
+    lengths = [n for memory in (*trunk, *extra) for cache in memory.caches for n in cache.lengths]
+    widest = max(memories.each("feed_forward_length"))
+    if used := max(memories.each("expert_used_count")):
+        expert = max(width, *memories.each("expert_feed_forward_length", widest))
+        widest = max(widest, used * expert)
+    hidden = number(header, "target_hidden_size") or number(header, "embedding_length_out", width)
+    return Shape(
+        layers=layers,
+        input_bytes=outside - output,
+        output_bytes=output,
+        tied_bytes=sizes["token_embd"] if causal and not sizes["output"] else 0,
+        repackable={kind: size / max(sizes.total(), 1) for kind, size in repackable.items()},
+        generates=mode_of(header) == "generate",
+        causal=causal,
+        trained_context=count_of(header, "context_length"),
+        vocabulary=vocabulary,
+        heads=heads,
+        head_lengths=tuple(sorted(set(lengths))),
+        widest_heads=(
+            Heads(heads, math.gcd(heads, max(memories.kv_heads)), max(lengths)) if lengths else None
+        ),
+        activations=3 * max(widest, 2 * number(header, "ssm.inner_size")) + 5 * width,
+        hidden_values=hidden * max(len(listed(header, "target_layers")), 1),
+        rolls_back=memories.architecture.rolls_back,
+    )
+
+
+def _weigh(files: Sequence[Header]) -> tuple[Counter[str], Counter[str], Counter[str], int]:
+    """Bytes by layer or other group, of experts by layer, and by repackable type; and tokens."""
     sizes: Counter[str] = Counter()
     experts: Counter[str] = Counter()
     repackable: Counter[str] = Counter()
     vocabulary = 0
-    for tensor in (tensor for file in (*shards, *adapters) for tensor in file.tensors):
+    for tensor in (tensor for file in files for tensor in file.tensors):
         group, _, rest = tensor.name.partition(".")
         if group == "blk":
             group = rest.partition(".")[0]
@@ -103,121 +146,4 @@ def shape_of(shards: Sequence[Header], adapters: Sequence[Header] = ()) -> Shape
         elif tensor.name == "token_embd.weight" and tensor.shape:
             vocabulary = tensor.shape[-1]
         sizes[group] += tensor.size_bytes
-
-    def each(key: str, default: int = 0) -> list[int]:
-        return per_layer(header, key, count, default)
-
-    heads, states = each("attention.head_count"), _states(header, count, width)
-    if not any(heads) and not any(states):
-        raise _damaged(header, "attention.head_count")
-    causal = header.get("attention.causal") is not False
-    windows = _windows(header, count)
-    values, lengths = _cached_values(header, heads, windows, states, width)
-    layers = tuple(
-        Layer(sizes[str(i)], experts[str(i)], values[i] * causal, windows[i] * causal, states[i])
-        for i in range(count)
-    )
-    total = sizes.total()
-    shared = math.gcd(max(heads), max(each("attention.head_count_kv", max(heads))))
-    output = sum(size for name, size in sizes.items() if name.startswith(("output", "cls")))
-    widest = max(each("feed_forward_length"))
-    if used := max(each("expert_used_count")):
-        widest = max(widest, used * max(width, *each("expert_feed_forward_length", widest)))
-    return Shape(
-        layers=layers,
-        input_bytes=total - output - sum(layer.weights_bytes for layer in layers),
-        output_bytes=output,
-        tied_bytes=sizes["token_embd"] if causal and not sizes["output"] else 0,
-        repackable={kind: size / max(total, 1) for kind, size in repackable.items()},
-        generates=mode_of(header) == "generate",
-        causal=causal,
-        trained_context=count_of(header, "context_length"),
-        vocabulary=vocabulary,
-        heads=max(heads),
-        head_lengths=lengths,
-        widest_heads=Heads(max(heads), shared, lengths[0]) if lengths else None,
-        activations=3 * max(widest, 2 * number(header, "ssm.inner_size")) + 5 * width,
-    )
-
-
-def per_layer(header: Header, key: str, count: int, default: int = 0) -> list[int]:
-    """A key holds one number for all layers, or one for each."""
-    value = header.get(key, default)
-    values = list(value[:count]) if isinstance(value, Sequence) else [value] * count
-    if len(values) < count or not all(isinstance(x, int) and x >= 0 for x in values):
-        raise _damaged(header, key)
-    return values
-
-
-def number(header: Header, key: str, default: int = 0) -> int:
-    return per_layer(header, key, 1, default)[0]
-
-
-def _cached_values(
-    header: Header, heads: list[int], windows: list[int], states: list[int], width: int
-) -> tuple[list[int], tuple[int, ...]]:
-    """What each layer caches for a token, and the lengths of the heads."""
-    count = len(heads)
-    usual = width // max(*heads, 1)
-    whole = [number(header, f"attention.{part}_length", usual) for part in ("key", "value")]
-    windowed = [
-        number(header, f"attention.{part}_length_swa", length)
-        for part, length in zip(("key", "value"), whole, strict=True)
-    ]
-    # Latent attention reads its values out of the cached keys.
-    if number(header, "attention.key_length_mla"):
-        whole = whole[:1]
-    kv_heads = heads
-    if header.get("attention.head_count_kv") is not None:
-        kv_heads = per_layer(header, "attention.head_count_kv", count)
-    if not any(kv_heads) and not any(states):
-        raise _damaged(header, "attention.head_count_kv")
-    # The last layers may read an earlier one's cache.
-    owners = count - number(header, "attention.shared_kv_layers")
-    # Falcon-H1 alone has both kinds of memory in each layer.
-    both = header.architecture == "falcon-h1"
-    values = [
-        kv_heads[i] * sum(windowed if windows[i] else whole)
-        if i < owners and (both or not states[i])
-        else 0
-        for i in range(count)
-    ]
-    return values, (*whole, *windowed) if any(values) else ()
-
-
-def _windows(header: Header, count: int) -> list[int]:
-    window = number(header, "attention.sliding_window")
-    key = "attention.sliding_window_pattern"
-    if isinstance(header.get(key), Sequence):
-        return [window * bool(slides) for slides in per_layer(header, key, count)]
-    period = number(header, key, _WINDOW_PERIODS.get(header.architecture, 1))
-    return [window * (not period or i % period < period - 1) for i in range(count)]
-
-
-def _states(header: Header, count: int, width: int) -> list[int]:
-    """Bytes of recurrent state in each layer, which the engine keeps as 32-bit floats."""
-    inner, state = number(header, "ssm.inner_size"), number(header, "ssm.state_size")
-    taps = max(number(header, "ssm.conv_kernel") - 1, 0)
-    if head := number(header, "wkv.head_size"):
-        return [4 * width * (head + number(header, "token_shift_count", 2))] * count
-    if cached := number(header, "shortconv.l_cache"):
-        values = width * (cached - 1)
-    elif head := number(header, "kda.head_dim"):
-        values = number(header, "attention.head_count") * head * (head + 3 * (taps or 3))
-    else:
-        values = taps * (inner + 2 * number(header, "ssm.group_count") * state) + state * inner
-    if header.get("attention.recurrent_layers") is not None:
-        recurrent = [bool(x) for x in per_layer(header, "attention.recurrent_layers", count)]
-    elif interval := number(header, "full_attention_interval"):
-        recurrent = [(i + 1) % interval > 0 for i in range(count)]
-    else:
-        everywhere = header.architecture == "falcon-h1"
-        recurrent = [
-            everywhere or not x for x in per_layer(header, "attention.head_count_kv", count)
-        ]
-    return [4 * values * each for each in recurrent]
-
-
-def _damaged(header: Header, key: str) -> InvalidModel:
-    found = f"{header.architecture}.{key} is {header.get(key, 'missing')!s:.60}"
-    return InvalidModel(f"The model's header is damaged: {found}. Get another copy of the model.")
+    return sizes, experts, repackable, vocabulary

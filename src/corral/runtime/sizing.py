@@ -16,6 +16,7 @@ from corral.planner.fit import Parts, attempt
 from corral.planner.hardware import free_ram_bytes, this_machine, total_ram_bytes
 from corral.planner.machine import Machine
 from corral.planner.plan import DeviceMemory
+from corral.runtime.drafting import with_drafter
 from corral.store.model import Preview
 from corral.store.store import Store
 
@@ -41,6 +42,8 @@ class Fit:
     """Each tag that the source offers, smallest first. Empty for a model that is here already."""
     tokens: int = 0
     """Tokens in the KV cache, which all slots share."""
+    draft_head: str | None = None
+    """The kind of head that would draft for it, such as `mtp`."""
 
 
 class Sizing:
@@ -68,8 +71,9 @@ class Sizing:
             preview.weights,
             read_header(settings.projector) if settings.projector else preview.projector,
             (*preview.adapters, *(read_header(path) for path, _ in settings.adapters)),
-            draft.weights[0] if draft else None,
         )
+        drafter = draft.weights[0] if draft else preview.draft_head
+        parts = with_drafter(preview.name, parts, settings, drafter)
         machine = self._with_gpus(self._machine(free_ram_bytes()))
         kernels = self._engines.describe_cpu(self._engines.chain()[0], parts, settings)
         return _judge(preview, parts, settings, replace(machine, kernels=kernels))
@@ -112,6 +116,7 @@ def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Mach
             devices=plan.devices,
             quantisations={},
             tokens=plan.tokens,
+            draft_head=plan.draft_head,
         )
 
     own_bytes = preview.variants.get(preview.variant or "", 1)

@@ -12,8 +12,9 @@ from corral.core.errors import InvalidModel, InvalidSetting
 from corral.core.settings import LoadSettings, ModelSettings
 from corral.engine.client.vectors import check_head
 from corral.engine.process.launch import Files
-from corral.gguf.header import Header, read_header
+from corral.gguf.header import read_header
 from corral.planner.fit import Parts
+from corral.runtime.drafting import with_drafter
 from corral.store.files import Hold
 from corral.store.manifest import fingerprint
 from corral.store.model import LocalModel
@@ -69,29 +70,18 @@ class Spec:
             raise InvalidSetting("Adapters go by their files' names, and two of those are alike.")
         extras = [path for path in (projector, *(path for path, _ in adapters)) if path]
         stamps = tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, extras))
-        draft = self.draft.weights[0] if self.draft else None
+        draft = self.draft.weights[0] if self.draft else self.model.draft_head
         return Files(weights, header, template, projector, adapters, draft=draft, stamps=stamps)
 
     def parts(self, files: Files) -> Parts:
         """The headers of all that the worker will hold."""
-        draft = read_header(files.draft) if files.draft else None
-        if draft and not _spell_alike(draft, files.header):
-            raise InvalidSetting(
-                f"draft: {self.load.draft} has another vocabulary than {self.name}."
-            )
-        return Parts(
+        parts = Parts(
             (files.header, *map(read_header, self.model.weights[1:])),
             read_header(files.projector) if files.projector else None,
             tuple(read_header(path) for path, _ in files.adapters),
-            draft,
         )
-
-
-def _spell_alike(left: Header, right: Header) -> bool:
-    """Sizes of one family pad their vocabularies differently, and may rename the first few."""
-    ours, theirs = (header.metadata.get("tokenizer.ggml.tokens", ()) for header in (left, right))
-    shared = min(len(ours), len(theirs))
-    return abs(len(ours) - len(theirs)) <= 128 and ours[5:shared] == theirs[5:shared]
+        drafter = read_header(files.draft) if files.draft else None
+        return with_drafter(self.name, parts, self.load, drafter)
 
 
 def _check_part(path: Path, role: str, architecture: str, kind: str | None = None) -> None:

@@ -222,6 +222,7 @@ class Disk:
             weights=tuple(weights and (self._shard_links(manifest) or weights)),
             projector=next(iter(files.get("projector", ())), None),
             adapters=tuple(files.get("adapter", ())),
+            draft_head=next(iter(files.get("draft", ())), None),
             identity=fingerprint(versions),
             size_bytes=size_bytes,
             modified=stored,

@@ -16,7 +16,7 @@ from corral.store.summary import Summary
 FORMAT = 1
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
-Role: TypeAlias = Literal["weights", "projector", "adapter"]
+Role: TypeAlias = Literal["weights", "projector", "adapter", "draft"]
 
 
 @dataclass(frozen=True, slots=True)

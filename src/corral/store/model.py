@@ -22,6 +22,7 @@ class LocalModel:
     """The shards, in order. The engine is given the first and finds the rest beside it."""
     projector: Path | None = None
     adapters: tuple[Path, ...] = ()
+    draft_head: Path | None = None
     identity: str
     """Hexadecimal digits that change whenever one of its files does."""
     size_bytes: int
@@ -45,7 +46,7 @@ class LocalModel:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (*self.weights, *filter(None, [self.projector]), *self.adapters)
+        return (*self.weights, *filter(None, [self.projector, self.draft_head]), *self.adapters)
 
     def summary(self) -> Summary:
         if self.manifest and self.manifest.summary.abilities:
@@ -80,6 +81,7 @@ class Preview:
     variant: str | None = None
     variants: Mapping[str, int] = field(default_factory=dict)
     """The bytes of weights under each tag that its source can give, `variant` among them."""
+    draft_head: Header | None = None
 
     @classmethod
     def of(cls, model: LocalModel) -> Preview:
@@ -89,4 +91,5 @@ class Preview:
             read_header(model.projector) if model.projector else None,
             tuple(map(read_header, model.adapters)),
             model.package,
+            draft_head=read_header(model.draft_head) if model.draft_head else None,
         )

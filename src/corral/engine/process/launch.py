@@ -24,7 +24,6 @@ _MAX_DEVICES = 128
 _ALL_LAYERS = 9999
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _NGRAM_KEY, _NGRAM_DRAFT = 4, defaults.DRAFT_TOKENS
-_DRAFT_TOKENS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +36,7 @@ class Files:
     projector: Path | None = None
     adapters: tuple[tuple[Path, float], ...] = ()
     draft: Path | None = None
+    """A draft model, or a draft head."""
     stamps: tuple[tuple[int, ...], ...] = ()
     """They change whenever the projector or an adapter does."""
 
@@ -48,6 +48,11 @@ class Launch:
     plan: Plan
     stall_seconds: float = math.inf
     """The setting `stall_timeout`, which also bounds how long a load may do nothing."""
+
+    @property
+    def has_draft_cache(self) -> bool:
+        """Whether a draft model or head keeps a cache of its own, which no saved slot holds."""
+        return self.plan.speculates and bool(self.files.draft or self.plan.draft_head)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +115,7 @@ def _options(launch: Launch, endpoint: Endpoint) -> Iterator[Option]:
     yield from _placement(launch.plan, endpoint.gpus)
     yield from _rope(launch.settings, launch.files.header)
     if launch.plan.speculates:
-        yield _speculation(launch, endpoint.gpus)
+        yield from _speculation(launch, endpoint.gpus)
 
 
 def _serving(plan: Plan, endpoint: Endpoint) -> Iterator[Option]:
@@ -242,33 +247,50 @@ def _rope(settings: LoadSettings, header: Header) -> Iterator[Option]:
         yield Option("rope_scale", {"rope_scaling_type": yarn, "rope_freq_scale": 1 / scale}, flags)
 
 
-def _speculation(launch: Launch, gpus: Sequence[str]) -> Option:
-    if draft := launch.files.draft:
+def _speculation(launch: Launch, gpus: Sequence[str]) -> Iterator[Option]:
+    draft, head = launch.files.draft, launch.plan.draft_head
+    if draft:
         layers = _ALL_LAYERS if launch.plan.gpu_layers else 0
-        flags: Flags = {
-            "--model-draft": draft,
-            "--gpu-layers-draft": layers,
-            "--device-draft": ",".join(gpus) or "none",
-        }
-        params = {
-            "speculative.types": [_enum("common_speculative_type", "draft_simple")],
-            "speculative.draft.mparams.path": str(draft),
-            "speculative.draft.n_gpu_layers": layers,
-            "speculative.draft.n_max": _DRAFT_TOKENS,
-        }
-        # `--spec-type` is older than this value of it, which came with the longer names.
-        newer: Flags = {"--spec-type": "draft-simple", "--spec-draft-n-max": _DRAFT_TOKENS}
-        return Option("draft", params, flags | newer, flags)
-    params = {
-        "speculative.types": [_enum("common_speculative_type", "ngram_simple")],
+        yield Option(
+            "draft",
+            {
+                "speculative.draft.mparams.path": str(draft),
+                "speculative.draft.n_gpu_layers": layers,
+            },
+            {
+                "--model-draft": draft,
+                "--gpu-layers-draft": layers,
+                "--device-draft": ",".join(gpus) or "none",
+            },
+        )
+    ngram = {
         "speculative.ngram_simple.size_n": _NGRAM_KEY,
         "speculative.ngram_simple.size_m": _NGRAM_DRAFT,
     }
-    spellings: list[Flags] = [
-        {"--spec-type": "ngram-simple", f"{stem}-n": _NGRAM_KEY, f"{stem}-m": _NGRAM_DRAFT}
+    ngram_spellings: list[Flags] = [
+        {f"{stem}-n": _NGRAM_KEY, f"{stem}-m": _NGRAM_DRAFT}
         for stem in ("--spec-ngram-simple-size", "--spec-ngram-size")
     ]
-    return Option("speculate", params, *spellings, *([] if launch.settings.speculate else [{}]))
+    length = {"speculative.draft.n_max": defaults.HEAD_TOKENS}
+    length_flags: Flags = {"--spec-draft-n-max": defaults.HEAD_TOKENS}
+    if head:
+        # The engine asks the head only where the text does not repeat itself.
+        params, flags = _draft_types("ngram-simple", f"draft-{head}")
+        yield Option("draft", params | ngram | length, flags | ngram_spellings[0] | length_flags)
+    elif draft:
+        # `--spec-type` is older than this value of it, which came with the longer names.
+        params, flags = _draft_types("draft-simple")
+        yield Option("draft", params | length, flags | length_flags, {})
+    else:
+        params, flags = _draft_types("ngram-simple")
+        spellings = [flags | each for each in ngram_spellings]
+        without: list[Flags] = [] if launch.settings.speculate else [{}]
+        yield Option("speculate", params | ngram, *spellings, *without)
+
+
+def _draft_types(*names: str) -> tuple[dict[str, Any], Flags]:
+    members = [_enum("common_speculative_type", name.replace("-", "_")) for name in names]
+    return {"speculative.types": members}, {"--spec-type": ",".join(names)}
 
 
 def _enum(kind: str, member: str) -> dict[str, str]:

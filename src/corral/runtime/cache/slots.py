@@ -226,8 +226,8 @@ class Slot:
                 # The engine empties a slot whose adapters change, so change them beforehand.
                 controls = replace(_READ_ONLY, reuse=False)
                 await generate(self._target, Prompt([0]), controls, Generation(), _go_on)
-            if self._worker.launch.files.draft:
-                # Only this also empties the draft model's cache.
+            if self._worker.launch.has_draft_cache:
+                # Only this also empties the cache of a draft model or head.
                 await slot_files.erase(self._worker, self.number)
             yield
 

@@ -180,7 +180,7 @@ def _scope(spec: Spec, worker: Worker) -> str:
         (plan.kv_type, plan.flash_attention, spec.load.rope_base, spec.load.rope_scale),
         # LongRoPE turns to other frequencies beyond the original context.
         plan.tokens > files.header.get("rope.scaling.original_context_length", 2**32),
-        # A draft model's state is in no snapshot, but shapes the checkpoints.
-        bool(files.draft and plan.speculates),
+        # The state of a draft model or head shapes the checkpoints.
+        plan.draft_head or worker.launch.has_draft_cache,
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

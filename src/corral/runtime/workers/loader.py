@@ -13,7 +13,7 @@ from corral.core.units import format_bytes
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
 from corral.engine.process.launch import Files, Launch
-from corral.engine.process.process import OutOfMemory
+from corral.engine.process.process import Interrupted, OutOfMemory
 from corral.planner import defaults
 from corral.planner.fit import Parts, fit
 from corral.planner.hardware import free_ram_bytes, this_machine
@@ -33,6 +33,10 @@ _SMALLER_TRIES = 3
 _SMALLER = 0.75
 
 
+class _HeadFailed(Exception):
+    """A load failed with a draft head that nobody had asked for."""
+
+
 class Loader:
     def __init__(
         self, settings: Settings, store: Store, engines: Engines, cache: PrefixCache
@@ -42,6 +46,8 @@ class Loader:
         self._engines = engines
         self._cache = cache
         self._capacities: dict[str, Machine] = {}
+        # Each engine and spec that loaded only once the draft head was left out.
+        self._headless: set[tuple[str, str]] = set()
         self.tuning: asyncio.Task[None] | None = None
 
     async def __call__(self, room: Room, spec: Spec, demand: Demand) -> LoadedModel:
@@ -67,7 +73,7 @@ class Loader:
                     "%s: %s Trying the %s engine.", spec.name, failures[-1][1].cause, engine.name
                 )
             try:
-                loaded = await self._start(room, engine, spec, files, parts, demand)
+                loaded = await self._start_somehow(room, engine, spec, files, parts, demand)
             except EngineError as error:
                 failures.append((engine, error))
                 continue
@@ -78,11 +84,26 @@ class Loader:
             return loaded
         raise failures[0][1]
 
+    async def _start_somehow(
+        self, room: Room, engine: Engine, spec: Spec, files: Files, parts: Parts, demand: Demand
+    ) -> LoadedModel:
+        """A draft head only adds speed, so an engine that cannot run it does without."""
+        pair, headless = (engine.identity, spec.key), replace(parts, head=None)
+        try:
+            tried = headless if pair in self._headless else parts
+            return await self._start(room, engine, spec, files, tried, demand)
+        except _HeadFailed as failure:
+            loaded = await self._start(room, engine, spec, files, headless, demand)
+            if not isinstance(failure.__cause__, OutOfMemory):
+                self._headless.add(pair)
+            log.warning("%s runs without its draft head. With it: %s", spec.name, failure)
+            return loaded
+
     async def _start(
         self, room: Room, engine: Engine, spec: Spec, files: Files, parts: Parts, demand: Demand
     ) -> LoadedModel:
         settings = spec.load.model_copy(update=spec.preferences)
-        if files.projector and not (engine.hooks or files.draft or settings.speculate):
+        if files.projector and not (engine.hooks or settings.draft or settings.speculate):
             # Drafts could not be kept from a request for logprobs, nor be scored after an image.
             settings = settings.model_copy(update={"speculate": False})
         kernels = await asyncio.to_thread(self._engines.describe_cpu, engine, parts, settings)
@@ -99,10 +120,14 @@ class Loader:
             while True:
                 log.info("Loading %s: %s.", spec.name, _describe(plan))
                 try:
-                    launch = Launch(files, settings, plan, stall_seconds)
+                    launch = Launch(_in_use(files, parts, plan), settings, plan, stall_seconds)
                     worker = await self._engines.start(engine, launch)
                     break
-                except OutOfMemory as error:
+                except EngineError as error:
+                    if plan.draft_head and not (settings.draft or isinstance(error, Interrupted)):
+                        raise _HeadFailed(error.cause) from error
+                    if not isinstance(error, OutOfMemory):
+                        raise
                     machine = _smaller(machine, plan)
                     if not (tries := tries - 1):
                         raise
@@ -137,6 +162,12 @@ class Loader:
         return machine
 
 
+def _in_use(files: Files, parts: Parts, plan: Plan) -> Files:
+    """Without the file of a draft head that the plan leaves out."""
+    is_used = parts.draft or (plan.draft_head and parts.head and parts.head.header)
+    return files if is_used else replace(files, draft=None)
+
+
 def _smaller(machine: Machine, plan: Plan) -> Machine:
     """A machine that holds less than `plan` took. A GPU, if one was used, is the likelier cause."""
     if not any(plan.vram_bytes):
@@ -150,4 +181,5 @@ def _describe(plan: Plan) -> str:
         f" and {format_bytes(sum(plan.vram_bytes))} of GPU memory" if any(plan.vram_bytes) else ""
     )
     size = f"{plan.slots} slots in {plan.tokens} tokens, a context of {plan.context}"
+    size += ", a draft head" if plan.draft_head else ""
     return f"{size}, {format_bytes(plan.ram_bytes)} of RAM{on_gpu}"
