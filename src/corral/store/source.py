@@ -111,10 +111,14 @@ def describe_file(path: Path) -> SourceFile:
 
 
 def converter_inputs(source: Source) -> dict[str, SourceFile]:
+    patterns: tuple[str, ...] = _CONVERTER_INPUTS
+    if any(name.endswith("_LogitScore/config.json") for name in source.files):
+        # It holds a yes/no reranker's instruction, and nothing that other models need.
+        patterns += ("config_sentence_transformers.json",)
     return {
         name: file
         for name, file in sorted(source.files.items())
-        if any(fnmatchcase(name, pattern) for pattern in _CONVERTER_INPUTS)
+        if any(fnmatchcase(name, pattern) for pattern in patterns)
     }
 
 
