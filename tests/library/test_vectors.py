@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -124,7 +123,8 @@ def test_each_form_of_embedder_and_reranker(own_home, tmp_path, form):
 def yes_no(request, own_home, tmp_path):
     """The two forms in which GGUF files of Qwen3-Reranker are published."""
     path = converted(YES_NO, tmp_path, None if request.param == "with its head" else "plain")
-    with corral.load(shutil.copy(path, tmp_path / "qwen3-reranker-tiny-f16.gguf")) as model:
+    ready = tmp_path / "qwen3-reranker-tiny-f16.gguf"
+    with corral.load(gguf_files.edited(path, ready, without=["corral.normal_form"])) as model:
         yield model
 
 
@@ -145,9 +145,9 @@ def test_a_ready_yes_no_reranker(yes_no):
 
 
 def test_another_language_model_does_not_rerank(own_home, tmp_path):
-    with corral.load(converted(YES_NO, tmp_path, "chat")) as model:
-        with pytest.raises(corral.Unsupported, match="only writes text"):
-            scores(model)
+    path = converted(YES_NO, tmp_path, "chat")
+    with corral.load(path) as model, pytest.raises(corral.Unsupported, match="only writes text"):
+        scores(model)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ FAMILIES = {
     | {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0},
     "gemma3, listed layers": GEMMA3
     | {
-        "layer_types": [_FULL, _SLIDING, _SLIDING, _FULL, _SLIDING, _FULL, _FULL],
+        "layer_types": [_SLIDING, _SLIDING, _FULL] * 2 + [_SLIDING],
         "rope_parameters": {
             _FULL: _LINEAR | {"rope_theta": 5e4},
             _SLIDING: {"rope_type": "default", "rope_theta": 100.0},

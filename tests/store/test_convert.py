@@ -196,6 +196,7 @@ def test_a_window_that_the_engine_lacks_limits_the_context(convert, config, cont
     assert convert(config=config | {"sliding_window": 128}).get("context_length") == context
 
 
+IRREGULAR = ["full_attention"] + ["sliding_attention"] * 6
 STRETCHED_WINDOWS = {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}}
 
 
@@ -207,10 +208,12 @@ STRETCHED_WINDOWS = {"rope_parameters": {"sliding_attention": {"type": "linear",
         ({"config": QWEN2 | {"is_causal": False}}, "is_causal is False"),
         ({"config": QWEN2 | FORMS["llama3 rope"]}, "no llama3 rotary scaling for qwen2"),
         ({"config": QWEN3 | {"attention_bias": True}}, "attention_bias is True"),
+        ({"config": QWEN3 | {"architectures": ["Qwen3Model"]}}, "says how to pool"),
         ({"config": GEMMA3 | FORMS["yarn rope"]}, "no yarn rotary scaling for gemma3"),
         ({"config": GEMMA3 | {"attn_logit_softcapping": 50}}, "attn_logit_softcapping is 50"),
         ({"config": GEMMA3 | {"use_bidirectional_attention": True}}, "use_bidirectional"),
         ({"config": GEMMA3 | {"layer_types": ["full_attention"]}}, "one entry for each layer"),
+        ({"config": GEMMA3 | {"layer_types": IRREGULAR}}, "regular intervals"),
         ({"config": GEMMA3 | {"sliding_window": None}}, "no sliding_window"),
         ({"config": GEMMA3 | STRETCHED_WINDOWS}, "sliding layers have the rotary scaling linear"),
         ({"config": GPT2 | {"activation_function": "relu"}}, "activation_function is 'relu'"),

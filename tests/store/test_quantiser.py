@@ -32,7 +32,10 @@ def tensors_of(path):
 
 
 def children():
-    return [p for p in psutil.Process().children() if quantiser_child.__file__ in p.cmdline()]
+    found = psutil.Process().children()
+    return [
+        p for p in found if quantiser_child.__file__ in (p.as_dict(["cmdline"])["cmdline"] or ())
+    ]
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,9 @@ async def _rendered_prompt(worker: Worker) -> str | None:
 
 
 async def _tokenize(worker: Worker, texts: Sequence[str]) -> list[list[int]]:
-    if worker.launch.files.header.metadata.get("corral.normal_form") == "NFC":
+    """The engine does not compose accents. Qwen's tokenizers do, though only our files say so."""
+    header = worker.launch.files.header
+    if header.metadata.get("corral.normal_form") == "NFC" or header.architecture.startswith("qwen"):
         texts = [unicodedata.normalize("NFC", text) for text in texts]
     return await worker.tokenize_each(texts)
 

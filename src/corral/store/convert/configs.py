@@ -180,13 +180,13 @@ class Gemma3Config(RotaryConfig):
         local = settled(None, by_layer.sliding_attention, self.rope_local_base_freq)
         if local.rope_type != "default" or not local.rope_theta:
             raise Unconvertible(f"its sliding layers have the rotary scaling {local.rope_type}")
-        # Older engines read only a period, so a list is kept for a pattern that has none.
+        # Older engines ignore a list of layers, and would then give wrong answers.
         period = [*slides, False].index(False) + 1
+        if slides != _periodic(period, len(slides)):
+            raise Unconvertible("its full-attention layers do not come at regular intervals")
         return settings | {
             "attention.sliding_window": self.sliding_window,
-            "attention.sliding_window_pattern": (
-                period if slides == _periodic(period, len(slides)) else list[int](slides)
-            ),
+            "attention.sliding_window_pattern": period,
             "rope.freq_base_swa": local.rope_theta,
         }
 

@@ -20,6 +20,7 @@ from corral.store.convert.tokenizer import Vocabulary
 from corral.store.convert.weights import Floats, Weights
 
 _OUTPUT, _SCORE = "lm_head.weight", "score.weight"
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 class Head(NamedTuple):
@@ -31,7 +32,7 @@ class Head(NamedTuple):
 
 class _Class(BaseModel):
     architectures: list[str]
-    id2label: dict[str, object] = {"0": "LABEL_0", "1": "LABEL_1"}
+    id2label: dict[str, object] | None = None
 
 
 class _Answers(BaseModel):
@@ -50,7 +51,7 @@ def plan_head(
     if "Pooling" in modules:
         return _embedder(checkpoint, config, architecture, modules["Pooling"])
     if stated.architectures[0].endswith("ForSequenceClassification"):
-        labels = len(stated.id2label)
+        labels = len(stated.id2label) if stated.id2label else 2
         if labels not in (1, 2):
             raise Unconvertible(f"it gives {labels} scores where a reranker gives one or two")
         answers = _Answers(true_token_id=labels - 1, false_token_id=0 if labels == 2 else None)
@@ -62,6 +63,8 @@ def plan_head(
         return _reranker(
             checkpoint, config, architecture, matrix, config.vocab_size, stated_answers
         )
+    if not stated.architectures[0].endswith(_GENERATORS):
+        raise Unconvertible("it has no output layer, and no modules.json that says how to pool")
     table = (config.vocab_size, config.hidden_size)
     # Without this tensor the engine uses the embeddings.
     output = copy("output.weight", _OUTPUT, table, "high", optional=config.tie_word_embeddings)

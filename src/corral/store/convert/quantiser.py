@@ -46,6 +46,8 @@ class Quantiser:
                     stdout=subprocess.PIPE,
                     stderr=self._log,
                     env=os.environ | {"GGML_NO_BACKTRACE": "1"},
+                    # Ctrl-C is for the parent, which would take the child's end for a fault.
+                    start_new_session=True,
                 )
                 stack.callback(self._stop)
                 self._receive(1)
