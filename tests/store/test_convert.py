@@ -196,6 +196,9 @@ def test_a_window_that_the_engine_lacks_limits_the_context(convert, config, cont
     assert convert(config=config | {"sliding_window": 128}).get("context_length") == context
 
 
+MISNAMED_PROMPT = modules("LogitScore", {"true_token_id": 5}) | {
+    "config_sentence_transformers.json": {"prompts": {"legal": "x"}, "default_prompt_name": "lega"}
+}
 IRREGULAR = ["full_attention"] + ["sliding_attention"] * 6
 STRETCHED_WINDOWS = {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}}
 
@@ -222,6 +225,7 @@ STRETCHED_WINDOWS = {"rope_parameters": {"sliding_attention": {"type": "linear",
         ({"files": modules("LogitScore", {"true_token_id": 5})}, "engine's llama cannot be"),
         ({"config": QWEN3, "files": modules("LogitScore", {"true_token_id": 999})}, "token 999"),
         ({"config": QWEN3, "files": modules("LogitScore", {"true_token_id": 5})}, "for a query"),
+        ({"config": QWEN3, "files": MISNAMED_PROMPT}, "'lega', is not one of its prompts"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, "quantised, by awq"),
         ({"config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
         ({"config": {"rope_scaling": {"type": "yarn", "mscale": 2}}}, "rope_scaling.mscale"),

@@ -65,4 +65,7 @@ def apply_letter_case(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
 
 def default_prompt(checkpoint: Checkpoint) -> str | None:
     found = checkpoint.read("config_sentence_transformers.json", _Prompts, optional=True)
-    return found.prompts.get(found.default_prompt_name or "")
+    name = found.default_prompt_name
+    if name and name not in found.prompts:
+        raise Unconvertible(f"its default_prompt_name, {name!r:.80}, is not one of its prompts")
+    return found.prompts[name] if name else None
