@@ -166,7 +166,9 @@ CELLS = {
     "required": Cell(calls_validly(None), options=with_tools(tool_choice="required")),
     "named": Cell(calls_validly("alarm"), [PARIS], options=with_tools(tool_choice="alarm")),
     "wrong type": own_calls(calls_validly("weather"), ROME | {"days": "ten"}, **ONE),
-    "wrong value": own_calls(calls_validly("weather", city="Rome"), ROME | {"unit": "rankine"}, **ONE),
+    "wrong value": own_calls(
+        calls_validly("weather", city="Rome"), ROME | {"unit": "rankine"}, **ONE
+    ),
     "missing argument": own_calls(calls_validly("weather"), {"city": "Rome", "days": 3}, **ONE),
     "json": Cell(writes('{"n": 42}'), '{"n": 42}', options={"json": True}),
     "schema": Cell(writes('{"n": 42}'), '{"n": 42}', options={"schema": NUMBER}),
@@ -174,18 +176,15 @@ CELLS = {
     "reasoning off": Cell(
         lambda outcome: answers(outcome) and not outcome.reasoning.strip(),
         options={"reasoning": False},
-        thinks=True
+        thinks=True,
     ),
     "reasoning bounded": Cell(
         lambda outcome: answers(outcome) and 0 < len(outcome.reasoning.strip()) < len(THOUGHT),
         options={"reasoning": 3},
-        thinks=True
+        thinks=True,
     ),
     "reasoning, schema": Cell(
-        thinks_then(writes('{"n": 42}')),
-        '{"n": 42}',
-        options=ON | {"schema": NUMBER},
-        thinks=True
+        thinks_then(writes('{"n": 42}')), '{"n": 42}', options=ON | {"schema": NUMBER}, thinks=True
     ),
     "reasoning, call": Cell(
         thinks_then(calls(PARIS)), [PARIS], options=with_tools(**ON), thinks=True, needs="native"
@@ -193,7 +192,7 @@ CELLS = {
     "reasoning, named": Cell(
         thinks_then(calls_validly("alarm")),
         options=with_tools(**ON, tool_choice="alarm"),
-        thinks=True
+        thinks=True,
     ),
 }
 

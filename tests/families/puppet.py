@@ -68,12 +68,19 @@ class Puppet:
         if key not in self._scripts:
             used, chain = {key[0]}, [self.token(key[0])]
             for before, part in pairwise(key):
-                pieces = [self.token(piece) for piece in self._pieces(part.lstrip() if before[-1] == "\n" else part, used)]
+                pieces = [
+                    self.token(piece)
+                    for piece in self._pieces(part.lstrip() if before[-1] == "\n" else part, used)
+                ]
                 self._links.add((self.token(self._last_of(before)), pieces[0]))
                 chain += pieces
             self._links.update(pairwise(chain))
             # Of two links within its script, it follows the one to the earlier token.
-            self._scripts[key] = {token: _OWN + 1 / at for at, token in enumerate(chain[1:], 1) if token not in self._closers}
+            self._scripts[key] = {
+                token: _OWN + 1 / at
+                for at, token in enumerate(chain[1:], 1)
+                if token not in self._closers
+            }
         return self._scripts[key]
 
     def _last_of(self, text):

@@ -83,7 +83,7 @@ def test_a_constrained_reply_of_gpt_oss_ends_on_each_of_its_end_tokens(
 ):
     puppet = Puppet((templates / f"{GPT_OSS}.jinja").read_text())
     with corral.load(puppet.write(tmp_path / "m.gguf"), slots=1) as model:
-        bias = {puppet.token(end): 50, puppet.token("7"): 20}
+        bias = {puppet.token(end): 50, puppet.token("7"): 45}
         reply = model.chat("Hi", regex="[0-9]+", reasoning=False, logit_bias=bias, **GREEDY)
     assert (reply.text, reply.finish_reason) == ("7", "stop")
 
@@ -174,3 +174,13 @@ def test_a_valid_call_takes_one_step_and_streams_its_free_text(
     pieces = [delta.arguments for delta in deltas if delta.arguments]
     assert (json.loads("".join(pieces)), len(steps)) == (PARIS, 1)
     assert not any("Paris" in piece for piece in pieces)
+
+
+@pytest.mark.parametrize("remainder", [30, 31, 0])
+def test_a_schema_holds_whatever_the_size_of_the_vocabulary(tmp_path, remainder):
+    puppet, words = Puppet(CHATML), (f"word{number}" for number in range(64))
+    while (puppet.token(next(words)) + 1) % 32 != remainder:
+        pass
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    with corral.load(puppet.write(tmp_path / "m.gguf"), slots=1) as model:
+        assert model.chat("Hi", schema=schema, **GREEDY).parsed == {"a": ""}

@@ -38,7 +38,9 @@ def test_family(home, templates, tmp_path, name):
         is_right = CELLS[cell].is_right
         if is_right(bare):
             right_when_bare.add(cell)
-        if not is_right(ours) and (name in MAIN or is_right(bare)):
+        # A puppet cannot repeat a marker, which some grammars demand of a second call.
+        is_recited = name in MAIN and CELLS[cell].needs != "parallel"
+        if not is_right(ours) and (is_recited or is_right(bare)):
             wrong[cell] = ours
         start = "".join(ours.prompt.partition(ASK["content"])[:2])
         for prompt in prompts if ASK["content"] in start else ():

@@ -85,14 +85,14 @@ def test_garbled_markup_is_an_error_unless_the_call_is_forced(thinker):
     assert [call.name for call in forced.tool_calls] == ["weather"]
 
 
-def test_two_calls_in_one_stream(model):
+def test_two_forced_calls_in_one_stream(smol):
     calls = [
         corral.ToolCall(city, "weather", f'{{"city": "{city}"}}') for city in ("Rome", "Paris")
     ]
     question = {"role": "user", "content": "The weather in Rome and in Paris?"}
     example = [question, {"role": "assistant", "tool_calls": calls}] * 2 + [question]
     options = {"tools": [weather], "tool_choice": "required", "reasoning": False}
-    chunks = list(model.stream(example, **options, **GREEDY))
+    chunks = list(smol.stream(example, **options, **GREEDY))
     deltas = [chunk.tool_call for chunk in chunks if chunk.tool_call]
     firsts = [delta for delta in deltas if delta.name]
     assert [delta.index for delta in firsts] == [0, 1]
@@ -102,7 +102,7 @@ def test_two_calls_in_one_stream(model):
         assert len(pieces) > 1
         assert json.loads("".join(pieces)) == {"city": city}
     assert chunks[-1].finish_reason == "tool_calls"
-    assert len(model.chat(example, **options, parallel_tool_calls=False, **GREEDY).tool_calls) == 1
+    assert len(smol.chat(example, **options, parallel_tool_calls=False, **GREEDY).tool_calls) == 1
 
 
 def test_a_result_is_fed_back(model):

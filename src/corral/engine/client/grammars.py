@@ -27,7 +27,9 @@ async def engine_grammar(
     vocabulary = worker.vocabulary
     # llguidance is shown each token as the engine would print it alone, which can lose a space.
     misreads = vocabulary.adds_space or (vocabulary.cleans_spaces and not worker.process.is_hooked)
-    if portable or misreads or not worker.has_llguidance or not binding.is_lark:
+    # Its masks overrun a vocabulary that is one short of whole words, and it then lets go.
+    is_sound = worker.has_llguidance and not misreads and vocabulary.size % 32 != 31
+    if portable or not (is_sound and binding.is_lark):
         return Grammar(await asyncio.to_thread(binding.portable))
     # It would let a reply end on one token only, which may not be the model's choice, or may not
     # even stop the engine. So any special token may follow the text, and Corral stops there.
