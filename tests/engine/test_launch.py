@@ -15,8 +15,9 @@ from corral.engine.process import process
 from corral.engine.process.launch import Endpoint, Files, Launch, binary_command, wheel_params
 from corral.gguf.header import read_header
 from corral.planner.plan import Plan
-from tests import gguf_files
+from tests import draft_heads, gguf_files
 from tests.helpers import SMOL
+from tests.tiny import layout_of, write_model
 
 PLAN = Plan(context=256, context_limit=256, tokens=256, slots=1, batch=64, threads=1)
 COPY = "one two three four five six seven. " * 3 + "one two three"
@@ -109,6 +110,14 @@ def test_speculation(home, engine, files, drafted):
     reply = run(home, engine, files, replace(PLAN, speculates=True))
     assert reply["content"].startswith(" four five six seven.")
     assert reply["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_draft_head(home, engine, tmp_path):
+    path = write_model(tmp_path / "m.gguf", draft_heads.with_mtp(layout_of("qwen35")))
+    files, plan = Files(path, read_header(path)), replace(PLAN, speculates=True)
+    ngram, head = (run(home, engine, files, replace(plan, draft_head=k)) for k in (None, "mtp"))
+    assert head["content"] == ngram["content"]
+    assert head["timings"]["draft_n"] > ngram["timings"].get("draft_n", 0)
 
 
 def test_a_failed_allocation_is_told_from_other_failures(home, engine, files, monkeypatch):

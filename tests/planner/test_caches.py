@@ -54,7 +54,8 @@ def started(files, settings, plan, folder):
         child.stdin.flush()
         log = b""
         while b"model loaded" not in log:
-            assert (line := child.stdout.readline()), log.decode()[-2000:]
+            line = child.stdout.readline()
+            assert line, log.decode()[-2000:]
             log += line
         child.kill()
     return [float(size) for size in re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", log)]

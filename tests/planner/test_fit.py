@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from corral.core.errors import DoesNotFit, InvalidModel, Unsupported
 from corral.core.settings import LoadSettings
 from corral.core.units import GIB, KIB, MIB
+from corral.gguf.draft_heads import DraftHead
 from corral.planner import defaults
 from corral.planner.fit import attempt, fit
 from corral.planner.machine import CpuKernels, Gpu, Machine
@@ -182,6 +183,41 @@ def test_every_part_is_counted():
         assert added == GIB + 3 * MIB + draft.file_bytes
 
 
+HEADED = replace(DENSE, head=DraftHead("eagle3", header("eagle3", block_count=1)))
+
+
+def test_a_draft_head_is_counted_and_gives_way_to_gpu_layers():
+    plain, drafting = (planned(m, machine(64, 24), ctx=4096, slots=1) for m in (DENSE, HEADED))
+    assert (plain.draft_head, drafting.draft_head) == (None, "eagle3")
+    assert drafting.devices[1].kv_bytes == plain.devices[1].kv_bytes * 33 // 32
+    assert drafting.devices[1].weights_bytes == plain.devices[1].weights_bytes + 384 * MIB
+    tight = machine(64, plain.vram_bytes[0] / GIB * 1.08)
+    assert planned(HEADED, tight) == planned(DENSE, tight)
+    asked = planned(HEADED, tight, draft="head.gguf")
+    assert (asked.draft_head, asked.all_on_gpu) == ("eagle3", False)
+    assert planned(HEADED, speculate=False) == planned(speculate=False)
+
+
+def test_a_draft_head_costs_no_request_its_context():
+    short, longest = planned(HEADED, machine(8)), planned(on=machine(8)).context_limit
+    assert (short.draft_head, short.context_limit) == ("eagle3", longest)
+    long = planned(HEADED, machine(8), needs=longest)
+    assert (long.draft_head, long.context) == (None, longest)
+
+
+def test_mtp_layers_take_memory_only_to_draft():
+    model = parts("glm4moe", block_count=33, nextn_predict_layers=1)
+    plans = [
+        planned(each, ctx=4096, slots=1).devices[0]
+        for each in (DENSE, model, replace(model, head=DraftHead("mtp")))
+    ]
+    assert [(ram.weights_bytes // MIB, ram.kv_bytes // MIB) for ram in plans] == [
+        (4608, 512),
+        (4608, 512),
+        (4608 + 128, 512 + 16),
+    ]
+
+
 def test_a_refusal_says_what_would_fit():
     with pytest.raises(DoesNotFit, match=r"needs 2\d\.\d GiB of RAM.* of 8\.0 GiB") as refusal:
         planned(on=machine(8), ctx=131072)
@@ -240,6 +276,7 @@ def situations(draw):
         **keys,
     )
     model = replace(model, projector=draw(st.sampled_from([None, None, PROJECTOR])))
+    model = replace(model, head=draw(st.sampled_from([None, None, HEADED.head])))
     sizes = st.integers(0, 96).map(lambda quarters: quarters / 4)
     gpus = draw(st.lists(sizes, max_size=4))
     unified = len(gpus) == 1 and draw(st.booleans())
@@ -263,7 +300,7 @@ def test_no_plan_exceeds_a_device(situation):
         return
     assert plan.ram_bytes <= on.ram_bytes
     assert all(used <= gpu.free_bytes for used, gpu in zip(plan.vram_bytes, on.gpus, strict=True))
-    files = [*model.weights, *filter(None, [model.projector])]
+    files = [*model.weights, *filter(None, [model.projector, plan.draft_head and model.head.header])]
     assert sum(d.weights_bytes for d in plan.devices) == sum(file.file_bytes for file in files)
     assert plan.covers(needs)
     assert plan.context <= min(plan.tokens, plan.context_limit)

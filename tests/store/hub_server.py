@@ -28,6 +28,8 @@ class Hub(ThreadingHTTPServer):
         # Faults, for a test to switch on.
         self.gate_token = None
         self.fixed_answer = None
+        self.limits = {}
+        """For each route, the seconds that its next refusals ask for."""
         self.corrupts = False
         self.ignores_ranges = False
         self.flowing = threading.Event()
@@ -94,6 +96,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _route(self, route, repository, revision, file):
         hub = self.server
+        if hub.limits.get(route):
+            return 429, {"RateLimit": f'"api";r=0;t={hub.limits[route].pop(0)}'}, b""
         if repository.lower() not in hub.repositories:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         name, revisions = hub.repositories[repository.lower()]

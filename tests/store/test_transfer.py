@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from corral.core.errors import DownloadFailed
 from corral.core.progress import silent
@@ -12,6 +14,7 @@ from corral.store import transfer
 from corral.store.oci.names import Reference
 from corral.store.oci.repository import Repository
 from corral.store.transfer import Transfers, Transient, retrying
+from corral.store.waiting import Pauses, asked_seconds
 from tests.registry import describe
 from tests.store.mocks import mock, ranged
 
@@ -129,15 +132,62 @@ def test_the_cap_is_shared(monkeypatch):
     assert [transfers._delay(500) for _ in range(3)] == [0.5, 1, 1.5]
 
 
-@pytest.mark.parametrize(
-    ("header", "expected"),
-    [("7", [7, 7]), ("soon", [0.001, 0.003]), ("3600", [])],
-)
-def test_pauses_grow_or_follow_retry_after(header, expected):
-    def work():
-        raise Transient("Busy.", httpx2.Response(429, headers={"Retry-After": header}))
+class Recorded(Pauses):
+    def __init__(self):
+        super().__init__()
+        self.seconds = []
 
-    pauses = []
+    def pause(self, seconds):
+        self.seconds.append(seconds)
+
+
+GROWING = [0.001, 0.003]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [
+        (429, {"Retry-After": "7"}, [7, 7]),
+        (429, {"Retry-After": "soon"}, GROWING),
+        (429, {"Retry-After": "3600"}, []),
+        (429, {"RateLimit": '"api";r=0;t=20'}, [21, 21]),
+        (429, {"ratelimit": '"resolvers"; r=0; t=299'}, [300, 300]),
+        (429, {"RateLimit": '"hour";r=90;t=3000, "api";t=20;r=0'}, [21, 21]),
+        (429, {"RateLimit": '"api";r=0;t=20', "Retry-After": "40"}, [40, 40]),
+        (429, {"RateLimit": '"api";r=499;t=20'}, GROWING),
+        (503, {"RateLimit": '"api";r=0;t=20'}, GROWING),
+    ],
+)
+def test_pauses_grow_or_are_as_long_as_the_server_asks(status, headers, expected, caplog):
+    def work():
+        raise Transient("Busy.", httpx2.Response(status, headers=headers))
+
+    pauses = Recorded()
     with pytest.raises(Transient):
-        retrying(work, pause=pauses.append)
-    assert pauses == pytest.approx(expected)
+        retrying(work, pauses=pauses)
+    assert pauses.seconds == pytest.approx(expected)
+    told = [f"Busy. Waiting {expected[0]} s before the next try."] if expected[:1] > [1] else []
+    assert caplog.messages == told
+
+
+@given(st.text('"rt=;, 0129-.e', max_size=30) | st.text(st.characters(codec="ascii"), max_size=40))
+def test_any_header_asks_for_a_wait_or_for_none(text):
+    response = httpx2.Response(429, headers={"RateLimit": text, "Retry-After": text})
+    seconds = asked_seconds(response)
+    assert seconds is None or seconds >= 0
+
+
+def test_connections_that_meet_one_limit_wait_together(download, caplog):
+    refused, steps = threading.Barrier(4, timeout=30), []
+    arrivals = iter(range(100))
+
+    def answer(request):
+        if 1 <= next(arrivals) <= 4:
+            refused.wait()
+            return 429, {"RateLimit": '"resolvers";r=0;t=0'}, b""
+        return ranged(request, CONTENT)
+
+    with mock(answer) as (host, _):
+        download(host, steps.append)
+    assert caplog.text.count("Waiting 1 s") == 1
+    assert any(step.label.startswith("Waiting") for step in steps)

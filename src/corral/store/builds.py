@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 from corral.core.errors import InvalidModel, ModelNotFound
+from corral.gguf.draft_heads import as_head, mismatch, own_head
 from corral.gguf.header import Header, parse_header, read_header
 from corral.store import gguf_files
 from corral.store.disk import Workspace
@@ -14,7 +16,9 @@ from corral.store.files import link_or_copy
 from corral.store.manifest import Layer, Role, fingerprint
 from corral.store.model import Preview
 from corral.store.package import Package
-from corral.store.source import Folder, Source, conversion_recipe
+from corral.store.source import Delivering, Folder, Source, conversion_recipe
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,22 +53,29 @@ class Build:
             self.package,
             self.variant,
             self.variants(),
+            next(iter(of("draft")), None),
         )
 
 
 def choose_build(source: Source, tag: str | None, file: str | None = None) -> Build:
     """A publisher's own GGUF file where one matches, and otherwise a conversion."""
-    ggufs = gguf_files.weights_among(source.files)
+    published = _Published(source)
+    ggufs = published.weights
     if file:
         if file not in source.files:
             some = f" It has, for example, {ggufs[0]}." if ggufs else ""
             raise ModelNotFound(f"{source.name} has no file {file}.{some}")
-        return _as_published(source, file)
+        return published.build(file)
     # A user's own file can change at any time, so it is never linked into the store.
-    if not isinstance(source, Folder) and (weights := gguf_files.pick_weights(ggufs, tag)):
-        return _as_published(source, weights, is_default=tag is None)
+    if not isinstance(source, Folder) and (weights := published.pick(tag)):
+        return published.build(weights, is_default=tag is None)
     if any(name.endswith(".safetensors") for name in source.files):
         return _converted(source, tag)
+    if not ggufs and (heads := gguf_files.heads_among(source.files)):
+        raise InvalidModel(
+            f"{source.name} holds only draft heads. To use one, name it in the setting `draft` "
+            f"of its model, such as hf://{source.name}/{heads[0]}."
+        )
     if not ggufs:
         raise InvalidModel(
             f"{source.name} holds neither GGUF nor safetensors weights. "
@@ -76,51 +87,105 @@ def choose_build(source: Source, tag: str | None, file: str | None = None) -> Bu
     raise ModelNotFound(f"{source.name} has no {tag} file. It has: {tags}.")
 
 
-def _as_published(source: Source, weights: str, *, is_default: bool = False) -> Build:
-    names = gguf_files.parts_of(weights, source.files, source.name)
-    variant = gguf_files.tag_of(weights)
+class _Published:
+    """A source's own GGUF files. Names narrow the choice, and headers settle it."""
 
-    def run(work: Workspace) -> list[Layer]:
-        stated = [source.files[name] for _, name in names]
-        known = [
-            Layer(role, f"sha256:{file.sha256}", file.size_bytes) if file.sha256 else None
-            for (role, _), file in zip(names, stated, strict=True)
-        ]
-        layers = {at: layer for at, layer in enumerate(known) if layer and work.keep(layer)}
-        missing = [at for at in range(len(names)) if at not in layers]
-        for at, path in zip(missing, source.fetch([names[at][1] for at in missing]), strict=True):
-            role, name = names[at]
-            read_header(path, name=f"{name} in {source.name}")
-            link_or_copy(path, work.folder / str(at))
-            layers[at] = work.stage(role, work.folder / str(at), stated[at].sha256)
-        return [layers[at] for at in range(len(names))]
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._header = cache(self._read_header)
+        self.weights = gguf_files.weights_among(source.files)
 
-    def header(name: str) -> Header:
+    def pick(self, tag: str | None) -> str | None:
+        has_sure_model = not all(map(gguf_files.may_be_head, self.weights))
+        while name := gguf_files.pick_weights(self.weights, tag):
+            if not (has_sure_model and self._is_head(name)):
+                break
+            self.weights.remove(name)
+        return name
+
+    def build(self, weights: str, *, is_default: bool = False) -> Build:
+        source, parts, variant = self._source, self._parts(weights), gguf_files.tag_of(weights)
+
+        def variants() -> dict[str, int]:
+            shards = {
+                tag: gguf_files.shard_names(name) for tag, name in self._like(weights).items()
+            }
+            return {
+                tag: sum(source.files[name].size_bytes for name in names)
+                for tag, names in shards.items()
+                if source.files.keys() >= set(names)
+            }
+
+        def smaller() -> Iterator[Build]:
+            sizes = variants()
+            for tag in sorted(sizes, key=sizes.__getitem__, reverse=True):
+                if is_default and sizes[tag] < sizes[variant]:
+                    yield self.build(self._like(weights)[tag])
+
+        def headers() -> list[tuple[Role, Header]]:
+            return [(role, self._header(name)) for role, name in parts]
+
+        recipe = fingerprint([(role, source.files[name].version) for role, name in parts])
+        run = partial(self._run, parts)
+        return Build(source.location, variant, recipe, run, headers, variants, smaller=smaller)
+
+    def _like(self, weights: str) -> dict[str, str]:
+        """The file under each tag that could stand in for `weights`."""
+        is_marked = gguf_files.may_be_head(weights)
+        alike = [name for name in self.weights if gguf_files.may_be_head(name) == is_marked]
+        # Of two files under one tag, the later entry stays: the one that a pull picks.
+        return {gguf_files.tag_of(name): name for name in (*reversed(alike), weights)}
+
+    def _parts(self, weights: str) -> list[tuple[Role, str]]:
+        source, problems = self._source, []
+        parts = gguf_files.parts_of(weights, source.files, source.name, lambda _: False)
+        has_projector = any(role == "projector" for role, _ in parts)
+
+        def suits(name: str) -> bool:
+            shards = [self._header(shard) for role, shard in parts if role == "weights"]
+            if own_head(shards) or as_head(shards[0]):
+                return False
+            try:
+                head = as_head(self._header(name))
+            except InvalidModel as error:
+                problems.append(str(error))
+                return False
+            if head and (problem := mismatch(head, shards[0], has_projector=has_projector)):
+                problems.append(f"{name} cannot draft for {weights}: {problem}.")
+                return False
+            return head is not None
+
+        found = gguf_files.parts_of(weights, source.files, source.name, suits)
+        if problems and found == parts:
+            logger.warning("The draft head is left out. %s", problems[0])
+        return found
+
+    def _run(self, parts: list[tuple[Role, str]], work: Workspace) -> list[Layer]:
+        source, layers = self._source, {}
+        for role, name in parts:
+            file = source.files[name]
+            layer = Layer(role, f"sha256:{file.sha256}", file.size_bytes) if file.sha256 else None
+            if layer and work.keep(layer):
+                layers[name] = layer
+        missing = [(role, name) for role, name in parts if name not in layers]
+        targets = {name: work.folder / str(at) for at, (_, name) in enumerate(missing)}
+        if isinstance(source, Delivering):
+            source.deliver(targets)
+        else:
+            for path, target in zip(source.fetch(list(targets)), targets.values(), strict=True):
+                link_or_copy(path, target)
+        for role, name in missing:
+            read_header(targets[name], name=f"{name} in {source.name}")
+            layers[name] = work.stage(role, targets[name], source.files[name].sha256)
+        return [layers[name] for _, name in parts]
+
+    def _is_head(self, name: str) -> bool:
+        return gguf_files.may_be_head(name) and as_head(self._header(name)) is not None
+
+    def _read_header(self, name: str) -> Header:
+        source = self._source
         size = source.files[name].size_bytes
         return parse_header(partial(source.read, name), size, f"{name} in {source.name}")
-
-    def by_tag() -> dict[str, str]:
-        # Of two files under one tag, the later entry stays: the one that a pull picks.
-        files = [*reversed(gguf_files.weights_among(source.files)), weights]
-        return {gguf_files.tag_of(name): name for name in files}
-
-    def variants() -> dict[str, int]:
-        shards = {tag: gguf_files.shard_names(name) for tag, name in by_tag().items()}
-        return {
-            tag: sum(source.files[name].size_bytes for name in parts)
-            for tag, parts in shards.items()
-            if source.files.keys() >= set(parts)
-        }
-
-    def smaller() -> Iterator[Build]:
-        sizes = variants()
-        for tag in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if is_default and sizes[tag] < sizes[variant]:
-                yield _as_published(source, by_tag()[tag])
-
-    recipe = fingerprint([(role, source.files[name].version) for role, name in names])
-    headers = cache(lambda: [(role, header(name)) for role, name in names])
-    return Build(source.location, variant, recipe, run, headers, variants, smaller=smaller)
 
 
 def _converted(source: Source, tag: str | None) -> Build:

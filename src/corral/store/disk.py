@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,15 @@ from pathlib import Path
 from corral.core.errors import StorageError
 from corral.core.progress import Progress, Step
 from corral.gguf.header import Header, read_header
-from corral.store.files import Hold, if_unlocked, locked, remove_unless_held, sha256_of, sync
+from corral.store.files import (
+    Hold,
+    if_unlocked,
+    link_or_copy,
+    locked,
+    remove_unless_held,
+    sha256_of,
+    sync,
+)
 from corral.store.manifest import DIGEST, Layer, Manifest, Role, decode_manifest, fingerprint
 from corral.store.model import LocalModel
 from corral.store.source import describe_file
@@ -22,6 +31,8 @@ from corral.store.summary import summarise
 logger = logging.getLogger(__name__)
 
 CHANGED = "A file has changed since it was stored. Run: corral verify"
+_MOVED = ".moved"
+_SHARD_PLACE = re.compile(r"[0-9a-f]{32}/model-\d{5}-of-\d{5}\.gguf")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +88,16 @@ class Disk:
 
     def blob_path(self, digest: str) -> Path:
         assert DIGEST.fullmatch(digest)
-        return self.root / "blobs" / digest.replace(":", "-")
+        path = self.root / "blobs" / digest.replace(":", "-")
+        return path if path.exists() else self._moved(path) or path
+
+    def _moved(self, blob: Path) -> Path | None:
+        """With no links of either kind, a shard lies under its other name, and a note says so."""
+        with contextlib.suppress(FileNotFoundError):
+            place = blob.with_suffix(_MOVED).read_text(errors="replace")
+            if _SHARD_PLACE.fullmatch(place) and (path := self.root / "shards" / place).exists():
+                return path
+        return None
 
     @contextlib.contextmanager
     def workspace(self, key: str, progress: Progress) -> Iterator[Workspace]:
@@ -141,19 +161,34 @@ class Disk:
                 with contextlib.suppress(StorageError):
                     if not decode_manifest(path.read_bytes(), str(path)):
                         path.unlink()
-            names = (path.name.replace("-", ":") for path in self.root.glob("blobs/*"))
-            self._collect(set(filter(DIGEST.fullmatch, names)))
+            names = (path.name.removesuffix(_MOVED) for path in self.root.glob("blobs/*"))
+            self._collect(set(filter(DIGEST.fullmatch, (n.replace("-", ":") for n in names))))
 
     def _collect(self, digests: set[str]) -> int:
         # Read as text, so that a manifest of a newer format keeps its blobs too.
         texts = [path.read_text(errors="replace") for path in self._manifest_paths() if digests]
         unused = digests.difference(*map(DIGEST.findall, texts))
         held = sum(not remove_unless_held(self.blob_path(digest)) for digest in unused)
-        for folder in self.root.glob("shards/*"):
-            links = list(folder.iterdir())
-            if not any(p.exists() if p.is_symlink() else p.stat().st_nlink > 1 for p in links):
-                shutil.rmtree(folder)
+        self._collect_shards()
         return held
+
+    def _collect_shards(self) -> None:
+        """A folder stays while a model names it, or one of its files still is a blob."""
+        notes = list(self.root.glob(f"blobs/*{_MOVED}"))
+        for note in notes:
+            if not self._moved(note):
+                note.unlink()
+        if not (folders := set(self.root.glob("shards/*"))):
+            return
+        blobs = [*self.root.glob("blobs/sha256-*"), *filter(None, map(self._moved, notes))]
+        inodes = set(map(_inode, blobs)) - {None}
+        for path in self._manifest_paths():
+            with contextlib.suppress(StorageError):
+                if manifest := decode_manifest(path.read_bytes(), str(path)):
+                    folders -= {link.parent for link in self._shard_links(manifest)}
+        for folder in folders:
+            if inodes.isdisjoint(map(_inode, folder.iterdir())):
+                shutil.rmtree(folder)
 
     def _sweep(self) -> None:
         """Deletes what killed pulls left behind: any workspace whose lock is free."""
@@ -188,11 +223,20 @@ class Disk:
             link.parent.mkdir(parents=True, exist_ok=True)
             if not (link.exists() and link.samefile(target)):
                 link.unlink(missing_ok=True)
-                is_ours = target.parent == self.root / "blobs"
-                try:
-                    link.symlink_to(Path("../../blobs", target.name) if is_ours else target)
-                except OSError:
-                    link.hardlink_to(target)
+                self._link(link, target)
+
+    def _link(self, link: Path, target: Path) -> None:
+        is_ours = target.parent == self.root / "blobs"
+        with contextlib.suppress(OSError):
+            return link.symlink_to(Path("../../blobs", target.name) if is_ours else target)
+        if is_ours:
+            # Written first, so that the blob can be found at every moment.
+            note = target.with_suffix(_MOVED)
+            note.write_text(f"{link.parent.name}/{link.name}")
+            sync(note)
+        link_or_copy(target, link, may_move=is_ours)
+        if is_ours and target.exists():
+            note.unlink()
 
     def _load(self, path: Path) -> LocalModel | None:
         try:
@@ -239,6 +283,13 @@ class Disk:
 
     def _manifest_paths(self) -> Iterator[Path]:
         return (self.root / "manifests").glob("*.json")
+
+
+def _inode(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
 
 
 def _loss(layer: Layer, manifest: Manifest) -> str:

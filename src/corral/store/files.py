@@ -93,18 +93,30 @@ def sha256_of(path: Path, label: str, progress: Progress) -> str:
     return digest.hexdigest()
 
 
-def link_or_copy(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path, *, may_move: bool = False) -> None:
     """A hard link takes no space, and outlives the cache that the file came from."""
     try:
         target.hardlink_to(source.resolve())
     except OSError:
+        with contextlib.suppress(OSError):
+            if may_move:
+                source.resolve().replace(target)
+                source.unlink(missing_ok=True)
+                return
         require_space(target.parent, source.stat().st_size)
         shutil.copyfile(source, target)
 
 
+def is_one_disk(left: Path, right: Path) -> bool:
+    return _nearest_existing(left).stat().st_dev == _nearest_existing(right).stat().st_dev
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 def require_space(folder: Path, size_bytes: int) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    free = shutil.disk_usage(existing).free
+    free = shutil.disk_usage(_nearest_existing(folder)).free
     if size_bytes > free:
         raise StorageError(
             f"The model needs {format_bytes(size_bytes)} in {folder}, and only "

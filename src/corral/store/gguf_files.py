@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from corral.core.errors import InvalidModel, ModelNotFound
@@ -11,21 +11,29 @@ from corral.store.manifest import Role, fingerprint
 from corral.store.model import LocalModel
 from corral.store.source import describe_file
 
-_DEFAULT_TAGS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
-_PROJECTOR_TAGS = ("F16", "BF16", "Q8_0")
+# With no tag, about four bits. Each comes before its `UD-` namesake, and that before the next.
+_DEFAULT_TAGS = ("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K_S", "Q4_0", "MXFP4", "IQ4_NL", "IQ4_XS")
+# Failing those, by bits, where 0 stands for a name that does not tell.
+_DEFAULT_BITS = (4, 5, 6, 8, 16, 32, 0, 3, 2, 1)
+# The better of those with as many bits.
+_TIE_BREAKERS = ("Q5_K_M", "Q6_K", "Q8_0", "F16", "Q3_K_XL", "Q3_K_M", "Q2_K_XL", "Q2_K")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANTISATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|(?:BF|FP?)(?:16|32)|(?:MX|NV)FP4)"
     r"(?![A-Z0-9])"
 )
-# Calibration data and draft heads are GGUF files too.
-_NOT_WEIGHTS = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|eagle3|dspark)-")
+# Calibration data is a GGUF file too.
+_NOT_WEIGHTS = re.compile(r"mmproj|^imatrix|imatrix\.gguf$")
+# The kinds of draft head, in llama.cpp's order of preference.
+_HEAD_WORDS = ("mtp", "dspark", "dflash", "eagle3")
+_HEAD_WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(_HEAD_WORDS)})(?![a-z0-9])", re.IGNORECASE)
 
 
 def tag_of(name: str) -> str:
-    """A file's quantisation, or else its whole name."""
-    stem = _stem(name)
-    return next(reversed(_QUANTISATION.findall(stem)), stem)
+    """A file's quantisation, which its folder may give, or else its whole name."""
+    stem, folder = _stem(name), PurePosixPath(name).parent.name.upper()
+    fallback = folder if _QUANTISATION.fullmatch(folder) else stem
+    return next(reversed(_QUANTISATION.findall(stem)), fallback)
 
 
 def shard_names(name: str) -> list[str]:
@@ -36,23 +44,45 @@ def shard_names(name: str) -> list[str]:
     return [_SHARD.sub(f"-{number:05}-of-{shard[2]}", name) for number in numbers]
 
 
-def parts_of(weights: str, names: Collection[str], where: str) -> list[tuple[Role, str]]:
-    """The shards that go with a file, and its projector, among the files of one repository."""
+def is_head(name: str) -> bool:
+    """Whether it surely is a draft head: `mtp-model.gguf`, or any file in a folder `MTP`."""
+    starts = _base(name).lower().startswith(tuple(f"{word}-" for word in _HEAD_WORDS))
+    return starts or _is_in_head_folder(name)
+
+
+def may_be_head(name: str) -> bool:
+    """`model-MTP.gguf` may be a head, or a whole model that has one. Only its header tells."""
+    return is_head(name) or bool(_HEAD_WORD.search(_base(name)))
+
+
+def parts_of(
+    weights: str, names: Collection[str], where: str, suits: Callable[[str], bool] = is_head
+) -> list[tuple[Role, str]]:
+    """The shards, the projector and the draft head that go with a file of one repository.
+
+    `suits` is asked about each file that may be its draft head, from the best on.
+    """
     parts: list[tuple[Role, str]] = [("weights", name) for name in shard_names(weights)]
     for _, name in parts:
         if name not in names:
             raise InvalidModel(
                 f"{weights} in {where} is one part of a model, and {name} is missing."
             )
-    # One in another quantisation's folder is not this model's.
-    folders = PurePosixPath(weights).parents
-    near = [name for name in projectors_among(names) if PurePosixPath(name).parent in folders]
-    projector = _pick_projector(near, weights)
-    return [*parts, ("projector", projector)] if projector else parts
+    if is_head(weights):
+        return parts
+    extras: dict[Role, str | None] = {
+        "projector": next(iter(_nearest(projectors_among(names), weights)), None),
+        "draft": next(filter(suits, _heads_for(weights, names)), None),
+    }
+    return parts + [(role, name) for role, name in extras.items() if name]
 
 
 def weights_among(names: Iterable[str]) -> list[str]:
-    return [name for name in _ggufs(names) if not _NOT_WEIGHTS.search(_base(name).lower())]
+    return [name for name in _models(names) if not is_head(name)]
+
+
+def heads_among(names: Iterable[str]) -> list[str]:
+    return [name for name in _models(names) if is_head(name)]
 
 
 def projectors_among(names: Iterable[str]) -> list[str]:
@@ -60,28 +90,70 @@ def projectors_among(names: Iterable[str]) -> list[str]:
 
 
 def pick_weights(names: Sequence[str], tag: str | None) -> str | None:
-    """The file that a tag means: its quantisation, or its name with or without `.gguf`."""
+    """The file that a tag means: its quantisation, its name with or without `.gguf`, or else any
+    whole words of its name, as `Q4_K_XL` is of `UD-Q4_K_XL`."""
     if tag is None:
-        return _prefer(names, _DEFAULT_TAGS)
-    matches = [name for name in names if tag.removesuffix(".GGUF") in (tag_of(name), _stem(name))]
-    return matches[0] if matches else None
+        return min(names, key=lambda name: (may_be_head(name), *_as_default(name)), default=None)
+    wanted = tag.upper().removesuffix(".GGUF")
+    words = re.compile(rf"(?<![A-Z0-9]){re.escape(wanted)}[-./]")
+
+    def is_exact(name: str) -> bool:
+        return wanted in (tag_of(name), _stem(name))
+
+    matches = [name for name in names if is_exact(name) or words.search(name.upper())]
+    return min(matches, key=lambda name: (not is_exact(name), may_be_head(name)), default=None)
 
 
-def _pick_projector(names: Sequence[str], weights: str) -> str | None:
-    own = [name for name in names if _family(name) == _family(weights)]
-    return _prefer(own or names, _PROJECTOR_TAGS)
+def _as_default(name: str) -> tuple[int, int, bool]:
+    tag = tag_of(name)
+    plain = tag.removeprefix("UD-")
+    named = (*_DEFAULT_TAGS, *_TIE_BREAKERS)
+    return _rank(_bits(name), _DEFAULT_BITS), _rank(plain, named), plain != tag
+
+
+def _heads_for(weights: str, names: Iterable[str]) -> list[str]:
+    whole = (name for name in _models(names) if len(shard_names(name)) == 1 and name != weights)
+    # Beside a whole model that is marked so, the others with that mark are its quantisations.
+    heads = filter(is_head if may_be_head(weights) else may_be_head, whole)
+
+    def kind(name: str) -> int:
+        return _HEAD_WORDS.index(_HEAD_WORD.findall(name)[-1].lower())
+
+    return sorted(_nearest(list(heads), weights), key=lambda name: (not is_head(name), kind(name)))
+
+
+def _nearest(names: Sequence[str], weights: str) -> list[str]:
+    """Companions in the order that llama.cpp prefers: from the model's folder up, and then by how
+    near their bits are to its own. One in another quantisation's folder is not this model's."""
+    folders = list(PurePosixPath(weights).parents)
+
+    def folder(name: str) -> PurePosixPath:
+        return PurePosixPath(name).parents[_is_in_head_folder(name)]
+
+    def distance(name: str) -> tuple[int, ...]:
+        return (
+            _family(name) != _family(weights),
+            folders.index(folder(name)),
+            _is_in_head_folder(name),
+            abs(_bits(name) - (_bits(weights) or 16)),
+            tag_of(name) != tag_of(weights),
+            _rank(tag_of(name), _TIE_BREAKERS),
+        )
+
+    return sorted((name for name in names if folder(name) in folders), key=distance)
 
 
 def model_in_place(path: Path) -> LocalModel:
-    """A GGUF file as it lies, with the shards and the projector that lie beside it."""
+    """A GGUF file as it lies, with the shards, the projector and the draft head beside it."""
     if not path.exists():
         raise ModelNotFound(f"There is no file {path}.")
-    weights, projector = _shards(path), _projector_beside(path)
-    files = (*weights, projector) if projector else weights
+    weights, (projector, draft_head) = _shards(path), _companions_beside(path)
+    files = (*weights, *filter(None, [projector, draft_head]))
     return LocalModel(
         name=str(weights[0]),
         weights=weights,
         projector=projector,
+        draft_head=draft_head,
         identity=fingerprint([(str(f.resolve()), describe_file(f).version) for f in files]),
         size_bytes=sum(file.stat().st_size for file in files),
         modified=max(file.stat().st_mtime for file in files),
@@ -96,25 +168,42 @@ def _shards(path: Path) -> tuple[Path, ...]:
     return shards
 
 
-def _projector_beside(path: Path) -> Path | None:
-    """A folder may hold many models, so a projector must bear this one's name or have no rival."""
-    names = [file.name for file in path.parent.glob("*.[gG][gG][uU][fF]") if file.is_file()]
+def _companions_beside(path: Path) -> tuple[Path | None, Path | None]:
+    """A folder may hold many models, so its projector and its draft head must bear this one's name
+    or have no rival."""
+    pattern, folder = "*.[gG][gG][uU][fF]", path.parent
+    found = (*folder.glob(pattern), *folder.glob(f"[mM][tT][pP]/{pattern}"))
+    names = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
     family = _family(path.name)
     is_alone = {_family(name) for name in weights_among(names)} == {family}
     accepted = (family, "") if is_alone else (family,)
-    candidates = [name for name in projectors_among(names) if _family(name) in accepted]
-    chosen = _pick_projector([name for name in candidates if name != path.name], path.name)
-    return path.with_name(chosen) if chosen else None
+    own = [name for name in names if _family(name) in accepted and name != path.name]
+    chosen = dict(parts_of(path.name, [*own, *shard_names(path.name)], str(folder)))
+    projector, draft_head = chosen.get("projector"), chosen.get("draft")
+    return folder / projector if projector else None, folder / draft_head if draft_head else None
 
 
-def _prefer(names: Sequence[str], tags: Sequence[str]) -> str | None:
-    ranks = {tag: rank for rank, tag in enumerate(tags)}
-    return min(names, key=lambda name: ranks.get(tag_of(name), len(ranks)), default=None)
+def _rank(item: object, order: Sequence[object]) -> int:
+    return order.index(item) if item in order else len(order)
+
+
+def _bits(name: str) -> int:
+    digits = re.search(r"\d+", tag) if _QUANTISATION.fullmatch(tag := tag_of(name)) else None
+    return int(digits[0]) if digits else 0
 
 
 def _family(name: str) -> str:
     """What is left of a name without its quantisation and the words that any model might have."""
-    return re.sub(r"MMPROJ|MODEL|GGML|[\W_]", "", _QUANTISATION.sub("", _stem(name)))
+    stem = _HEAD_WORD.sub("", _QUANTISATION.sub("", _stem(name)))
+    return re.sub(r"MMPROJ|MODEL|GGML|[\W_]", "", stem)
+
+
+def _is_in_head_folder(name: str) -> bool:
+    return PurePosixPath(name).parent.name.lower() in _HEAD_WORDS
+
+
+def _models(names: Iterable[str]) -> list[str]:
+    return [name for name in _ggufs(names) if not _NOT_WEIGHTS.search(_base(name).lower())]
 
 
 def _ggufs(names: Iterable[str]) -> list[str]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,11 +15,13 @@ from huggingface_hub import (
     constants,
     errors,
     get_session,
+    get_token,
     hf_hub_download,
     hf_hub_url,
     hf_raise_for_status,
     try_to_load_from_cache,
 )
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
@@ -27,15 +29,15 @@ from huggingface_hub.utils.tqdm import tqdm
 from corral.core.errors import AccessDenied, CorralError, DownloadFailed, ModelNotFound
 from corral.core.progress import Progress, Step, silent
 from corral.core.units import MIB
-from corral.store.files import require_space, sha256_of
+from corral.store.files import is_one_disk, link_or_copy, require_space, sha256_of
 from corral.store.references import HubReference
 from corral.store.source import Snapshot, SourceFile, if_sha256, read_part
 from corral.store.transfer import Remote, Transfers, Transient, bytes_to_come, retrying
+from corral.store.waiting import Pauses, aside
 
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 20
-_POLL_SECONDS = 0.1
 # Smaller transfers are over before a bar could be read.
 _SHOWN_BYTES = 4 * MIB
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -72,15 +74,24 @@ class Repository:
         require_space(blobs, sum(bytes_to_come(blobs / f.version, f.size_bytes) for f in missing))
         return [self._fetch(name) for name in names]
 
+    def deliver(self, targets: Mapping[str, Path]) -> None:
+        """Puts each file at its target, in the space that it takes in the cache where that can be."""
+        fresh = {name for name in targets if not self._cached(name)}
+        folders = {target.parent for target in targets.values()}
+        apart = {folder for folder in folders if not is_one_disk(folder, cache_folder(self.name))}
+        for folder in apart:
+            require_space(folder, sum(self.files[name].size_bytes for name in targets))
+        for (name, target), path in zip(targets.items(), self.fetch(list(targets)), strict=True):
+            # With no hard links, a file that came only for this pull leaves the cache again.
+            link_or_copy(path, target, may_move=name in fresh and not apart)
+
     def read(self, name: str, offset: int, length: int) -> bytes:
         cached = self._cached(name)
         if cached and (self._unreachable or cached.stat().st_size == self.files[name].size_bytes):
             return read_part(cached, offset, length)
         label = f"Reading the header of {name}"
-        data = _watch(
-            lambda: self._remote(name).read(offset, length),
-            lambda: self._progress(Step(label, 0, 1, "items")),
-        )
+        reading = partial(self._remote(name).read, offset, length)
+        data = aside(reading, self._progress, Step(label, 0, 1, "items"))
         self._progress(Step(label, 1, 1, "items"))
         return data
 
@@ -112,7 +123,7 @@ class Repository:
             return cached
         if self._unreachable:
             raise DownloadFailed(f"The cached copy of {name} is damaged. {self._unreachable}")
-        file = self.files[name]
+        file, has_symlinks = self.files[name], _has_symlinks(cache_folder(self.name))
         if file.sha256:
             # The library cannot resume. It finds a blob that is in place, and only links it.
             blob = cache_folder(self.name) / "blobs" / file.sha256
@@ -120,9 +131,15 @@ class Repository:
                 blob.unlink()
             if cached:
                 cached.unlink(missing_ok=True)
-            self._transfers.download(
-                self._remote(name), file.sha256, blob, self._progress_for(name)
-            )
+            # With no symbolic links it would copy the blob, so that goes straight to its name.
+            target = blob if has_symlinks else self._snapshot_path(name)
+            if target != blob and blob.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                blob.replace(target)
+            progress = self._progress_for(name)
+            self._transfers.download(self._remote(name), file.sha256, target, progress, via=blob)
+            if target != blob:
+                return target
 
         def download(revision: str) -> str:
             replace = bool(cached and not file.sha256)
@@ -130,12 +147,16 @@ class Repository:
                 self.name, name, revision=revision, force_download=replace, tqdm_class=_NoBar
             )
 
-        def link() -> str:
+        def link(_: Pauses) -> str:
             with _explained(self.name, self._commit):
                 return _pinned(download, self._commit, self._branch)
 
         done = Step(f"Downloading {name}", file.size_bytes if file.sha256 else 0, file.size_bytes)
-        return Path(_watch(link, lambda: self._progress_for(name)(done)))
+        return Path(aside(link, self._progress_for(name), done))
+
+    def _snapshot_path(self, name: str) -> Path:
+        # `_cached` has had the library refuse any name that would lead elsewhere.
+        return cache_folder(self.name) / "snapshots" / self._commit / name
 
     def _cached(self, name: str) -> Path | None:
         path = try_to_load_from_cache(self.name, name, revision=self._commit)
@@ -154,6 +175,12 @@ class Repository:
 
 def is_offline() -> bool:
     return constants.is_offline_mode()
+
+
+def _has_symlinks(folder: Path) -> bool:
+    # The first time, the library warns of the space that it would waste.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return are_symlinks_supported(folder)
 
 
 def cache_folder(repository: str) -> Path:
@@ -183,9 +210,10 @@ def open_repository(
         return Repository(name, commit, files, transfers, progress, branch=revision)
 
     label = f"Looking up {reference.repository}"
-    repository = _watch(
-        look_up if is_offline() else lambda: retrying(look_up),
-        lambda: progress(Step(label, 0, 1, "items")),
+    repository = aside(
+        lambda pauses: look_up() if is_offline() else retrying(look_up, pauses=pauses),
+        progress,
+        Step(label, 0, 1, "items"),
     )
     progress(Step(label, 1, 1, "items"))
     return repository
@@ -214,23 +242,6 @@ def _pinned(work: Callable[[str], T], commit: str, branch: str) -> T:
 def _describe_entry(entry: RepoFile) -> SourceFile:
     sha256 = entry.lfs.sha256 if entry.lfs else None
     return SourceFile(entry.size, sha256 or entry.blob_id, if_sha256(sha256 or ""))
-
-
-def _watch(work: Callable[[], T], report: Callable[[], None]) -> T:
-    """Runs `work` aside, so that `report` can abandon it even while the network is stalled."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    report()
-    threading.Thread(target=run, name="corral-hub", daemon=True).start()
-    while not wait([outcome], _POLL_SECONDS).done:
-        report()
-    return outcome.result()
 
 
 @contextmanager
@@ -274,9 +285,11 @@ def _explain_refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> 
         return AccessDenied(
             f"Hugging Face refused access to {name} (HTTP {status}). Check the name, and {_LOG_IN}."
         )
+    if status == 429:
+        advice = "" if get_token() else f" To raise the limit, {_LOG_IN}."
+        return Transient(f"Hugging Face is limiting requests (HTTP 429).{advice}", error.response)
     message = f"Hugging Face answered HTTP {status} for {name}. Try again later."
-    passes = status == 429 or status >= 500
-    return Transient(message, error.response) if passes else DownloadFailed(message)
+    return Transient(message, error.response) if status >= 500 else DownloadFailed(message)
 
 
 def _first_line(error: BaseException) -> str:

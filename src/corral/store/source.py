@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from corral.core.errors import ModelNotFound
 from corral.store.manifest import fingerprint
@@ -47,6 +47,13 @@ class Source(Protocol):
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         """A part of a file, without fetching the rest."""
+
+
+@runtime_checkable
+class Delivering(Protocol):
+    """A source with a cache of its own, which knows best how to get a file out of that."""
+
+    def deliver(self, targets: Mapping[str, Path]) -> None: ...
 
 
 class Folder:

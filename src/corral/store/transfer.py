@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import email.utils
 import hashlib
 import struct
 import threading
@@ -18,6 +17,7 @@ from corral.core.errors import DownloadFailed
 from corral.core.progress import Progress, Step
 from corral.core.units import MIB
 from corral.store.files import locked, require_space, sync
+from corral.store.waiting import Pauses, aside, asked_seconds
 
 if TYPE_CHECKING:
     import httpx2
@@ -29,7 +29,8 @@ _CONNECTIONS = 4
 # A question should fail soon. A download that has begun is worth more patience.
 _TRIES, _PART_TRIES = 3, 6
 _FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 120
+# Hugging Face counts requests in windows of five minutes.
+_LONGEST_PAUSE_SECONDS = 330
 _POLL_SECONDS = 0.02
 _COUNT = struct.Struct("<Q")
 
@@ -38,9 +39,9 @@ class Transient(DownloadFailed):
     """A failure that may pass. `retry_after` is the server's own word on when, in seconds."""
 
     def __init__(self, message: str, response: httpx2.Response | None = None) -> None:
-        asked = _retry_after(response.headers.get("Retry-After", "")) if response else None
+        asked = asked_seconds(response) if response else None
         super().__init__(f"{message} It asks for a wait of {asked:.0f} s." if asked else message)
-        self.retry_after = asked
+        self.reason, self.retry_after = message, asked
 
 
 def retrying(
@@ -48,10 +49,10 @@ def retrying(
     *,
     tries: int = _TRIES,
     position: Callable[[], int] = int,
-    pause: Callable[[float], object] = time.sleep,
+    pauses: Pauses | None = None,
 ) -> T:
     """Only failures in a row count, so a long download survives any number that it gets past."""
-    failures, reached = 0, position()
+    failures, reached, pauses = 0, position(), pauses or Pauses()
     while True:
         try:
             return work()
@@ -60,7 +61,9 @@ def retrying(
             seconds = error.retry_after or _FIRST_PAUSE_SECONDS * 3 ** (failures - 1)
             if failures == tries or seconds > _LONGEST_PAUSE_SECONDS:
                 raise
-            pause(seconds)
+            if error.retry_after:
+                pauses.announce(error.reason, seconds)
+            pauses.pause(seconds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +95,8 @@ class Remote:
                 )
         raise Transient(f"The server sent only part of {self.name}.")
 
-    def read(self, offset: int, length: int) -> bytes:
-        return retrying(lambda: b"".join(self.stream(offset, offset + length)))
+    def read(self, offset: int, length: int, pauses: Pauses | None = None) -> bytes:
+        return retrying(lambda: b"".join(self.stream(offset, offset + length)), pauses=pauses)
 
     def has_ranges(self) -> bool:
         with self.get({"Range": "bytes=0-0"}) as response:
@@ -109,15 +112,25 @@ class Transfers:
         self._lock = threading.Lock()
         self._free_at = 0.0
 
-    def download(self, remote: Remote, sha256: str, target: Path, progress: Progress) -> None:
-        """`target` appears whole and verified. Of two processes that want it, one downloads."""
-        partial = target.with_name(f"{target.name}.partial")
-        target.parent.mkdir(parents=True, exist_ok=True)
+    def download(
+        self, remote: Remote, sha256: str, target: Path, progress: Progress, via: Path | None = None
+    ) -> None:
+        """`target` appears whole and verified. Of two processes that want it, one downloads.
+
+        The unfinished files lie beside it, or beside `via`, and take that name.
+        """
+        partial = Path(f"{via or target}.partial")
+        for folder in (target.parent, partial.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+
+        def report(step: Step) -> None:
+            progress(replace(step, sha256=sha256) if step.unit == "bytes" else step)
+
         waiting = Step(f"Waiting for another download of {remote.name}", 0, None, "items")
         with locked(partial.with_suffix(".lock"), lambda: progress(waiting)):
             while not target.exists():
-                download = _Download(remote, partial, self._delay)
-                is_whole = download.run(lambda s: progress(replace(s, sha256=sha256))) == sha256
+                download = _Download(remote, partial, self._delay, report)
+                is_whole = download.run() == sha256
                 download.ledger.unlink()
                 if is_whole:
                     sync(partial)
@@ -154,11 +167,13 @@ class _Download:
     A ledger beside the file counts each part's bytes.
     """
 
-    def __init__(self, remote: Remote, path: Path, delay: Callable[[int], float]) -> None:
-        self._remote, self._path, self._delay = remote, path, delay
+    def __init__(
+        self, remote: Remote, path: Path, delay: Callable[[int], float], progress: Progress
+    ) -> None:
+        self._remote, self._path, self._delay, self._progress = remote, path, delay, progress
         self.ledger = path.with_suffix(".ledger")
         size = remote.size_bytes
-        self._part = PART_BYTES if size > PART_BYTES and retrying(remote.has_ranges) else size or 1
+        self._part = PART_BYTES if size > PART_BYTES and self._has_ranges() else size or 1
         self._starts = range(0, size, self._part)
         self._done = self._recall()
         self.resumed = any(self._done)
@@ -167,18 +182,20 @@ class _Download:
             self.ledger.write_bytes(bytes(_COUNT.size * len(self._starts)))
             path.write_bytes(b"")
         self._pending = iter(range(len(self._starts)))
-        self._stopped = threading.Event()
+        self._pauses = Pauses()
+        self._stopped = self._pauses.stopped
         self._writing = threading.Lock()
         self._failure: Exception | None = None
 
-    def run(self, progress: Progress) -> str:
+    def run(self) -> str:
         digest, size = hashlib.sha256(), self._remote.size_bytes
         for _ in self._starts[:_CONNECTIONS]:
             threading.Thread(target=self._work, name="corral-download", daemon=True).start()
         try:
             with self._path.open("rb", buffering=0) as file:
                 while (at := file.tell()) < size:
-                    progress(Step(f"Downloading {self._remote.name}", sum(self._done), size))
+                    self._progress(self._step(sum(self._done)))
+                    self._pauses.show(self._progress)
                     if self._failure:
                         raise self._failure
                     ready = self._done[at // self._part] - at % self._part
@@ -192,8 +209,17 @@ class _Download:
             # A thread that is stuck in the network must write nothing once the lock is let go.
             with self._writing:
                 self._stopped.set()
-        progress(Step(f"Downloading {self._remote.name}", size, size))
+        self._progress(self._step(size))
         return digest.hexdigest()
+
+    def _step(self, done: int) -> Step:
+        return Step(f"Downloading {self._remote.name}", done, self._remote.size_bytes)
+
+    def _has_ranges(self) -> bool:
+        def ask(pauses: Pauses) -> bool:
+            return retrying(self._remote.has_ranges, pauses=pauses)
+
+        return aside(ask, self._progress, self._step(0))
 
     def _recall(self) -> list[int]:
         with contextlib.suppress(FileNotFoundError, struct.error):
@@ -218,7 +244,7 @@ class _Download:
             lambda: self._fill(part),
             tries=_PART_TRIES,
             position=lambda: self._done[part],
-            pause=self._stopped.wait,
+            pauses=self._pauses,
         )
 
     def _fill(self, part: int) -> None:
@@ -237,12 +263,3 @@ class _Download:
                     self._done[part] += len(block)
                 if seconds := self._delay(len(block)):
                     self._stopped.wait(seconds)
-
-
-def _retry_after(header: str) -> float | None:
-    if header.isdecimal():
-        return float(header)
-    try:
-        return max(email.utils.parsedate_to_datetime(header).timestamp() - time.time(), 0)
-    except ValueError:
-        return None

@@ -1,0 +1,177 @@
+"""Draft heads on the real engine: they draft, and they change nothing."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image
+
+import corral
+from corral.store.store import Store
+from tests import draft_heads
+from tests.gguf_files import edited
+from tests.helpers import SMOLVLM, corral_cli, worker_of
+from tests.store.hub_server import serving_hub
+from tests.tiny import layout_of, tiny_model, write_model
+
+pytestmark = pytest.mark.usefixtures("own_home", "free_moves")
+
+# The model's architecture, what makes the head, and its kind.
+CASES = {
+    "own MTP, hybrid": ("qwen35", draft_heads.with_mtp, "mtp"),
+    "own MTP, latent": ("deepseek2", draft_heads.with_mtp, "mtp"),
+    "MTP file": ("qwen35", draft_heads.mtp, "mtp"),
+    "assistant": ("gemma4", draft_heads.assistant, "mtp"),
+    "EAGLE-3": ("llama", draft_heads.eagle3, "eagle3"),
+    "EAGLE-3, window": ("gpt-oss", draft_heads.eagle3, "eagle3"),
+    "DFlash": ("qwen35", draft_heads.dflash, "dflash"),
+    "DSpark": ("qwen3moe", draft_heads.dspark, "dspark"),
+}
+# With so few letters, a random head is often right.
+LETTERS = "abcd"
+# Two tokens whose logprobs are nearer than this may swap with the rounding.
+TIE = 0.05
+
+
+def with_head(folder, architecture, make, **size):
+    """A model's file, with its head inside it or beside it."""
+    layout = layout_of(architecture, **size)
+    if make is draft_heads.with_mtp:
+        return write_model(folder / "m.gguf", make(layout), letters=LETTERS)
+    write_model(folder / "mtp-m.gguf", make(layout), seed=1, letters=LETTERS)
+    return write_model(folder / "m.gguf", layout, letters=LETTERS)
+
+
+def prompts():
+    """They share a long start. One goes on from another, and one is a start of another."""
+    rng = random.Random(0)
+    start, first, second, more = ("".join(rng.choices("UVWXYZ ", k=n)) for n in (700, 90, 90, 40))
+    return [start + first, start + second, start + second + more, start[:500]]
+
+
+def written(model, prompt, **options):
+    return model.complete(prompt, temperature=0, max_tokens=40, **options)
+
+
+def assert_same_text(reply, reference):
+    """Up to the first place, if any, where the reference could have gone either way."""
+    for letter, token in zip(reply.text, reference.tokens, strict=True):
+        if letter != token.text:
+            best, second = token.alternatives[:2]
+            assert (letter, best.logprob - second.logprob < TIE) == (second.text, True)
+            return
+
+
+def drafted_by_head(model):
+    """Tokens drafted and accepted, in replies too short for their text to repeat itself."""
+    worker, portal = worker_of(model), model._async._handle.portal
+    worker.process.allow_drafts(0, True)
+    body = {"n_predict": 5, "temperature": 0, "id_slot": 0, "cache_prompt": False}
+    calls = (worker.call("/completion", body | {"prompt": f"{n}"}) for n in range(100, 112))
+    timings = [portal.block_on(call)["timings"] for call in calls]
+    return [sum(t.get(key, 0) for t in timings) for key in ("draft_n", "draft_n_accepted")]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_head_drafts_and_changes_nothing(tmp_path, case):
+    architecture, make, kind = CASES[case]
+    path = with_head(tmp_path, architecture, make)
+    with corral.load(path, speculate=False) as model:
+        plain = {p: written(model, p, logprobs=2, cache=False) for p in prompts()}
+    with corral.load(path, slots=2) as model:
+        assert worker_of(model).plan.draft_head == kind
+        for prompt, reference in plain.items():
+            assert_same_text(written(model, prompt), reference)
+        with ThreadPoolExecutor(4) as threads:
+            replies = threads.map(lambda prompt: written(model, prompt), [*plain] * 2)
+            for reply, reference in zip(replies, [*plain.values()] * 2, strict=True):
+                assert_same_text(reply, reference)
+    # A new worker has the saved prompts, and its head has seen none of them.
+    with corral.load(path, slots=2) as model:
+        restored = [written(model, prompt) for prompt in plain]
+        assert restored[0].usage.cached_tokens > 200
+        for reply, reference in zip(restored, plain.values(), strict=True):
+            assert_same_text(reply, reference)
+        drafted, accepted = drafted_by_head(model)
+        assert 0 < accepted < drafted
+
+
+@pytest.mark.parametrize("case", ["own MTP, hybrid", "assistant"])
+def test_logprobs_are_the_models_own(tmp_path, hooked, case):
+    path, prompt = with_head(tmp_path, *CASES[case][:2]), prompts()[0]
+    with corral.load(path, speculate=False) as model:
+        plain = written(model, prompt, logprobs=2)
+    with corral.load(path, kv_type="f16") as model:
+        assert worker_of(model).plan.draft_head
+        drafted = written(model, prompt, logprobs=2)
+    assert [(t.id, t.logprob, len(t.alternatives)) for t in drafted.tokens] == [
+        (t.id, pytest.approx(t.logprob, abs=TIE), 2) for t in plain.tokens
+    ]
+
+
+@pytest.fixture(scope="module")
+def projector(home, tmp_path_factory):
+    """A real one, for models of width 576. It makes one small tile of an image."""
+    corral.pull(SMOLVLM, progress=False)
+    one_tile = {"clip.vision.preproc_image_size": 128, "clip.vision.image_size": 128}
+    own = Store(home).find(SMOLVLM).projector
+    return edited(own, tmp_path_factory.mktemp("eye") / "projector.gguf", numbers=one_tile)
+
+
+@pytest.mark.parametrize("case", ["own MTP, hybrid", "assistant", "DFlash", "EAGLE-3"])
+def test_a_head_follows_a_prompt_with_an_image(tmp_path, projector, case):
+    architecture, make, kind = CASES[case]
+    path = with_head(tmp_path, architecture, make, width=576)
+    Image.new("RGB", (64, 64), "red").save(image := tmp_path / "red.png")
+    options = {"images": [image], "temperature": 0, "max_tokens": 12}
+    with corral.load(path, projector=projector) as model:
+        assert worker_of(model).plan.draft_head == (None if kind == "eagle3" else kind)
+        # A request for logprobs drafts nothing.
+        assert_same_text(model.chat("Hi", **options), model.chat("Hi", logprobs=2, **options))
+
+
+def test_a_repositorys_head_is_planned_pulled_and_used(tmp_path, monkeypatch):
+    path = with_head(tmp_path, "gemma4", draft_heads.assistant)
+    files = {"g-UD-Q4_K_XL.gguf": path, "MTP/g-Q4_0-MTP.gguf": tmp_path / "mtp-m.gguf"}
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        hub.publish("a/b", {name: file.read_bytes() for name, file in files.items()})
+        assert "a draft head (mtp)" in corral_cli("fit", "a/b").stdout
+        with_it, without = (corral.fit("a/b", ctx=512, speculate=s) for s in (None, False))
+        assert (with_it.draft_head, without.draft_head) == ("mtp", None)
+        added = with_it.devices[0].weights_bytes - without.devices[0].weights_bytes
+        assert added == pytest.approx((tmp_path / "mtp-m.gguf").stat().st_size, rel=0.1)
+        # It reads the model's cache, in whatever type that has.
+        with corral.load("a/b", progress=False, kv_type="q8_0") as model:
+            assert drafted_by_head(model)[1]
+
+
+def test_the_setting_names_a_head_or_says_why_it_cannot(tmp_path):
+    model, other = tiny_model(tmp_path, "llama"), tiny_model(tmp_path, "gemma3")
+    head = write_model(tmp_path / "head.gguf", draft_heads.eagle3(layout_of("llama")))
+    with corral.load(model, draft=head) as loaded:
+        assert drafted_by_head(loaded)[0]
+    with pytest.raises(corral.InvalidSetting, match=r"cannot draft for .*beside gemma3"):
+        corral.load(other, draft=head)
+    with pytest.raises(corral.InvalidModel, match=r"is a draft head.*`draft`"):
+        corral.load(head)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"numbers": {"gemma4-assistant.embedding_length_out": 96}}, "width 96, not 64"),
+        # Only the engine finds this out.
+        ({"without": ["blk.1.attn_q.weight"]}, "blk.1.attn_q.weight"),
+    ],
+)
+def test_a_model_runs_without_a_head_that_cannot(tmp_path, caplog, change, reason):
+    path, head = with_head(tmp_path, "gemma4", draft_heads.assistant), tmp_path / "mtp-m.gguf"
+    edited(head, tmp_path / "edited", **change).replace(head)
+    with corral.load(path) as model:
+        assert len(written(model, "Hello").text) == 40
+        assert worker_of(model).plan.draft_head is None
+    (warning,) = caplog.messages
+    assert "runs without its draft head" in warning
+    assert reason in warning
+    with pytest.raises(corral.CorralError, match=reason):
+        corral.load(path, draft=head)
