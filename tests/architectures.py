@@ -304,3 +304,31 @@ def mamba(b):
 def mamba2(b):
     block = b.norms("attn") | b.mamba2()
     return b.layout("mamba2", lambda _: block, _NO_ATTENTION | b.state_keys())
+
+
+def gemma3_projector(model_width):
+    width, side, patch = HEAD, 64, 8
+    vision = {
+        "image_size": side,
+        "patch_size": patch,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "block_count": 1,
+        "embedding_length": width,
+        "feed_forward_length": 2 * width,
+        "projection_dim": model_width,
+        "attention.head_count": 1,
+        "attention.layer_norm_epsilon": 1e-6,
+    }
+    block = {f"attn_{part}": [width, width] for part in ("q", "k", "v", "out")}
+    block |= {"ln1": [width], "ln2": [width]}
+    block |= {"ffn_up": [2 * width, width], "ffn_down": [width, 2 * width]}
+    shapes = {
+        "v.patch_embd": [width, 3, patch, patch],
+        "v.position_embd": [(side // patch) ** 2, width],
+        **{f"v.blk.0.{name}": shape for name, shape in block.items()},
+        "mm.soft_emb_norm": [width],
+        "mm.input_projection": [width, model_width],
+    }
+    keys = {"has_vision_encoder": True, "projector_type": "gemma3"}
+    return Layout("clip", keys | {f"vision.{key}": value for key, value in vision.items()}, shapes)

@@ -68,6 +68,9 @@ def write_model(path, layout, *, seed=0, template=CHATML, letters=string.ascii_l
     output = "output" if "output" in layout.shapes else "token_embd"
     for name, shape in layout.shapes.items():
         values = _values(rng, name, [len(tokens) if n == layouts.VOCABULARY else n for n in shape])
+        if name == "token_embd" and layout.architecture == "gemma4":
+            # The engine scales them up, and the last token would then drown all before it.
+            values *= shape[-1] ** -0.5
         if name == output:
             values *= 8 * is_letter[:, None]
             if len(letters) < 16:
@@ -75,6 +78,17 @@ def write_model(path, layout, *, seed=0, template=CHATML, letters=string.ascii_l
                 values[is_letter] -= values[is_letter].mean(axis=0)
         is_bare = name.endswith((".bias", "ssm_a", "ssm_d"))
         writer.add_tensor(name if is_bare else f"{name}.weight", values)
+    return finish(writer)
+
+
+def tiny_projector(folder, *, width=64):
+    """Gemma 3's kind, which turns an image into four tokens for any model of that width."""
+    rng, writer = np.random.default_rng(0), gguf.GGUFWriter(folder / "eye.gguf", "clip")
+    layout = layouts.gemma3_projector(width)
+    for key, value in layout.keys.items():
+        add_value(writer, f"clip.{key}", value)
+    for name, shape in layout.shapes.items():
+        writer.add_tensor(f"{name}.weight", _values(rng, name, shape))
     return finish(writer)
 
 

@@ -22,13 +22,13 @@ def answer(model, messages, **options):
 def test_cached_equals_cold(tmp_path, architecture):
     path, system = tiny_model(tmp_path, architecture), said("system", 0, 400)
     first = [system, said("user", 1, 100)]
-    with corral.load(path) as model:
+    with corral.load(path, threads=1) as model:
         longer = [*first, {"role": "assistant", "content": answer(model, first).text}]
         chats = [[*longer, said("user", 2, 50)], [system, said("user", 3, 100)]]
         replies = [answer(model, chat) for chat in chats]
     # After a restart, the start of this one comes from the disk.
     chats.append([system, said("user", 4, 100)])
-    with corral.load(path) as model:
+    with corral.load(path, threads=1) as model:
         replies.append(answer(model, chats[-1]))
         colds = [answer(model, chat, cache=False) for chat in chats]
     for reply, cold in zip(replies, colds, strict=True):
@@ -36,4 +36,5 @@ def test_cached_equals_cold(tmp_path, architecture):
         assert [(t.id, t.logprob) for t in reply.tokens] == [
             (t.id, pytest.approx(t.logprob, abs=0.05)) for t in cold.tokens
         ]
-    assert len({reply.text for reply in replies}) > 1
+    # The comparison means something only if the middle of a prompt moves the logprobs.
+    assert colds[1].tokens[0].logprob != colds[2].tokens[0].logprob

@@ -2,17 +2,18 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from PIL import Image
 
 import corral
-from corral.store.store import Store
 from tests import draft_heads
 from tests.gguf_files import edited
-from tests.helpers import SMOLVLM, corral_cli, worker_of
+from tests.helpers import corral_cli, worker_of
 from tests.store.hub_server import serving_hub
-from tests.tiny import layout_of, tiny_model, write_model
+from tests.tiny import layout_of, tiny_model, tiny_projector, write_model
 
 pytestmark = pytest.mark.usefixtures("own_home", "free_moves")
 
@@ -31,15 +32,18 @@ CASES = {
 LETTERS = "abcd"
 # Two tokens whose logprobs are nearer than this may swap with the rounding.
 TIE = 0.05
+# Threads only slow down models this small.
+load = partial(corral.load, threads=1, progress=False)
 
 
-def with_head(folder, architecture, make, **size):
+def with_head(folder, architecture, make):
     """A model's file, with its head inside it or beside it."""
-    layout = layout_of(architecture, **size)
+    layout = layout_of(architecture)
+    write = partial(write_model, letters=LETTERS)
     if make is draft_heads.with_mtp:
-        return write_model(folder / "m.gguf", make(layout), letters=LETTERS)
-    write_model(folder / "mtp-m.gguf", make(layout), seed=1, letters=LETTERS)
-    return write_model(folder / "m.gguf", layout, letters=LETTERS)
+        return write(folder / "m.gguf", make(layout))
+    write(folder / "mtp-m.gguf", make(layout), seed=1)
+    return write(folder / "m.gguf", layout)
 
 
 def prompts():
@@ -49,8 +53,8 @@ def prompts():
     return [start + first, start + second, start + second + more, start[:500]]
 
 
-def written(model, prompt, **options):
-    return model.complete(prompt, temperature=0, max_tokens=40, **options)
+def written(model, prompt, max_tokens=40, **options):
+    return model.complete(prompt, temperature=0, max_tokens=max_tokens, **options)
 
 
 def assert_same_text(reply, reference):
@@ -76,9 +80,10 @@ def drafted_by_head(model):
 def test_a_head_drafts_and_changes_nothing(tmp_path, case):
     architecture, make, kind = CASES[case]
     path = with_head(tmp_path, architecture, make)
-    with corral.load(path, speculate=False) as model:
+    with load(path, speculate=False) as model:
         plain = {p: written(model, p, logprobs=2, cache=False) for p in prompts()}
-    with corral.load(path, slots=2) as model:
+    assert len({reply.text for reply in plain.values()}) > 1
+    with load(path, slots=2) as model:
         assert worker_of(model).plan.draft_head == kind
         for prompt, reference in plain.items():
             assert_same_text(written(model, prompt), reference)
@@ -86,22 +91,28 @@ def test_a_head_drafts_and_changes_nothing(tmp_path, case):
             replies = threads.map(lambda prompt: written(model, prompt), [*plain] * 2)
             for reply, reference in zip(replies, [*plain.values()] * 2, strict=True):
                 assert_same_text(reply, reference)
-    # A new worker has the saved prompts, and its head has seen none of them.
-    with corral.load(path, slots=2) as model:
-        restored = [written(model, prompt) for prompt in plain]
-        assert restored[0].usage.cached_tokens > 200
-        for reply, reference in zip(restored, plain.values(), strict=True):
-            assert_same_text(reply, reference)
-        drafted, accepted = drafted_by_head(model)
-        assert 0 < accepted < drafted
+        # Each of these takes back a few more tokens of what the slot holds.
+        prompt, whole = next(iter(plain.items()))
+        for cut in range(30, 22, -2):
+            reply = written(model, prompt + whole.text[:cut], max_tokens=2)
+            assert_same_text(reply, replace(whole, tokens=whole.tokens[cut : cut + 2]))
+    # A new worker has the saved prompts, with a head or without, and no head has seen them.
+    for speculate in (False, None):
+        with load(path, slots=2, speculate=speculate) as model:
+            restored = [written(model, prompt) for prompt in plain]
+            assert restored[0].usage.cached_tokens > 200
+            for reply, reference in zip(restored, plain.values(), strict=True):
+                assert_same_text(reply, reference)
+            counts = drafted_by_head(model)
+            assert 0 < counts[1] < counts[0] if speculate is None else counts == [0, 0]
 
 
 @pytest.mark.parametrize("case", ["own MTP, hybrid", "assistant"])
 def test_logprobs_are_the_models_own(tmp_path, hooked, case):
     path, prompt = with_head(tmp_path, *CASES[case][:2]), prompts()[0]
-    with corral.load(path, speculate=False) as model:
+    with load(path, speculate=False) as model:
         plain = written(model, prompt, logprobs=2)
-    with corral.load(path, kv_type="f16") as model:
+    with load(path, kv_type="f16") as model:
         assert worker_of(model).plan.draft_head
         drafted = written(model, prompt, logprobs=2)
     assert [(t.id, t.logprob, len(t.alternatives)) for t in drafted.tokens] == [
@@ -109,23 +120,29 @@ def test_logprobs_are_the_models_own(tmp_path, hooked, case):
     ]
 
 
-@pytest.fixture(scope="module")
-def projector(home, tmp_path_factory):
-    """A real one, for models of width 576. It makes one small tile of an image."""
-    corral.pull(SMOLVLM, progress=False)
-    one_tile = {"clip.vision.preproc_image_size": 128, "clip.vision.image_size": 128}
-    own = Store(home).find(SMOLVLM).projector
-    return edited(own, tmp_path_factory.mktemp("eye") / "projector.gguf", numbers=one_tile)
+def dflash_for_images(model):
+    head = draft_heads.dflash(model)
+    return head._replace(keys=head.keys | {"rope.dimension_sections": [16, 0, 0, 0]})
 
 
-@pytest.mark.parametrize("case", ["own MTP, hybrid", "assistant", "DFlash", "EAGLE-3"])
-def test_a_head_follows_a_prompt_with_an_image(tmp_path, projector, case):
-    architecture, make, kind = CASES[case]
-    path = with_head(tmp_path, architecture, make, width=576)
+@pytest.mark.parametrize(
+    ("architecture", "make", "kind"),
+    [
+        ("qwen35", draft_heads.with_mtp, "mtp"),
+        ("gemma4", draft_heads.assistant, "mtp"),
+        ("gemma4", draft_heads.dflash, "dflash"),
+        ("qwen35", dflash_for_images, "dflash"),
+        # The engine would fail these requests.
+        ("qwen35", draft_heads.dflash, None),
+        ("llama", draft_heads.eagle3, None),
+    ],
+)
+def test_a_head_follows_an_image_or_is_left_out(tmp_path, architecture, make, kind):
+    path, projector = with_head(tmp_path, architecture, make), tiny_projector(tmp_path)
     Image.new("RGB", (64, 64), "red").save(image := tmp_path / "red.png")
     options = {"images": [image], "temperature": 0, "max_tokens": 12}
-    with corral.load(path, projector=projector) as model:
-        assert worker_of(model).plan.draft_head == (None if kind == "eagle3" else kind)
+    with load(path, projector=projector) as model:
+        assert worker_of(model).plan.draft_head == kind
         # A request for logprobs drafts nothing.
         assert_same_text(model.chat("Hi", **options), model.chat("Hi", logprobs=2, **options))
 
@@ -141,19 +158,19 @@ def test_a_repositorys_head_is_planned_pulled_and_used(tmp_path, monkeypatch):
         added = with_it.devices[0].weights_bytes - without.devices[0].weights_bytes
         assert added == pytest.approx((tmp_path / "mtp-m.gguf").stat().st_size, rel=0.1)
         # It reads the model's cache, in whatever type that has.
-        with corral.load("a/b", progress=False, kv_type="q8_0") as model:
-            assert drafted_by_head(model)[1]
+        with load("a/b", kv_type="q8_0") as model:
+            assert drafted_by_head(model)[1] > 0
 
 
 def test_the_setting_names_a_head_or_says_why_it_cannot(tmp_path):
     model, other = tiny_model(tmp_path, "llama"), tiny_model(tmp_path, "gemma3")
     head = write_model(tmp_path / "head.gguf", draft_heads.eagle3(layout_of("llama")))
-    with corral.load(model, draft=head) as loaded:
+    with load(model, draft=head) as loaded:
         assert drafted_by_head(loaded)[0]
     with pytest.raises(corral.InvalidSetting, match=r"cannot draft for .*beside gemma3"):
-        corral.load(other, draft=head)
+        load(other, draft=head)
     with pytest.raises(corral.InvalidModel, match=r"is a draft head.*`draft`"):
-        corral.load(head)
+        load(head)
 
 
 @pytest.mark.parametrize(
@@ -167,11 +184,20 @@ def test_the_setting_names_a_head_or_says_why_it_cannot(tmp_path):
 def test_a_model_runs_without_a_head_that_cannot(tmp_path, caplog, change, reason):
     path, head = with_head(tmp_path, "gemma4", draft_heads.assistant), tmp_path / "mtp-m.gguf"
     edited(head, tmp_path / "edited", **change).replace(head)
-    with corral.load(path) as model:
+    with load(path) as model:
         assert len(written(model, "Hello").text) == 40
         assert worker_of(model).plan.draft_head is None
     (warning,) = caplog.messages
     assert "runs without its draft head" in warning
     assert reason in warning
     with pytest.raises(corral.CorralError, match=reason):
-        corral.load(path, draft=head)
+        load(path, draft=head)
+
+
+def test_a_head_that_is_half_downloaded_does_not_stop_its_model(tmp_path, caplog):
+    path, head = with_head(tmp_path, "gemma4", draft_heads.assistant), tmp_path / "mtp-m.gguf"
+    head.write_bytes(head.read_bytes()[:-999])
+    assert corral.fit(path).draft_head is None
+    with load(path) as model:
+        assert len(written(model, "Hello").text) == 40
+    assert "mtp-m.gguf is cut short" in caplog.text

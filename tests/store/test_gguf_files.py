@@ -98,5 +98,5 @@ NAMES = st.builds(
 def test_every_tag_on_offer_finds_its_file_and_no_file_has_two_roles(names):
     for name in weights_among(names):
         assert tag_of(picked(names, tag_of(name))) == tag_of(name)
-        chosen = [file for _, file in parts_of(name, names, "a/b", lambda _: True)]
+        chosen = [file for _, file in parts_of(name, names, "a/b")]
         assert len(set(chosen)) == len(chosen)

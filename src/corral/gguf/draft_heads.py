@@ -59,8 +59,8 @@ def mismatch(head: DraftHead, model: Header, *, has_projector: bool) -> str | No
             return f"the engine runs no MTP layers of {made_for}"
     elif model.architecture not in SHOWS_LAYERS:
         return f"the engine runs no such head beside {model.architecture}"
-    if head.kind == "eagle3" and has_projector:
-        return "the engine's EAGLE-3 cannot follow a prompt with images"
+    if has_projector and not _follows_images(head.kind, header, model):
+        return "the engine cannot run it after an image"
     wanted = header.get("target_hidden_size") or _output_width(header)
     if wanted != _output_width(model):
         return f"it reads hidden states of width {wanted}, not {_output_width(model)}"
@@ -75,6 +75,14 @@ def spell_alike(left: Header, right: Header) -> bool:
     ours, theirs = (header.metadata.get("tokenizer.ggml.tokens", ()) for header in (left, right))
     shared = min(len(ours), len(theirs))
     return abs(len(ours) - len(theirs)) <= 128 and ours[5:shared] == theirs[5:shared]
+
+
+def _follows_images(kind: HeadKind, head: Header, model: Header) -> bool:
+    """An image can leave a gap in a head's cache, which only positions with several axes allow."""
+    if kind in ("mtp", "eagle3"):
+        return kind == "mtp"
+    key = "rope.dimension_sections"
+    return head.get(key) is not None or model.get(key) is None
 
 
 def _has_mtp(shards: Sequence[Header]) -> bool:

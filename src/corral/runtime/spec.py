@@ -80,7 +80,7 @@ class Spec:
             read_header(files.projector) if files.projector else None,
             tuple(read_header(path) for path, _ in files.adapters),
         )
-        drafter = read_header(files.draft) if files.draft else None
+        drafter = read_header(self.draft.weights[0]) if self.draft else self.model.head_header()
         return with_drafter(self.name, parts, self.load, drafter)
 
 

@@ -137,28 +137,36 @@ class _Published:
         return {gguf_files.tag_of(name): name for name in (*reversed(alike), weights)}
 
     def _parts(self, weights: str) -> list[tuple[Role, str]]:
-        source, problems = self._source, []
-        parts = gguf_files.parts_of(weights, source.files, source.name, lambda _: False)
-        has_projector = any(role == "projector" for role, _ in parts)
+        source = self._source
+        parts = gguf_files.parts_of(weights, source.files, source.name)
+        parts = [(role, name) for role, name in parts if role != "draft"]
+        head = self._head_for(parts)
+        return [*parts, ("draft", head)] if head else parts
 
-        def suits(name: str) -> bool:
-            shards = [self._header(shard) for role, shard in parts if role == "weights"]
-            if own_head(shards) or as_head(shards[0]):
-                return False
+    def _head_for(self, parts: list[tuple[Role, str]]) -> str | None:
+        """The best draft head that the engine can run beside those files, unless they hold one."""
+        weights = [name for role, name in parts if role == "weights"]
+        if not (candidates := gguf_files.heads_for(weights[0], self._source.files)):
+            return None
+        shards = [self._header(name) for name in weights]
+        if own_head(shards) or as_head(shards[0]):
+            return None
+        problems = []
+        for name in candidates:
             try:
                 head = as_head(self._header(name))
             except InvalidModel as error:
                 problems.append(str(error))
-                return False
-            if head and (problem := mismatch(head, shards[0], has_projector=has_projector)):
-                problems.append(f"{name} cannot draft for {weights}: {problem}.")
-                return False
-            return head is not None
-
-        found = gguf_files.parts_of(weights, source.files, source.name, suits)
-        if problems and found == parts:
+                continue
+            if not head:
+                # It is a whole model, and so are those that are named like it.
+                break
+            if not (problem := mismatch(head, shards[0], has_projector=len(parts) > len(weights))):
+                return name
+            problems.append(f"{name} cannot draft for {weights[0]}: {problem}.")
+        if problems:
             logger.warning("The draft head is left out. %s", problems[0])
-        return found
+        return None
 
     def _run(self, parts: list[tuple[Role, str]], work: Workspace) -> list[Layer]:
         source, layers = self._source, {}

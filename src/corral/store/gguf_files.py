@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from corral.core.errors import InvalidModel, ModelNotFound
@@ -55,13 +55,8 @@ def may_be_head(name: str) -> bool:
     return is_head(name) or bool(_HEAD_WORD.search(_base(name)))
 
 
-def parts_of(
-    weights: str, names: Collection[str], where: str, suits: Callable[[str], bool] = is_head
-) -> list[tuple[Role, str]]:
-    """The shards, the projector and the draft head that go with a file of one repository.
-
-    `suits` is asked about each file that may be its draft head, from the best on.
-    """
+def parts_of(weights: str, names: Collection[str], where: str) -> list[tuple[Role, str]]:
+    """The shards, the projector and the draft head that go with a file of one repository."""
     parts: list[tuple[Role, str]] = [("weights", name) for name in shard_names(weights)]
     for _, name in parts:
         if name not in names:
@@ -72,7 +67,7 @@ def parts_of(
         return parts
     extras: dict[Role, str | None] = {
         "projector": next(iter(_nearest(projectors_among(names), weights)), None),
-        "draft": next(filter(suits, _heads_for(weights, names)), None),
+        "draft": next(filter(is_head, heads_for(weights, names)), None),
     }
     return parts + [(role, name) for role, name in extras.items() if name]
 
@@ -104,14 +99,8 @@ def pick_weights(names: Sequence[str], tag: str | None) -> str | None:
     return min(matches, key=lambda name: (not is_exact(name), may_be_head(name)), default=None)
 
 
-def _as_default(name: str) -> tuple[int, int, bool]:
-    tag = tag_of(name)
-    plain = tag.removeprefix("UD-")
-    named = (*_DEFAULT_TAGS, *_TIE_BREAKERS)
-    return _rank(_bits(name), _DEFAULT_BITS), _rank(plain, named), plain != tag
-
-
-def _heads_for(weights: str, names: Iterable[str]) -> list[str]:
+def heads_for(weights: str, names: Iterable[str]) -> list[str]:
+    """The files that may be its draft head, from the best on."""
     whole = (name for name in _models(names) if len(shard_names(name)) == 1 and name != weights)
     # Beside a whole model that is marked so, the others with that mark are its quantisations.
     heads = filter(is_head if may_be_head(weights) else may_be_head, whole)
@@ -120,6 +109,13 @@ def _heads_for(weights: str, names: Iterable[str]) -> list[str]:
         return _HEAD_WORDS.index(_HEAD_WORD.findall(name)[-1].lower())
 
     return sorted(_nearest(list(heads), weights), key=lambda name: (not is_head(name), kind(name)))
+
+
+def _as_default(name: str) -> tuple[int, int, bool]:
+    tag = tag_of(name)
+    plain = tag.removeprefix("UD-")
+    named = (*_DEFAULT_TAGS, *_TIE_BREAKERS)
+    return _rank(_bits(name), _DEFAULT_BITS), _rank(plain, named), plain != tag
 
 
 def _nearest(names: Sequence[str], weights: str) -> list[str]:

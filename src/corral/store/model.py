@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from corral.core.errors import InvalidModel
 from corral.gguf.header import Header, read_header
 from corral.store import abilities
 from corral.store.files import Hold
 from corral.store.manifest import Manifest, fingerprint
 from corral.store.package import Package
 from corral.store.summary import Summary, summarise
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +63,14 @@ class LocalModel:
         found = abilities.corrected(summary.abilities, self.probes / self.digest)
         return replace(summary, abilities=found)
 
+    def head_header(self) -> Header | None:
+        """That of its draft head. The model does not need one, so a bad file is only reported."""
+        try:
+            return read_header(self.draft_head) if self.draft_head else None
+        except InvalidModel as error:
+            logger.warning("%s runs without its draft head. %s", self.name, error)
+            return None
+
     def note_reasoning(self, reasons: bool) -> None:
         """The engine has tried its template, and that outranks the summary's guess."""
         if self.probes and reasons != ("reason" in self.summary().abilities):
@@ -91,5 +103,5 @@ class Preview:
             read_header(model.projector) if model.projector else None,
             tuple(map(read_header, model.adapters)),
             model.package,
-            draft_head=read_header(model.draft_head) if model.draft_head else None,
+            draft_head=model.head_header(),
         )

@@ -180,7 +180,8 @@ def _scope(spec: Spec, worker: Worker) -> str:
         (plan.kv_type, plan.flash_attention, spec.load.rope_base, spec.load.rope_scale),
         # LongRoPE turns to other frequencies beyond the original context.
         plan.tokens > files.header.get("rope.scaling.original_context_length", 2**32),
-        # The state of a draft model or head shapes the checkpoints.
-        plan.draft_head or worker.launch.has_draft_cache,
+        # A draft model's state is in no snapshot, but shapes the checkpoints. The engine can do
+        # without a head's part of them, and ignores it where there is no head.
+        bool(files.draft and plan.speculates and not plan.draft_head),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -50,9 +50,10 @@ class Needs:
             )
 
     def context_has_lapsed(self, context: int) -> bool:
-        """Whether slots or GPU layers were given up for a context that is no longer asked for."""
+        """Whether anything was given up for a context that is no longer asked for."""
         plan, usual = self._plan, self._usual
         is_worse = plan.slots < usual.slots or plan.placement < usual.placement
+        is_worse |= bool(usual.draft_head and not plan.draft_head)
         return is_worse and usual.covers(context) and self._has_lapsed(self._context_at)
 
     def asks_for_change(self, spec: Spec) -> bool:
