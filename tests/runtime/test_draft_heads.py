@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import corral
+from corral.engine.process.process import Process
 from tests import draft_heads
 from tests.gguf_files import edited
 from tests.helpers import corral_cli, worker_of
@@ -112,12 +113,48 @@ def test_logprobs_are_the_models_own(tmp_path, hooked, case):
     path, prompt = with_head(tmp_path, *CASES[case][:2]), prompts()[0]
     with load(path, speculate=False) as model:
         plain = written(model, prompt, logprobs=2)
-    with load(path, kv_type="f16") as model:
+    with load(path, slots=2) as model:
         assert worker_of(model).plan.draft_head
         drafted = written(model, prompt, logprobs=2)
     assert [(t.id, t.logprob, len(t.alternatives)) for t in drafted.tokens] == [
         (t.id, pytest.approx(t.logprob, abs=TIE), 2) for t in plain.tokens
     ]
+
+
+def test_a_recurrent_model_drafts_only_alone(tmp_path, monkeypatch):
+    """In a crowded batch the engine would lose the states by which it takes a draft back."""
+    path, rng = with_head(tmp_path, "qwen35", draft_heads.with_mtp), random.Random(0)
+    sizes = {"".join(rng.choices("UVWXYZ ", k=rng.randint(5, 60))): n for n in [8, 16, 24, 32] * 12}
+    with load(path, speculate=False) as model:
+        plain = [written(model, prompt, size, logprobs=2) for prompt, size in sizes.items()]
+    with load(path, slots=6) as model, ThreadPoolExecutor(6) as threads:
+        replies = threads.map(partial(written, model), sizes, sizes.values())
+        for reply, reference in zip(replies, plain, strict=True):
+            assert_same_text(reply, reference)
+        # The engine goes on for a moment with a reply that was cut short.
+        assert written(model, "UV", 2000, stop=list(LETTERS)).text == ""
+        process, allowed = worker_of(model).process, []
+        switch = process.allow_drafts
+        monkeypatch.setattr(
+            process, "allow_drafts", lambda *to: (switch(*to), allowed.append(to[1]))
+        )
+        written(model, "XY", 400)
+    assert any(allowed)
+
+
+def test_without_the_hooks_that_takes_few_slots(tmp_path, monkeypatch):
+    monkeypatch.setattr("corral.engine.builds.engines.hooks_library", lambda home: None)
+    path = with_head(tmp_path, "qwen35", draft_heads.mtp)
+    assert [corral.fit(path, slots=n).draft_head for n in (None, 3, 2)] == [None, None, "mtp"]
+    with pytest.raises(corral.Unsupported, match="slots=2 or fewer"):
+        load(path, draft=tmp_path / "mtp-m.gguf")
+
+
+def test_hooks_that_do_not_take_hold_are_as_none(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Process, "is_hooked", False)
+    with load(with_head(tmp_path, "qwen35", draft_heads.with_mtp)) as model:
+        assert worker_of(model).plan.draft_head is None
+    assert "slots=2 or fewer" in caplog.text
 
 
 def dflash_for_images(model):

@@ -21,7 +21,10 @@ MMAP = True
 DRAFT_TOKENS = 15
 # The same for a draft head or a draft model, each of whose guesses costs a pass of its own.
 HEAD_TOKENS = 3
-# Theirs is small, so the setting `kv_type` is for the model's cache alone.
+# With more slots at work than this, the engine takes a head's wrong drafts back wrongly from a
+# recurrent model.
+ROLLBACK_SLOTS = 2
+# A draft's cache is small, so the setting `kv_type` is for the model's cache alone.
 DRAFT_KV_TYPE = "f16"
 
 # The most slots. Where a CPU computes, there is one for each core, within these bounds.

@@ -51,16 +51,31 @@ def attempt(
     parts: Parts, settings: LoadSettings, context: int, machine: Machine
 ) -> tuple[Plan, str | None]:
     """The plan; or, where none fits, the least that the settings allow and what is wrong."""
-    if not parts.head or settings.draft:
+    if not parts.head or settings.speculate is False:
+        return _best(parts, settings, context, machine)
+    is_safe = machine.has_hooks or not _drafts_alone(shape_of(parts.weights), settings.slots)
+    if settings.draft and not is_safe:
+        raise Unsupported(
+            "On this engine, a draft head for a recurrent model needs "
+            f"slots={defaults.ROLLBACK_SLOTS} or fewer.",
+            "draft",
+        )
+    if settings.draft:
         return _best(parts, settings, context, machine)
     plain, problem = _best(replace(parts, head=None), settings, context, machine)
+    if problem or not is_safe:
+        return plain, problem
     plan, lacks_room = _best(parts, settings, context, machine)
     # A draft head is worth some slots, but no layer on a GPU and no context that is needed.
     needed = min(max(context, defaults.CONTEXT), plain.context)
-    if problem or lacks_room or plan.placement < plain.placement or plan.context < needed:
-        return plain, problem
+    if lacks_room or plan.placement < plain.placement or plan.context < needed:
+        return plain, None
     # A longer request gets a worker without it.
     return replace(plan, context_limit=max(plan.context_limit, plain.context_limit)), None
+
+
+def _drafts_alone(shape: Shape, slots: int | None) -> bool:
+    return shape.rolls_back and (slots is None or slots > defaults.ROLLBACK_SLOTS)
 
 
 def _best(
@@ -127,6 +142,7 @@ class _Search:
             threads=settings.threads or self.machine.cores,
             speculates=self.speculates,
             draft_head=self.head.kind if self.head else None,
+            drafts_alone=bool(self.head) and _drafts_alone(self.shape, size.slots),
             gpu_layers=sum(split),
             tensor_split=tuple(map(float, split)),
             main_gpu=split.index(max(split)) if split else 0,

@@ -30,3 +30,5 @@ class Machine:
     snapshot_limit: int | None = None
     """The most bytes of RAM for one model's snapshots."""
     kernels: CpuKernels = CpuKernels()
+    has_hooks: bool = True
+    """Whether the engine can be kept from drafting in a slot."""

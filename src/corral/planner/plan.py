@@ -53,6 +53,8 @@ class Plan:
     speculates: bool = False
     draft_head: HeadKind | None = None
     """The kind of head that drafts, if the model has one and there is room for it."""
+    drafts_alone: bool = False
+    """Whether a slot may draft only while no other is at work, which takes the hooks."""
     gpu_layers: int = 0
     """As llama.cpp counts them: from the last one back, with the output as one more. The projector
     and the draft model go on a GPU whenever any layer does."""

@@ -75,8 +75,10 @@ class Sizing:
         drafter = draft.weights[0] if draft else preview.draft_head
         parts = with_drafter(preview.name, parts, settings, drafter)
         machine = self._with_gpus(self._machine(free_ram_bytes()))
-        kernels = self._engines.describe_cpu(self._engines.chain()[0], parts, settings)
-        return _judge(preview, parts, settings, replace(machine, kernels=kernels))
+        engine = self._engines.chain()[0]
+        kernels = self._engines.describe_cpu(engine, parts, settings)
+        machine = replace(machine, kernels=kernels, has_hooks=engine.hooks is not None)
+        return _judge(preview, parts, settings, machine)
 
     def require_room(self, preview: Preview) -> None:
         """Refuses a model that could not run even with all of the RAM to itself."""

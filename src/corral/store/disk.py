@@ -228,7 +228,8 @@ class Disk:
     def _link(self, link: Path, target: Path) -> None:
         is_ours = target.parent == self.root / "blobs"
         with contextlib.suppress(OSError):
-            return link.symlink_to(Path("../../blobs", target.name) if is_ours else target)
+            link.symlink_to(Path("../../blobs", target.name) if is_ours else target)
+            return
         if is_ours:
             # Written first, so that the blob can be found at every moment.
             note = target.with_suffix(_MOVED)

@@ -75,7 +75,7 @@ class Repository:
         return [self._fetch(name) for name in names]
 
     def deliver(self, targets: Mapping[str, Path]) -> None:
-        """Puts each file at its target, in the space that it takes in the cache where that can be."""
+        """Puts each file at its target, taking no more space than the cache does if it can."""
         fresh = {name for name in targets if not self._cached(name)}
         folders = {target.parent for target in targets.values()}
         apart = {folder for folder in folders if not is_one_disk(folder, cache_folder(self.name))}

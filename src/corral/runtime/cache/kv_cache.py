@@ -7,6 +7,7 @@ from collections.abc import Callable
 from corral.engine.client.prompts import Prompter
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
+from corral.runtime.cache.drafts import Drafts
 from corral.runtime.cache.parking import Parking
 from corral.runtime.cache.prefill import Prefiller
 from corral.runtime.cache.prefix_cache import PrefixCache
@@ -29,7 +30,8 @@ class KvCache:
     ) -> None:
         plan = worker.plan
         self.costs = costs = Costs(plan.state_size)
-        self.slots = [Slot(number, worker, costs) for number in range(plan.slots)]
+        drafts = Drafts(worker)
+        self.slots = [Slot(number, worker, costs, drafts) for number in range(plan.slots)]
         self.scheduler = Scheduler(
             self.slots, plan.tokens, lambda idle, prompt: choose(idle, prompt, costs.few_tokens)
         )
@@ -43,6 +45,7 @@ class KvCache:
             self.snapshots,
             self._parking,
             costs,
+            drafts,
             arriving,
         )
 

@@ -18,6 +18,7 @@ from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
+from corral.runtime.cache.drafts import Drafts
 from corral.runtime.cache.parking import Parking
 from corral.runtime.cache.prefix_cache import Entry
 from corral.runtime.cache.prefixes import Kind, State, pack, shared
@@ -60,6 +61,7 @@ class Prefiller:
     snapshots: Snapshots
     parking: Parking
     costs: Costs
+    drafts: Drafts
     arriving: Callable[[], int]
 
     def __post_init__(self) -> None:
@@ -119,8 +121,7 @@ class Prefiller:
     def _switch_drafts(self) -> None:
         """They pay only while a decode step has time to spare, which more replies use up."""
         has_time = len(self._writers) <= (self.costs.tokens_in(1) or 1)
-        for slot, takes_drafts in self._writers.items():
-            self.worker.process.allow_drafts(slot.number, takes_drafts and has_time)
+        self.drafts.want({slot.number: takes and has_time for slot, takes in self._writers.items()})
 
     def _can_share(self, reader: _Reader) -> bool:
         """Cells are found by position, so there must be one for each token, and none forgotten."""

@@ -18,6 +18,7 @@ from corral.engine.client.generation import Controls, Generation, Listener, Targ
 from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
+from corral.runtime.cache.drafts import Drafts
 from corral.runtime.cache.prefixes import State, first, pack
 
 log = logging.getLogger("corral")
@@ -30,7 +31,7 @@ _READ_ONLY = Controls(Sampling(temperature=0), 0)
 class Slot:
     """It does one thing at a time. A move that fails leaves it as it was, or else empty."""
 
-    def __init__(self, number: int, worker: Worker, costs: Costs) -> None:
+    def __init__(self, number: int, worker: Worker, costs: Costs, drafts: Drafts) -> None:
         self.number = number
         self.scales: tuple[float, ...] = ()
         """Of the adapters, for its present holder."""
@@ -41,6 +42,7 @@ class Slot:
         self.used = 0.0
         self._worker = worker
         self._costs = costs
+        self._drafts = drafts
         self._state = State()
         # Tokens after `_state`, whose ids the engine did not tell.
         self._unknown = 0
@@ -86,7 +88,8 @@ class Slot:
         async with self._changing():
             scored = logprobs.score(self._target, context, tokens, alternatives)
             self.cells = len(context) + len(tokens)
-            found = [token async for token in scored]
+            with self._drafts.call():
+                found = [token async for token in scored]
             stops = () if self._worker.plan.checkpoints else None
             self._state = State(scope, pack([*context, *tokens[:-1]]), stops)
         return found
@@ -172,7 +175,8 @@ class Slot:
             return listen(state)
 
         try:
-            await generate(self._target, prompt, replace(controls, reuse=reuse), state, timed)
+            with self._drafts.call(state):
+                await generate(self._target, prompt, replace(controls, reuse=reuse), state, timed)
         finally:
             self.used = time.monotonic()
             # If the engine said nothing, it may not have begun, and then holds what it held.
@@ -225,7 +229,8 @@ class Slot:
             if changes_adapters:
                 # The engine empties a slot whose adapters change, so change them beforehand.
                 controls = replace(_READ_ONLY, reuse=False)
-                await generate(self._target, Prompt([0]), controls, Generation(), _go_on)
+                with self._drafts.call(state := Generation()):
+                    await generate(self._target, Prompt([0]), controls, state, _go_on)
             if self._worker.launch.has_draft_cache:
                 # Only this also empties the cache of a draft model or head.
                 await slot_files.erase(self._worker, self.number)

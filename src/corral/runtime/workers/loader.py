@@ -12,6 +12,7 @@ from corral.core.settings import Settings
 from corral.core.units import format_bytes
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
+from corral.engine.client.worker import Worker
 from corral.engine.process.launch import Files, Launch
 from corral.engine.process.process import Interrupted, OutOfMemory
 from corral.planner import defaults
@@ -113,7 +114,8 @@ class Loader:
             return fit(parts, settings, context, machine)
 
         async def capacity() -> Machine:
-            return replace(await self._capacity(room, engine), kernels=kernels)
+            free = await self._capacity(room, engine)
+            return replace(free, kernels=kernels, has_hooks=engine.hooks is not None)
 
         async with room.claim(demand, capacity, plan_for) as (machine, plan):
             tries, started = _SMALLER_TRIES, time.monotonic()
@@ -121,7 +123,7 @@ class Loader:
                 log.info("Loading %s: %s.", spec.name, _describe(plan))
                 try:
                     launch = Launch(_in_use(files, parts, plan), settings, plan, stall_seconds)
-                    worker = await self._engines.start(engine, launch)
+                    worker = await self._launch(engine, launch)
                     break
                 except EngineError as error:
                     if plan.draft_head and not (settings.draft or isinstance(error, Interrupted)):
@@ -143,6 +145,17 @@ class Loader:
         usual = plan_for(machine, packaged) if has_grown else plan
         needs = Needs(plan, usual, spec.preferences, time.monotonic() - started)
         return LoadedModel(spec, worker, needs, self._cache, stall_seconds)
+
+    async def _launch(self, engine: Engine, launch: Launch) -> Worker:
+        worker = await self._engines.start(engine, launch)
+        # Only a running worker shows whether the hooks have taken hold.
+        if launch.plan.drafts_alone and not worker.process.is_hooked:
+            await worker.process.stop()
+            raise EngineError(
+                "This engine runs without Corral's hooks, so a draft head for a recurrent model "
+                f"needs slots={defaults.ROLLBACK_SLOTS} or fewer."
+            )
+        return worker
 
     async def _capacity(self, room: Room, engine: Engine) -> Machine:
         """What would be free if the pool held nothing."""
