@@ -183,7 +183,7 @@ def test_a_repository_with_no_usable_model(hub, store, stored_files, files, mess
 @pytest.mark.parametrize(
     "change",
     [
-        {"config": {"architectures": ["Qwen2ForCausalLM"]}},
+        {"config": {"architectures": ["MambaForCausalLM"]}},
         {"config": {"rope_scaling": {"rope_type": "longrope"}}},
         {"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}},
     ],

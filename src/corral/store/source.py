@@ -119,8 +119,9 @@ def describe_file(path: Path) -> SourceFile:
 
 def converter_inputs(source: Source) -> dict[str, SourceFile]:
     patterns: tuple[str, ...] = _CONVERTER_INPUTS
-    if any(name.endswith("_LogitScore/config.json") for name in source.files):
-        # It holds a yes/no reranker's instruction, and nothing that other models need.
+    has_score = any(name.endswith("_LogitScore/config.json") for name in source.files)
+    if has_score or {"modules.json", "chat_template.jinja"} <= source.files.keys():
+        # It holds a reranker's instruction, and nothing that other models need.
         patterns += ("config_sentence_transformers.json",)
     return {
         name: file
