@@ -68,8 +68,9 @@ def write_model(path, layout, *, seed=0, template=CHATML, letters=string.ascii_l
     output = "output" if "output" in layout.shapes else "token_embd"
     for name, shape in layout.shapes.items():
         values = _values(rng, name, [len(tokens) if n == layouts.VOCABULARY else n for n in shape])
-        if name == "token_embd" and layout.architecture == "gemma4":
-            # The engine scales them up, and the last token would then drown all before it.
+        if layout.architecture == "gemma4" and name.endswith(("token_embd", "attn_q_norm")):
+            # It scales embeddings up and scores not at all. Left so, the last token would drown
+            # all before it, and rounding would decide what is attended to.
             values *= shape[-1] ** -0.5
         if name == output:
             values *= 8 * is_letter[:, None]

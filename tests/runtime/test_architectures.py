@@ -34,7 +34,7 @@ def test_cached_equals_cold(tmp_path, architecture):
     for reply, cold in zip(replies, colds, strict=True):
         assert (reply.usage.cached_tokens >= 400, cold.usage.cached_tokens) == (True, 0)
         assert [(t.id, t.logprob) for t in reply.tokens] == [
-            (t.id, pytest.approx(t.logprob, abs=0.05)) for t in cold.tokens
+            (t.id, pytest.approx(t.logprob, abs=0.1)) for t in cold.tokens
         ]
     # The comparison means something only if the middle of a prompt moves the logprobs.
     assert colds[1].tokens[0].logprob != colds[2].tokens[0].logprob

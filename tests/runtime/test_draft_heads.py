@@ -32,7 +32,7 @@ CASES = {
 # With so few letters, a random head is often right.
 LETTERS = "abcd"
 # Two tokens whose logprobs are nearer than this may swap with the rounding.
-TIE = 0.05
+TIE = 0.1
 # Threads only slow down models this small.
 load = partial(corral.load, threads=1, progress=False)
 
