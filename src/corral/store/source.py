@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from corral.core.errors import ModelNotFound
 from corral.store.manifest import fingerprint
@@ -47,6 +47,13 @@ class Source(Protocol):
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         """A part of a file, without fetching the rest."""
+
+
+@runtime_checkable
+class Delivering(Protocol):
+    """A source with a cache of its own, which knows best how to get a file out of that."""
+
+    def deliver(self, targets: Mapping[str, Path]) -> None: ...
 
 
 class Folder:
@@ -112,8 +119,9 @@ def describe_file(path: Path) -> SourceFile:
 
 def converter_inputs(source: Source) -> dict[str, SourceFile]:
     patterns: tuple[str, ...] = _CONVERTER_INPUTS
-    if any(name.endswith("_LogitScore/config.json") for name in source.files):
-        # It holds a yes/no reranker's instruction, and nothing that other models need.
+    has_score = any(name.endswith("_LogitScore/config.json") for name in source.files)
+    if has_score or {"modules.json", "chat_template.jinja"} <= source.files.keys():
+        # It holds a reranker's instruction, and nothing that other models need.
         patterns += ("config_sentence_transformers.json",)
     return {
         name: file
