@@ -175,7 +175,7 @@ async def embed(product, rng, sizes):
     return 128 / (time.perf_counter() - start)
 
 
-WORKLOADS = (decode, prefill, deep, crowd, traffic, mixed, fanout, edit, resume, agents, embed)
+WORKLOADS = (decode, prefill, deep, crowd, traffic, mixed, edit, embed, fanout, resume, agents)
 UNITS = dict.fromkeys(("decode", "prefill", "crowd", "traffic", "edit"), "tokens/s") | {
     "prefill, deep": "tokens/s",
     "decode, deep": "tokens/s",

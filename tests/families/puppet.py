@@ -20,7 +20,7 @@ _VISIBLE = (
 )
 _HIDDEN = (
     r"<\|[\w:]+\|>|<｜[^<>\s]+?｜>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|<SPECIAL_\d+>"
-    r"|\[/?[A-Z][A-Z_]{2,}\]|\[gMASK\]|<sop>|</?s>"
+    r"|\[/?[A-Z][A-Z_]{2,}\]|\[gMASK\]|<sop>|</?s>|｜DSML｜"
 )
 _BOS, _EOS = "<|bos|>", "<|eos|>"
 # Off its script, it writes the first of these that is allowed, which closes a value soonest.

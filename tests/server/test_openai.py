@@ -61,12 +61,14 @@ def test_a_tool_is_called_in_pieces_and_its_result_is_taken(gpt):
 
 
 def test_reasoning(gpt):
-    def message(model, effort):
+    def message(model, effort, **variables):
         ask = ASK | {"model": model, "reasoning_effort": effort}
+        ask["extra_body"] = {"chat_template_kwargs": variables}
         return gpt.chat.completions.create(**ask).choices[0].message.model_dump()
 
     assert message("thinker", "low")["reasoning_content"]
     assert "reasoning_content" not in message("thinker", "none")
+    assert "reasoning_content" not in message("thinker", "low", enable_thinking=False, other=[1])
     assert "Paris" in message(SMOL, "high")["content"]
 
 

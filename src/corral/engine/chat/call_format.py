@@ -66,12 +66,15 @@ class CallFormat:
         """Whether the arguments are one JSON object, whose opening brace ends the head."""
         return self.head.endswith("{") and self.value.first.strip() == f'"{KEY}":'
 
+    def head_of(self, *, is_first: bool) -> str:
+        return self.head if is_first else self.later_head or self.head
+
     def frame_of(self, value: object) -> Frame:
         return self.text if self.text and isinstance(value, str) else self.value
 
     def begun(self, name: str, id: str, arguments: Mapping[str, Any], *, is_first: bool) -> str:
         """A call up to the end of those arguments."""
-        parts = [filled(self.head if is_first else self.later_head or self.head, name, id)]
+        parts = [filled(self.head_of(is_first=is_first), name, id)]
         for at, (key, value) in enumerate(arguments.items()):
             frame = self.frame_of(value)
             parts.append(frame.opening(key, is_first=not at))

@@ -33,5 +33,6 @@ async def engine_grammar(
         return Grammar(await asyncio.to_thread(binding.portable))
     # It would let a reply end on one token only, which may not be the model's choice, or may not
     # even stop the engine. So any special token may follow the text, and Corral stops there.
-    ends = vocabulary.special.union(vocabulary.named_ends).difference(markers)
+    printed = filter(vocabulary.is_printed, markers)
+    ends = vocabulary.special.union(vocabulary.named_ends).difference(printed)
     return Grammar(binding.ending_in(ends), ends) if ends else Grammar(binding.grammar)

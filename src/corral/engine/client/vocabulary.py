@@ -56,12 +56,13 @@ class Vocabulary:
         )
         return {text: self._by_spelling[text] for text in found}
 
+    def is_printed(self, token: int) -> bool:
+        """Whether a special token is text to the engine, in a reply and in llguidance."""
+        return bool(self._metadata["tokenizer.ggml.token_type"][token] == _USER_DEFINED)
+
     def before_control(self, markup: str) -> str:
         """Up to its first token that the engine does not print."""
-        types = self._metadata.get("tokenizer.ggml.token_type", ())
-        hidden = (
-            text for text, id in self.special_in(markup).items() if types[id] != _USER_DEFINED
-        )
+        hidden = (text for text, id in self.special_in(markup).items() if not self.is_printed(id))
         return markup[: min(map(markup.index, hidden), default=len(markup))]
 
     def _special_at(self, markup: str, start: int) -> str:

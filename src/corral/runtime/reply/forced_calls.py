@@ -50,13 +50,12 @@ class ForcedCalls:
 
     async def more(self, most: int) -> None:
         """As many further calls as the model wants."""
-        ending = _lead(self._form.finish)
+        endings: dict[str, str | None] = dict.fromkeys(("", _lead(self._form.finish)))
         while self._form.later_head and len(self._output.calls) < most:
             id, name = new_call_id(), None
-            options: dict[str, str | None] = dict.fromkeys(("", ending, ending.rstrip("<")))
             with contextlib.suppress(OutOfTokens):
                 written = self._written(self._output.calls)
-                name = await self._choose(written, options | self._heads(id))
+                name = await self._choose(written, endings | self._heads(id))
             if not name:
                 return
             self._output.open_call(name, id)
@@ -76,8 +75,7 @@ class ForcedCalls:
 
     def _heads(self, id: str) -> dict[str, str]:
         """Each tool's head, up to where its name has ended."""
-        form = self._form
-        before, _, after = ((self._output.calls and form.later_head) or form.head).partition(NAME)
+        before, _, after = self._form.head_of(is_first=not self._output.calls).partition(NAME)
         head = before + NAME + _lead(after)
         return {filled(head, name, id): name for name in self._tools}
 
@@ -106,7 +104,7 @@ class ForcedCalls:
                 self._output.add_arguments("}" if arguments else "{}")
                 return
             key, frame = chosen
-            prompt = begun + frame.opening(key, is_first=not arguments)
+            prompt = begun + frame.opening(self._vocabulary.defuse(key), is_first=not arguments)
             self._output.add_arguments(f"{', ' if arguments else '{'}{JSON.write(key)}: ")
             if frame is self._form.text:
                 arguments[key] = await self._write_text(prompt, call, key, frame)
@@ -211,6 +209,8 @@ class ForcedCalls:
 
         await self._run(prompt + common, listen, binding, Markup("".join(rests), is_whole=True))
         fitting = [rest for rest in rests if rest.startswith(heard) or heard.startswith(rest)]
+        if not fitting:
+            raise InvalidReply(f"The model wrote {heard!r}, which is no part of a call.", heard)
         return rests[min(fitting, key=lambda rest: (not rest.startswith(heard), len(rest)))]
 
     async def _run(
