@@ -49,7 +49,7 @@ def test_a_conversion_is_planned_from_the_tensor_index(hub, tmp_path, form):
     before = corral.fit("acme/tiny")
     assert "model.safetensors" not in hub.downloads
     assert hub.ranged_bytes < (folder / "model.safetensors").stat().st_size / 10
-    assert list(before.quantisations) == ["Q4_0", "Q8_0", "F16"]
+    assert set(before.quantisations) == {"Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16"}
     corral.pull("acme/tiny")
     assert corral.fit("acme/tiny") == replace(before, quantisations={})
 

@@ -1,14 +1,11 @@
 """Models that cannot rewind read no more than on the bare engine, under real templates."""
 
-import json
 import random
-import subprocess
 
-import httpx2
 import pytest
 
 import corral
-from corral.engine.builds.probe import CHILD_COMMAND, order
+from tests.bare import bare_engine
 from tests.helpers import rendered, worker_of
 from tests.tiny import tiny_model
 
@@ -22,12 +19,6 @@ FAMILIES = {
 }
 LOOK = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": LOOK}]
-
-
-@pytest.fixture(scope="session")
-def templates(engine_source):
-    """The folder of real chat templates in the engine's source."""
-    return engine_source / "models" / "templates"
 
 
 def chats():
@@ -56,22 +47,11 @@ def chats():
         yield messages, True
 
 
-def read_by_bare_engine(path, folder, bias):
-    params = {"model.path": str(path), "hostnames": [str(folder / "s.sock")], "n_ctx": 16384}
-    params |= {"n_parallel": 4, "kv_unified": True, "cpuparams.n_threads": 1, "verbosity": 1}
-    params |= {"cpuparams_batch.n_threads": 1}
-    transport = httpx2.HTTPTransport(uds=str(folder / "s.sock"))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with (
-        subprocess.Popen(CHILD_COMMAND, **pipes) as child,
-        httpx2.Client(transport=transport) as http,
-    ):
-        child.stdin.write(order(None, params=params))
-        child.stdin.flush()
-        assert json.loads(child.stdout.readline())["address"]
+def read_by_bare_engine(path, bias):
+    with bare_engine(path) as http:
         for messages, forks in chats():
             body = {"messages": messages, "tools": TOOLS, "max_tokens": 1, "logit_bias": bias}
-            reply = http.post("http://engine/v1/chat/completions", json=body, timeout=120).json()
+            reply = http.post("/v1/chat/completions", json=body).json()
             if forks:
                 yield reply["timings"]["prompt_n"]
 
@@ -97,7 +77,7 @@ def test_prompts_that_fork_are_read_from_a_checkpoint(templates, tmp_path_factor
     assert [(t.id, t.logprob) for t in warm.tokens] == [
         (t.id, pytest.approx(t.logprob, abs=0.02)) for t in cold.tokens
     ]
-    bare = list(read_by_bare_engine(path, folder, opening))
+    bare = list(read_by_bare_engine(path, opening))
     assert all(ours <= theirs + 64 for ours, theirs in zip(read, bare, strict=True))
     assert max(bare) < cold.usage.prompt_tokens - 1500
 

@@ -238,6 +238,12 @@ def test_renewing_needs_no_source_and_a_later_pull_no_weights(library, store, co
     assert library.sent_bytes < len(weights)
 
 
+def test_a_model_that_version_1_stored_is_rewritten_at_its_first_use(store, content):
+    store_as_version_1(store, "lfm2", content("lfm2"), "somewhere")
+    assert greedy("lfm2")
+    assert "rewritten" in store.get("lfm2").package.notes[-1]
+
+
 def test_the_server_migrates_what_version_1_adopted_and_refused(theirs, store, content, empty_home):
     families = {"refused": "gpt-oss", "broken": "olmo3", "removed": "lfm2", "mute": PLAIN_LLAMA}
     sources = {name: f"registry.ollama.ai/library/{name}:latest" for name in families}

@@ -30,6 +30,7 @@ from corral.runtime.spec import Spec
 from corral.runtime.workers.loader import Loader
 from corral.runtime.workers.pool import Pool
 from corral.runtime.workers.status import PoolStatus
+from corral.store import making
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
@@ -80,7 +81,9 @@ class Runtime:
             found = model
             if not await watched(lambda report: self.store.verify(found, report), progress):
                 model = None
-        return model or await self.pull(reference, progress)
+        if not model:
+            return await self.pull(reference, progress)
+        return await watched(partial(making.renew, self.store, model), progress)
 
     async def pull(
         self, reference: str, progress: Progress = silent, *, force: bool = False, **options: Any

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from pydantic import ConfigDict
+
 from corral.core import limits
 from corral.core.errors import InvalidRequest
 from corral.core.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
@@ -17,6 +19,14 @@ _NEVER = -100
 class Lora(Body):
     id: Integer
     scale: Number
+
+
+class TemplateVariables(Body):
+    """Whatever else a chat template reads is passed on as it is."""
+
+    model_config = ConfigDict(extra="allow")
+
+    enable_thinking: bool | None = None
 
 
 class Options(Body):

@@ -20,6 +20,7 @@ from corral.core.request import Chat, JsonSchema, NamedTool, Request, Tool, Tool
 from corral.core.sampling import Integer, Number
 from corral.runtime.spec import Spec
 from corral.server.dialects.anthropic.blocks import as_messages
+from corral.server.dialects.options import TemplateVariables
 from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.http.dialect import Call, Dialect, Stream, Write, dumps, json_response, named_sse
 from corral.server.http.problems import Problem
@@ -94,7 +95,7 @@ class MessagesBody(Body):
     tools: list[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Choice = Field(default_factory=Choice)
     thinking: Thinking | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None
     context_management: ContextManagement | None = None
@@ -113,7 +114,7 @@ class MessagesBody(Body):
             not choice.disable_parallel_tool_use,
             self._reasoning(spec),
             reasoning_optional=True,
-            template_variables=self.chat_template_kwargs,
+            template_variables=dict(self.chat_template_kwargs),
         )
         values = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
         sampling = read_sampling(values | {"stop": self.stop_sequences}, {"stop": "stop_sequences"})
@@ -122,7 +123,7 @@ class MessagesBody(Body):
 
     def _reasoning(self, spec: Spec) -> Reasoning | None:
         if not self.thinking:
-            is_chosen = spec.settings.reasoning or self.chat_template_kwargs.get("enable_thinking")
+            is_chosen = spec.settings.reasoning or self.chat_template_kwargs.enable_thinking
             return None if is_chosen else False
         if self.thinking.type == "disabled":
             return False

@@ -25,7 +25,7 @@ from corral.core.request import (
 from corral.core.sampling import Integer
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai import wire
-from corral.server.dialects.options import Options
+from corral.server.dialects.options import Options, TemplateVariables
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
@@ -79,7 +79,7 @@ class ChatBody(Options):
     logprobs: bool = False
     top_logprobs: Integer = 0
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
 
     def chat_request(self, spec: Spec) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -92,7 +92,7 @@ class ChatBody(Options):
             self.parallel_tool_calls,
             read_effort(effort, "reasoning_effort") if effort else None,
             reasoning_optional=True,
-            template_variables=self.chat_template_kwargs,
+            template_variables=dict(self.chat_template_kwargs),
         )
         constraint = self.response_format.constraint() if self.response_format else None
         return self.request(spec, chat, constraint, self.top_logprobs if self.logprobs else None)

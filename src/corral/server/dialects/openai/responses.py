@@ -18,6 +18,7 @@ from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice
 from corral.core.sampling import Integer, Number
 from corral.server.dialects.openai import items, wire
 from corral.server.dialects.openai.output import Output
+from corral.server.dialects.options import TemplateVariables
 from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.http.dialect import Call, Stream, Write, named_sse
 from corral.server.http.problems import HttpError, Problem
@@ -71,7 +72,7 @@ class ResponseBody(Body):
     parallel_tool_calls: bool = True
     text: Text = Field(default_factory=Text)
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, Any] = Field(default_factory=dict)
 
@@ -150,7 +151,7 @@ class _Exchange:
             read_effort(effort, "reasoning.effort") if effort else None,
             reasoning_optional=True,
             trim=body.truncation == "auto",
-            template_variables=body.chat_template_kwargs,
+            template_variables=dict(body.chat_template_kwargs),
         )
         sampling = read_sampling(
             {"temperature": body.temperature, "top_p": body.top_p}
