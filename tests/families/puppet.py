@@ -59,7 +59,11 @@ class Puppet:
 
     def closes_with(self, text):
         """For strings that end in something other than a quotation mark."""
-        self._closers.insert(1, self.token(text))
+        hidden = (m.start() for m in self._marker.finditer(text) if self._markers[m[0]] == _CONTROL)
+        # Corral's grammars have only the part before a control token.
+        self._closers[1:1] = map(
+            self.token, dict.fromkeys([text, text[: next(hidden, None)] or text])
+        )
 
     def script(self, prompt, *parts):
         """The logit bias with which it answers `prompt` with the parts, and ends. It also goes on

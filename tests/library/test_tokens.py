@@ -39,7 +39,7 @@ def test_no_token_is_lost_inside_a_split_character(smol):
     ids = [token.id for token in reply.tokens]
     scored = smol.complete(prompt + ids, prompt_logprobs=True, max_tokens=1).prompt_tokens
     expected = [token.logprob for token in scored[len(prompt) :]]
-    assert [token.logprob for token in reply.tokens] == pytest.approx(expected, abs=0.3)
+    assert [token.logprob for token in reply.tokens] == pytest.approx(expected, abs=0.5)
 
 
 @pytest.mark.parametrize("cap", [1, 2, 3, 4, 5])

@@ -45,6 +45,12 @@ def test_a_greeting_with_a_named_tool_forced(model, tool):
     assert call.invoke(tool)
 
 
+def test_a_forced_call_is_not_begun_for_a_prompt_that_is_too_long(smol):
+    chunks = smol.stream("word " * 9000, tools=[weather], tool_choice="weather")
+    with pytest.raises(corral.PromptTooLong):
+        next(chunks)
+
+
 def test_required_calls_some_tool_with_typed_arguments(model):
     options = {"tool_choice": "required", "parallel_tool_calls": False, "reasoning": False}
     (call,) = model.chat(ASK, tools=[convert, weather], **options, **GREEDY).tool_calls

@@ -300,10 +300,9 @@ def test_no_plan_exceeds_a_device(situation):
         return
     assert plan.ram_bytes <= on.ram_bytes
     assert all(used <= gpu.free_bytes for used, gpu in zip(plan.vram_bytes, on.gpus, strict=True))
-    files = [
-        *model.weights,
-        *filter(None, [model.projector, plan.draft_head and model.head.header]),
-    ]
+    # Each GPU in use keeps room for all of a head.
+    heads = [plan.draft_head and model.head.header] * max(sum(map(bool, plan.tensor_split)), 1)
+    files = [*model.weights, *filter(None, [model.projector, *heads])]
     assert sum(d.weights_bytes for d in plan.devices) == sum(file.file_bytes for file in files)
     assert plan.covers(needs)
     assert plan.context <= min(plan.tokens, plan.context_limit)

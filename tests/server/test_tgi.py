@@ -49,10 +49,12 @@ def test_a_stop_sequence_stays_and_the_prompt_may_too(tgi):
 
 
 def test_best_of_and_the_reported_seed(tgi):
-    best = tgi.generate(START, do_sample=True, best_of=2, max_new_tokens=3).details
+    # Two tokens that are all but equally likely, so that rounding does not decide between them.
+    drawn = {"do_sample": True, "top_k": 2, "temperature": 100}
+    best = tgi.generate(START, **drawn, best_of=2, max_new_tokens=3).details
     (other,) = best.best_of_sequences
     assert fmean(t.logprob for t in best.tokens) >= fmean(t.logprob for t in other.tokens)
-    again = tgi.generate(START, do_sample=True, seed=best.seed, max_new_tokens=1).details
+    again = tgi.generate(START, **drawn, seed=best.seed, max_new_tokens=1).details
     assert again.tokens[0].id == best.tokens[0].id
 
 

@@ -240,7 +240,8 @@ def test_renewing_needs_no_source_and_a_later_pull_no_weights(library, store, co
 
 def test_a_model_that_version_1_stored_is_rewritten_at_its_first_use(store, content):
     store_as_version_1(store, "lfm2", content("lfm2"), "somewhere")
-    assert greedy("lfm2")
+    with corral.load("lfm2", slots=1) as model:
+        assert model.complete("Hello", max_tokens=2).usage.completion_tokens
     assert "rewritten" in store.get("lfm2").package.notes[-1]
 
 

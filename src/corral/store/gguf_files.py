@@ -204,7 +204,8 @@ def _models(names: Iterable[str]) -> list[str]:
 
 def _ggufs(names: Iterable[str]) -> list[str]:
     # The shortest name first: publishers mark their special editions with extra words.
-    return sorted((n for n in names if n.lower().endswith(".gguf")), key=lambda n: (len(n), n))
+    found = (n for n in names if n.lower().endswith(".gguf") and not _base(n).startswith("."))
+    return sorted(found, key=lambda n: (len(n), n))
 
 
 def _stem(name: str) -> str:

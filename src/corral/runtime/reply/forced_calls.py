@@ -44,6 +44,8 @@ class ForcedCalls:
 
     async def first(self, name: str | None) -> None:
         id = new_call_id()
+        if name or len(self._tools) == 1:
+            await self._steps.announce(lambda prompter: prompter.answer(self._chat))
         name = name or await self._choose(self._written(self._output.calls), self._heads(id))
         self._output.open_call(name, id)
         await self.complete({})

@@ -100,17 +100,21 @@ class SlotLease:
                     raise
                 await self._leave()
 
+    async def fitting(self, render: Render) -> Prompt:
+        """The prompt, if some context can hold it."""
+        prompt = await self.ask(render)
+        if (count := len(prompt.tokens)) >= (limit := (await self.worker()).plan.context_limit):
+            message = f"The prompt is too long: {count} tokens, where the limit is {limit}."
+            raise PromptTooLong(message, count, limit)
+        return prompt
+
     async def reserve(
         self, render: Render, room: ReplyRoom, on_fit: Callable[[Prompt], None]
     ) -> Prompt:
         """Lease a worker whose context fits the prompt, and take a slot and tokens there."""
         while True:
-            prompt = await self.ask(render)
-            loaded, count = await self._model(), len(prompt.tokens)
-            if count >= (limit := loaded.worker.plan.context_limit):
-                message = f"The prompt is too long: {count} tokens, where the limit is {limit}."
-                raise PromptTooLong(message, count, limit)
-            self._context = count + room.least
+            prompt, loaded = await self.fitting(render), await self._model()
+            self._context = len(prompt.tokens) + room.least
             if loaded.worker.plan.covers(self._context) and not loaded.scheduler.evacuating:
                 loaded.needs.note_context(self._context)
                 on_fit(prompt)

@@ -92,6 +92,11 @@ class Steps:
                 raise OutOfTokens
             outgrown = 0 if paused else len(prompt.tokens)
 
+    async def announce(self, render: Render) -> None:
+        """Accept the request now, for a reply that has output before its first step."""
+        if not self.begun:
+            self._accept(await self.lease.fitting(render))
+
     async def answer(self, render: Render, binding: Binding | None) -> None:
         """A step whose text is the answer, with its tokens if the request wants logprobs."""
         if (alternatives := self.job.request.logprobs) is None:
@@ -190,7 +195,7 @@ class Steps:
         try:
             prompt = await self.lease.reserve(render, room, self._accept)
         except PromptTooLong:
-            if self.begun:
+            if self.begun or self.output.calls:
                 raise OutOfTokens from None
             raise
         if not self.begun and request.prompt_logprobs is not None:
