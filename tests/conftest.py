@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import corral
 from corral.core.home import find_home
 from corral.core.progress import silent
+from corral.core.settings import Settings
 from corral.engine.builds.engines import Engines
 from corral.planner.cores import usable_cores
 from corral.runtime.cache.costs import Costs, Pace
@@ -52,6 +53,10 @@ def _isolated(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("OLLAMA_")]:
             patch.delenv(name)
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        # Nor does any test see this machine's GPUs, or the real index of their engines.
+        patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        patch.setenv("GGML_DISABLE_VULKAN", "1")
+        patch.setenv("CORRAL_GPU_MIRROR", f"http://127.0.0.1:{free_port()}")
         # A shell ignores Ctrl-C for a job in the background, and children would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
@@ -62,7 +67,7 @@ def home(_isolated):
     """A home with the test model and native kernels, which are built once per machine."""
     path = find_home()
     kept = platformdirs.user_cache_path("corral-tests")
-    engines = Engines(kept, native=True)
+    engines = Engines(kept, Settings())
     with filelock.FileLock(kept / "kernels.lock"):
         if engines.kernels.library is None:
             shutil.rmtree(engines.kernels.folder, ignore_errors=True)

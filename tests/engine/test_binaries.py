@@ -9,9 +9,11 @@ import psutil
 import pytest
 
 import corral
+from corral.core.settings import Settings
 from corral.engine.builds.binaries import Binaries
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.update import this_platform
+from corral.engine.gpu.devices import Devices
 from corral.engine.process import usage
 from tests import gguf_files
 from tests.helpers import (
@@ -47,13 +49,13 @@ def choose(home, program):
 
 
 def test_the_chain_needs_no_process_once_the_wheel_is_known(own_home, monkeypatch):
-    native, stock = Engines(own_home, native=True).chain()
+    native, stock = Engines(own_home, Settings()).chain()
     assert (native.name, stock.name) == ("native", "stock")
     assert native.identity != stock.identity
     assert stock.has_llguidance
     monkeypatch.setattr(subprocess, "run", None)
-    assert Engines(own_home, native=True).chain() == [native, stock]
-    assert native.gpus() == ()
+    assert Engines(own_home, Settings()).chain() == [native, stock]
+    assert Devices(own_home).gpus(native) == ()
 
 
 def test_add_use_and_remove(own_home, llama_server):
@@ -133,9 +135,9 @@ def test_a_binary_dies_with_a_killed_parent(own_home, llama_server, wrapper, wra
 
 def test_a_binary_that_breaks_or_goes_is_passed_over(own_home, wrapper):
     choose(own_home, wrapper())
-    before = Engines(own_home, native=True).chain()[0].identity
+    before = Engines(own_home, Settings()).chain()[0].identity
     program = wrapper("[ $# = 1 ] || exit 3")
-    assert Engines(own_home, native=True).chain()[0].identity != before
+    assert Engines(own_home, Settings()).chain()[0].identity != before
     for cause in ("self-test", "cannot be run"):
         done = corral_cli(*ASK)
         assert "Paris" in done.stdout

@@ -11,7 +11,7 @@ import pytest
 import corral
 from corral.core.errors import DownloadFailed, EngineError
 from corral.core.progress import silent
-from corral.core.settings import LoadSettings
+from corral.core.settings import LoadSettings, Settings
 from corral.engine.builds import source
 from corral.engine.builds.engines import Engines
 from corral.engine.kernels import build, flash, own
@@ -199,7 +199,7 @@ def test_every_kernel_passes_its_self_test_and_is_reported(home):
 @has_own_kernels
 def test_flash_attention_is_timed_once_and_only_where_our_kernel_is_not(own_home, monkeypatch):
     shutil.rmtree(own_home / "engines" / "attention", ignore_errors=True)
-    engines, parts = Engines(own_home, native=True), Parts((read_header(corral.pull(SMOL).path),))
+    engines, parts = Engines(own_home, Settings()), Parts((read_header(corral.pull(SMOL).path),))
     native, stock = engines.chain()
 
     def speedup(engine, **settings):

@@ -6,11 +6,11 @@ import pytest
 
 import corral
 from corral.core.errors import EngineError, InvalidSetting
-from corral.core.settings import LoadSettings
-from corral.engine.builds import vendors
+from corral.core.settings import LoadSettings, Settings
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.probe import read_flags
+from corral.engine.gpu.devices import Devices
 from corral.engine.process import process
 from corral.engine.process.launch import Endpoint, Files, Launch, binary_command, wheel_params
 from corral.gguf.header import read_header
@@ -39,7 +39,7 @@ def binary(llama_server):
 def engine(request, home):
     if request.param == "binary":
         return request.getfixturevalue("binary")
-    return Engines(home, native=True).chain()[0]
+    return Engines(home, Settings()).chain()[0]
 
 
 def run(home, engine, files, plan=PLAN, **settings):
@@ -47,7 +47,7 @@ def run(home, engine, files, plan=PLAN, **settings):
 
     async def ask():
         launch = Launch(files, LoadSettings(**settings), plan)
-        worker = await Engines(home, native=True).start(engine, launch)
+        worker = await Engines(home, Settings()).start(engine, launch)
         try:
             body = {"prompt": COPY, "n_predict": 12, "temperature": 0, "n_probs": 1}
             reply, props = await worker.call("/completion", body), await worker.call("/props")
@@ -77,7 +77,7 @@ def test_settings_reach_the_engine(home, engine, files):
 
 
 def test_own_kernels_are_used_and_change_only_the_rounding(home):
-    engine, path = Engines(home, native=True).chain()[0], corral.pull(f"{SMOL}:Q4_0").path
+    engine, path = Engines(home, Settings()).chain()[0], corral.pull(f"{SMOL}:Q4_0").path
     if not engine.own_kernels:
         pytest.skip("needs AVX2")
     files, mapped = Files(path, read_header(path)), replace(PLAN, repacks=False)
@@ -173,20 +173,12 @@ def test_placement_on_gpus(binary, files, tmp_path):
 def test_the_wheel_takes_a_gpu_plan(home, files):
     """With no GPU the layers stay on the CPU, but every parameter must still be accepted."""
     plan = replace(PLAN, gpu_layers=9, tensor_split=(6.0, 3.0), cpu_expert_layers=2)
-    assert run(home, Engines(home, native=True).chain()[0], files, plan)["content"]
+    assert run(home, Engines(home, Settings()).chain()[0], files, plan)["content"]
 
 
-def test_a_binarys_gpus(binary, wrapper):
+def test_a_binarys_gpus(binary, wrapper, tmp_path):
     listing = "Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n"
     listing += "  CUDA0: RTX (Laptop) (8000 MiB, 7000 MiB free)"
     program = wrapper(f"echo '{listing}'; exit")
-    (gpu,) = replace(binary, program=program, may_use_gpus=True).gpus()
+    (gpu,) = Devices(tmp_path).gpus(replace(binary, program=program, may_use_gpus=True))
     assert (gpu.name, gpu.free_bytes, gpu.unified) == ("CUDA0", 7000 << 20, False)
-
-
-def test_advice_for_an_unused_gpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert vendors.advise(vendors.find_vendors(tmp_path)) is None
-    (device := tmp_path / "sys/class/drm/renderD128/device").mkdir(parents=True)
-    (device / "vendor").write_text("0x1002\n")
-    assert "ROCm" in vendors.advise(vendors.find_vendors(tmp_path))

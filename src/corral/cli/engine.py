@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -13,6 +13,7 @@ from corral.core.units import format_bytes
 
 if TYPE_CHECKING:
     from corral.engine.builds.binaries import Binaries
+    from corral.engine.builds.engines import Engines
 
 app = typer.Typer(invoke_without_command=True)
 
@@ -29,7 +30,7 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
     from corral.engine.builds.status import report
 
     config = Config()
-    status = report(config.home, native=config.settings.native)
+    status = report(config.home, config.settings)
     if json:
         print_json(status)
         return
@@ -37,6 +38,8 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
     rows: list[tuple[str, Any]] = [
         ("Engine", f"{status['engine']}: llama.cpp, from {origin} {status['version']}"),
         ("Problem", status["problem"]),
+        *(("GPU", card["summary"]) for card in status["gpus"]),
+        ("GPU build", status["gpu_build"]),
         ("Fallback", ", ".join(status["chain"][1:])),
         ("Kernels", status["kernels"]),
         *((f"Own {name}", ", ".join(kinds)) for name, kinds in status["own_kernels"].items()),
@@ -71,6 +74,25 @@ def tune() -> None:
 
 
 @app.command()
+def install(
+    backend: Annotated[
+        Literal["cuda", "rocm", "vulkan"] | None,
+        typer.Argument(case_sensitive=False, help="[default: the best for this machine's GPU]"),
+    ] = None,
+) -> None:
+    """Get, test and use an engine for the GPU. The first run does this by itself."""
+    from corral.library.bars import Bars
+
+    engines = _engines()
+    with Bars() as bars:
+        build = engines.gpu.install(backend, bars)
+    if chosen := engines.binaries.chosen:
+        tell(f"Installed {build.name}. To use it, not {chosen.name}: corral engine use builtin")
+    else:
+        tell(f"Models will load on the GPU, with {build.name}.")
+
+
+@app.command()
 def add(
     path: Annotated[str, typer.Argument(help="The binary, its folder, or its name on PATH.")],
     name: NameOption = "custom",
@@ -100,7 +122,7 @@ def use(name: Name) -> None:
 @app.command()
 def update(
     image: Annotated[
-        str | None, typer.Argument(help="An OCI image. Default: the last one, or Docker's.")
+        str | None, typer.Argument(help="An OCI image. Default: the last one, or llama.cpp's.")
     ] = None,
     name: NameOption = "image",
     plain_http: Annotated[
@@ -120,9 +142,21 @@ def update(
 
 @app.command("rm")
 def remove(name: Name) -> None:
-    """Forget an engine. Its files go only if `update` installed them."""
-    _binaries().remove(name)
-    tell(f"Removed {name}.")
+    """Forget an engine. Its files go only if Corral installed them. `gpu` is the GPU's."""
+    if name == "gpu":
+        _engines().gpu.remove()
+        tell("Removed gpu. The next run gets it again, unless the setting `gpu_install` is off.")
+    else:
+        _binaries().remove(name)
+        tell(f"Removed {name}.")
+
+
+def _engines() -> Engines:
+    from corral.core.config import Config
+    from corral.engine.builds.engines import Engines
+
+    config = Config()
+    return Engines(config.home, config.settings)
 
 
 def _binaries() -> Binaries:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import corral
+from corral.cli.output import tell
 
 if TYPE_CHECKING:
     from corral.cli.remote import RemoteModel
@@ -20,11 +22,20 @@ Opened: TypeAlias = "corral.Model | RemoteModel"
 def opened(reference: str, slots: int | None = None, **settings: Any) -> Iterator[Opened]:
     """`slots` is only a hint. Any of `settings` asks for a worker of the command's own."""
     if not any(value is not None for value in settings.values()) and (remote := _served(reference)):
-        remote.load()
+        _tell_location(remote.name, *remote.load())
         yield remote
     else:
         with corral.load(reference, slots=slots, **settings) as model:
+            # A load has logged a slowdown itself, with the device.
+            if (status := model._async._handle.status) and not status.slowdown:
+                _tell_location(model.name, status.device, None)
             yield model
+
+
+def _tell_location(name: str, device: str, slowdown: str | None) -> None:
+    """A script is told only of a slowdown."""
+    if slowdown or sys.stderr.isatty():
+        tell(f"{name} runs on: {device}. {slowdown or ''}".rstrip())
 
 
 def _served(reference: str) -> RemoteModel | None:

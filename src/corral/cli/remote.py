@@ -21,8 +21,12 @@ class RemoteModel:
         self.name = name
         self._record = record
 
-    def load(self) -> None:
-        self._ask("load")
+    def load(self) -> tuple[str, str | None]:
+        """Where it runs, and why that is slower than it could be."""
+        answer = self._ask("load")
+        # A server of an earlier release may still be running.
+        fields = answer if isinstance(answer, dict) else {}
+        return fields.get("device", "the server"), fields.get("slowdown")
 
     def stream(self, prompt: object, **options: Any) -> Generator[Chunk, None, None]:
         return self._chunks(prompt=prompt, options=options)

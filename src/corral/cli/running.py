@@ -29,7 +29,10 @@ def ps(json: JsonFlag = False) -> None:
         print_json([asdict(status) for status in statuses])
         return
     heading = ("MODEL", "PID", "ENGINE", "CONTEXT", "SLOTS BUSY", "RAM", "GPU", "UNLOADS")
-    print_table([heading, *map(_row, statuses)])
+    print_table([(*heading, "RUNS ON"), *map(_row, statuses)])
+    for status in statuses:
+        if status.slowdown:
+            tell(f"{status.model}: {status.slowdown}")
 
 
 def stop(
@@ -114,4 +117,5 @@ def _row(status: Status) -> tuple[object, ...]:
         format_bytes(status.ram_bytes),
         format_bytes(status.vram_bytes) if status.vram_bytes else "-",
         unloads,
+        status.device,
     )

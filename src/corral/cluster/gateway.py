@@ -18,9 +18,9 @@ from corral.core.errors import CorralError, Unavailable, Unsupported
 from corral.core.settings import Settings
 from corral.server.http import routes
 from corral.server.http.app import ERROR_EVENT, while_connected
-from corral.server.http.bodies import parse_json, read_body
 from corral.server.http.dialect import Route
 from corral.server.http.problems import HttpError, Problem
+from corral.server.http.reading import parse_json, read_body
 
 _FORWARDED = ("type", "method", "path", "query_string", "headers", "request_id")
 # Work waits for a replica as long as its client does. A health check must not.

@@ -61,6 +61,12 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _address(value: Any) -> Any:
+    if isinstance(value, str) and not re.fullmatch(r"https?://\S+", value := value.strip(), re.I):
+        raise ValueError("should be an address that starts with http:// or https://")
+    return value
+
+
 def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
@@ -85,6 +91,7 @@ Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[Integer, BeforeValidator(_size), Field(ge=0)]
 Tokens = Annotated[Integer, BeforeValidator(_tokens)]
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Address = Annotated[str, BeforeValidator(_address)]
 Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
 Words = Annotated[tuple[str, ...], BeforeValidator(_split)]
 Shares = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], BeforeValidator(_split)]
@@ -140,10 +147,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     native: bool = True
+    gpu_install: bool = True
+    gpu_mirror: Address = "https://xorbitsai.github.io/xllamacpp/whl"
     host: str = "127.0.0.1"
     port: Integer = Field(default=11434, ge=0, le=65535)
     api_key: Annotated[tuple[Key, ...], BeforeValidator(_split)] = Field(default=(), repr=False)
     no_auth: bool = False
+    server: Address | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_origins: Words = ()

@@ -13,6 +13,7 @@ from corral.core.progress import Progress
 from corral.library.portal import Portal
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
+from corral.runtime.workers.status_files import Status
 
 T = TypeVar("T")
 
@@ -51,8 +52,13 @@ class Handle:
         return handle
 
     @property
+    def status(self) -> Status | None:
+        """Of its worker, while it has one."""
+        return self.runtime.status().of(self.spec)
+
+    @property
     def slots(self) -> int:
-        worker = self.runtime.status().of(self.spec)
+        worker = self.status
         return worker.slots if worker else self.spec.load.slots or 8
 
     async def do(self, work: Callable[[Runtime, Spec], Awaitable[T]], reader: object = None) -> T:

@@ -9,6 +9,10 @@ ENCODER_CONTEXT = 512
 LEAST_CONTEXT = 512
 
 BATCH = 512
+# For a long prompt, a GPU copies in the CPU's weights once for each batch. These sizes are taken
+# where their scratch leaves the CPU no more than this share of weights beyond what it had.
+LARGE_BATCHES = (2048, 1024)
+LARGE_BATCH_COST = 0.05
 KV_TYPE = "f16"
 FLASH_ATTENTION = True
 # Doing without takes memory, so flash attention must measure below this share of the speed.

@@ -89,7 +89,25 @@ def _best(
         # Its scores may take tokens from the KV cache, but nothing that a request needs.
         if other.context_limit >= plan.context_limit and other.slots >= plan.slots:
             return other, None
+    is_split = any(plan.vram_bytes) and not plan.all_on_gpu
+    if is_split and not (problem or settings.batch) and mode_of(parts.weights[0]) == "generate":
+        return _with_larger_batch(plan, parts, settings, context, machine), None
     return plan, problem
+
+
+def _with_larger_batch(
+    plan: Plan, parts: Parts, settings: LoadSettings, context: int, machine: Machine
+) -> Plan:
+    most_on_cpu = plan.devices[0].weights_bytes * (1 + defaults.LARGE_BATCH_COST)
+    needed = min(max(context, defaults.CONTEXT), plan.context)
+    for batch in defaults.LARGE_BATCHES:
+        larger = settings.model_copy(update={"batch": batch})
+        other, problem = _Search(parts, larger, context, machine).run()
+        is_cheap = other.gpu_layers and other.devices[0].weights_bytes <= most_on_cpu
+        if is_cheap and not problem and other.context >= needed:
+            # A longer request gets a worker with the usual batch.
+            return replace(other, context_limit=max(other.context_limit, plan.context_limit))
+    return plan
 
 
 class _Search:
@@ -153,6 +171,8 @@ class _Search:
             flash_attention=self.flash_attention,
             checkpoints=0 if self.shape.rewinds else defaults.CHECKPOINTS,
             all_on_gpu=self.is_all_on_gpu(placement),
+            layers=len(self.shape.layers) + 1,
+            shared_bytes=placement.shared_bytes,
             state_size=state_size(self.shape, self.kv_type, self.head_shape),
             devices=self.with_snapshots(placement, smallest),
         )

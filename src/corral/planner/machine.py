@@ -12,6 +12,7 @@ class Gpu:
     free_bytes: int
     unified: bool = False
     """Whether its memory is the machine's RAM."""
+    description: str = ""
 
 
 @dataclass(frozen=True, slots=True)

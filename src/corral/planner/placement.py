@@ -27,6 +27,8 @@ class Placement:
     mmap: bool
     devices: tuple[DeviceMemory, ...]
     fits: bool
+    shared_bytes: int = 0
+    """The part of the RAM that integrated GPUs take."""
 
     @property
     def merit(self) -> tuple[int, int]:
@@ -139,7 +141,7 @@ class Placer:
         ram = added(estimate.host, on_cpu, Bytes(repacked * mmap, compute=scratch))
         if not any(split):
             ram = added(ram, self._projector, self._draft)
-        gpus, fits = [], True
+        gpus, fits, shared_bytes = [], True, 0
         for index, (gpu, count) in enumerate(zip(machine.gpus, split, strict=True)):
             cost = added(self._overhead, *on_gpu[first : first + count]) if count else Bytes()
             if not index and any(split) and any(self._projector):
@@ -147,11 +149,11 @@ class Placer:
             first += count
             fits &= sum(cost) <= usable(gpu.free_bytes)
             if gpu.unified:
-                ram, cost = added(ram, cost), Bytes()
+                ram, shared_bytes, cost = added(ram, cost), shared_bytes + sum(cost), Bytes()
             gpus.append(DeviceMemory(gpu.name, gpu.free_bytes, *cost))
         fits &= sum(ram) <= usable(machine.ram_bytes)
         devices = (DeviceMemory("RAM", machine.ram_bytes, *ram), *gpus)
-        return Placement(split, moved, mmap, devices, fits)
+        return Placement(split, moved, mmap, devices, fits, shared_bytes)
 
 
 def _holds(counts: Sequence[int], rooms: Sequence[int], tail: Sequence[int]) -> bool:

@@ -71,6 +71,10 @@ class Plan:
     checkpoints: int = 0
     """For each slot of a sliding-window or recurrent model, which cannot rewind without."""
     all_on_gpu: bool = False
+    layers: int = 0
+    """How many there are, counted as `gpu_layers` is."""
+    shared_bytes: int = 0
+    """The part of `ram_bytes` that integrated GPUs take."""
     state_size: StateSize = StateSize()
     devices: tuple[DeviceMemory, ...] = ()
     """RAM, then each GPU of the machine. What a GPU takes of unified memory is under RAM."""

@@ -13,13 +13,14 @@ from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
 from corral.core.settings import LoadSettings
-from corral.core.tasks import watched
+from corral.core.tasks import run_all, watched
 from corral.engine.builds.engines import Engines
 from corral.engine.client.prompts import Prompt
 from corral.engine.process.launch import Files
 from corral.planner.plan import Plan
 from corral.runtime import vectors
 from corral.runtime.cache.prefix_cache import PrefixCache
+from corral.runtime.gpu_hints import hints_among
 from corral.runtime.reply.generate import generate
 from corral.runtime.reply.rendering import first_prompt
 from corral.runtime.request.checks import check_request, check_size
@@ -34,8 +35,6 @@ from corral.store import making
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
-_ABOUT_GPUS = {"gpu_layers", "main_gpu"}
-
 
 class Runtime:
     """With `bounded`, requests beyond `max_queue` are refused; a program's own just wait."""
@@ -43,7 +42,7 @@ class Runtime:
     def __init__(self, config: Config, *, bounded: bool = False) -> None:
         self.config = config
         self.store = Store(config.home, config.settings)
-        self.engines = Engines(config.home, native=config.settings.native)
+        self.engines = Engines(config.home, config.settings)
         self.cache = PrefixCache(config.home, config.settings.cache_size)
         self.sizing = Sizing(config, self.store, self.engines)
         self._loader = Loader(config.settings, self.store, self.engines, self.cache)
@@ -69,12 +68,16 @@ class Runtime:
         await self.pool.unload(lambda other: other.label == spec.label)
 
     def tune(self, progress: Progress = silent) -> None:
-        """Start building native kernels, if they were never tried. Loads wait for the outcome."""
-        if self._loader.tuning is None and self.engines.wants_tuning:
-            self._loader.tuning = asyncio.create_task(watched(self.engines.tune, progress))
+        """Start on native kernels and the GPU's engine, if never tried. Loads wait for both."""
+
+        async def prepare_engines() -> None:
+            steps = (self.engines.tune, self.engines.get_gpu_engine)
+            await run_all([watched(step, progress) for step in steps])
+
+        self._loader.tuning = self._loader.tuning or asyncio.create_task(prepare_engines())
 
     async def obtain(self, reference: str, progress: Progress = silent) -> LocalModel:
-        """The model, pulled if need be, with the kernels built meanwhile."""
+        """The model, pulled if need be, with the engines made ready meanwhile."""
         model = self.store.find(reference)
         self.tune(progress)
         if model and model.problem:
@@ -105,14 +108,16 @@ class Runtime:
 
         `options` come with one request, so those that would shape a worker are only preferences.
         """
-        options = self._within_reach(options or {})
+        options = options or {}
         shaping = LoadSettings.model_fields.keys() & options
         overrides = {**(overrides or {}), **{k: v for k, v in options.items() if k not in shaping}}
-        packaged = self._within_reach(model.package.settings)
+        packaged = model.package.settings
         settings = self.config.for_model(model.name, overrides, packaged)
         load, asked = settings.load, {name: options[name] for name in shaping}
         typed = self.config.for_model(model.name, asked) if asked else load
         changed = (name for name in sorted(asked) if getattr(typed, name) != getattr(load, name))
+        preferences = {name: getattr(typed, name) for name in changed}
+        own = (self.config.in_force(model.name), [k for k, v in overrides.items() if v is not None])
         spec = Spec(
             model.name,
             model,
@@ -120,15 +125,10 @@ class Runtime:
             load,
             self.store.get(load.draft) if load.draft else None,
             model.package.context,
-            {name: getattr(typed, name) for name in changed},
+            preferences,
+            hints_among(packaged, *own) | hints_among(preferences),
         )
         return replace(spec, label=f"{model.name} {spec.key}") if apart else spec
-
-    def _within_reach(self, wishes: Mapping[str, Any]) -> Mapping[str, Any]:
-        """For settings that were not written for this machine: with no GPU, none about GPUs."""
-        if not wishes.keys() & _ABOUT_GPUS or self.engines.chain()[0].may_use_gpus:
-            return wishes
-        return {name: value for name, value in wishes.items() if name not in _ABOUT_GPUS}
 
     async def load(self, spec: Spec) -> Plan:
         with self.intake.admit():

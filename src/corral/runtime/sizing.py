@@ -17,6 +17,7 @@ from corral.planner.hardware import free_ram_bytes, this_machine, total_ram_byte
 from corral.planner.machine import Machine
 from corral.planner.plan import DeviceMemory
 from corral.runtime.drafting import with_drafter
+from corral.runtime.gpu_hints import hints_among, within_reach
 from corral.store.model import Preview
 from corral.store.store import Store
 
@@ -78,13 +79,16 @@ class Sizing:
         engine = self._engines.chain()[0]
         kernels = self._engines.describe_cpu(engine, parts, settings)
         machine = replace(machine, kernels=kernels, has_hooks=engine.hooks is not None)
+        own = [name for name, value in overrides.items() if value is not None]
+        hints = hints_among(preview.package.settings, own, self._config.in_force(preview.name))
+        settings = within_reach(parts, settings, hints, preview.package.context, machine)
         return _judge(preview, parts, settings, machine)
 
     def require_room(self, preview: Preview) -> None:
         """Refuses a model that could not run even with all of the RAM to itself."""
         parts = Parts(preview.weights, preview.projector, preview.adapters)
         settings, machine = LoadSettings(speculate=False), self._machine(total_ram_bytes())
-        # Asking for the GPUs starts a process, which most pulls can do without.
+        # Asking for the GPUs may start a process, which most pulls can do without.
         if attempt(parts, settings, 0, machine)[1] is None:
             return
         found = _judge(preview, parts, settings, self._with_gpus(machine))
@@ -99,7 +103,7 @@ class Sizing:
         return this_machine(ram_bytes, self._config.settings)
 
     def _with_gpus(self, machine: Machine) -> Machine:
-        return replace(machine, gpus=self._engines.chain()[0].gpus())
+        return replace(machine, gpus=self._engines.expected_gpus())
 
 
 def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Machine) -> Fit:

@@ -32,6 +32,8 @@ class Spec:
     """A wish for the context at a load, beyond what any request needs."""
     preferences: Mapping[str, Any] = field(default_factory=dict)
     """Load settings that one request would like. They change its speed, and never its reply."""
+    gpu_hints: frozenset[str] = frozenset()
+    """Those of `load` and `preferences` that give way where this machine cannot meet them."""
     key: str = field(init=False)
     """Specs with one key share a worker."""
 

@@ -39,6 +39,21 @@ def locked(path: Path, on_wait: Callable[[], object] = int) -> Iterator[None]:
         lock.release()
 
 
+def is_locked(path: Path) -> bool:
+    from filelock import FileLock, Timeout
+
+    try:
+        # Taking a lock would make its file, and the folder with it.
+        if path.exists():
+            with FileLock(path, blocking=False):
+                pass
+    except Timeout:
+        return True
+    except OSError:
+        pass
+    return False
+
+
 def if_unlocked(path: Path, work: Callable[[], object]) -> None:
     from filelock import FileLock, Timeout
 
@@ -115,11 +130,11 @@ def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
-def require_space(folder: Path, size_bytes: int) -> None:
+def require_space(folder: Path, size_bytes: int, what: str = "The model") -> None:
     free = shutil.disk_usage(_nearest_existing(folder)).free
     if size_bytes > free:
         raise StorageError(
-            f"The model needs {format_bytes(size_bytes)} in {folder}, and only "
+            f"{what} needs {format_bytes(size_bytes)} in {folder}, and only "
             f"{format_bytes(free)} is free. Make room on that disk and try again."
         )
 

@@ -113,11 +113,17 @@ class Transfers:
         self._free_at = 0.0
 
     def download(
-        self, remote: Remote, sha256: str, target: Path, progress: Progress, via: Path | None = None
-    ) -> None:
+        self,
+        remote: Remote,
+        sha256: str | None,
+        target: Path,
+        progress: Progress,
+        via: Path | None = None,
+    ) -> str | None:
         """`target` appears whole and verified. Of two processes that want it, one downloads.
 
-        The unfinished files lie beside it, or beside `via`, and take that name.
+        The unfinished files lie beside it, or beside `via`, and take that name. With no `sha256`
+        any content is taken. Returns its digest, if this call fetched it.
         """
         partial = Path(f"{via or target}.partial")
         for folder in (target.parent, partial.parent):
@@ -130,12 +136,12 @@ class Transfers:
         with locked(partial.with_suffix(".lock"), lambda: progress(waiting)):
             while not target.exists():
                 download = _Download(remote, partial, self._delay, report)
-                is_whole = download.run() == sha256
+                digest = download.run()
                 download.ledger.unlink()
-                if is_whole:
+                if sha256 in (digest, None):
                     sync(partial)
                     partial.replace(target)
-                    return
+                    return digest
                 partial.unlink()
                 # A power cut can leave holes in what was resumed, so that gets a fresh try.
                 if not download.resumed:
@@ -143,6 +149,7 @@ class Transfers:
                         f"{remote.name} does not match its published digest. "
                         "Try again, and check any proxy or mirror in between."
                     )
+        return None
 
     def _delay(self, size_bytes: int) -> float:
         if not self._limit:
@@ -177,7 +184,7 @@ class _Download:
         self._starts = range(0, size, self._part)
         self._done = self._recall()
         self.resumed = any(self._done)
-        require_space(path.parent, size - sum(self._done))
+        require_space(path.parent, size - sum(self._done), remote.name)
         if not self.resumed:
             self.ledger.write_bytes(bytes(_COUNT.size * len(self._starts)))
             path.write_bytes(b"")

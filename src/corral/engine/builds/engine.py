@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from corral.core.errors import EngineError
-from corral.engine.builds.probe import list_devices, probe_wheel
-from corral.planner.machine import Gpu
 
-log = logging.getLogger("corral")
+@dataclass(frozen=True, slots=True)
+class GpuBuild:
+    """What gives the engine a GPU: another wheel in place of the installed one, or a plug-in."""
+
+    name: str
+    backend: str
+    wheel: Path | None = None
+    """The folder in which it is unpacked."""
+    libraries: tuple[Path, ...] = ()
+    """Those that it needs and the system lacks, in the order in which to load them."""
+    plugin: Path | None = None
+    registrations: tuple[tuple[str, ...], ...] = ()
+    """The plug-in's functions that give its devices, each with its arguments."""
+    takes_kernels: bool = True
+    """Whether it works beside the native CPU kernels."""
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (*filter(None, (self.wheel, self.plugin)), *self.libraries)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,24 +43,9 @@ class Engine:
     """The library built from `kernels/c/hooks.c`."""
     own_kernels: tuple[str, ...] = ()
     """Those of Corral's own that are in use, such as `product Q4_K`."""
+    build: GpuBuild | None = None
 
     def types_of(self, operation: str) -> frozenset[str]:
         """The types for which Corral's own kernels do `product` or `attention`."""
         pairs = map(str.split, self.own_kernels)
         return frozenset(kind for done, kind in pairs if done == operation)
-
-    def gpus(self) -> tuple[Gpu, ...]:
-        """Those that a plan can use, in the order it counts them, with what is free now. Blocks."""
-        if not self.may_use_gpus:
-            return ()
-        try:
-            devices = list_devices(self.program) if self.program else probe_wheel(None).devices
-        except EngineError as error:
-            log.warning("The engine `%s` could not list its GPUs: %s", self.name, error.cause)
-            return ()
-        # Like llama.cpp, use an integrated GPU only where there is no other.
-        found = [d for d in devices if d.kind == "gpu"] or [d for d in devices if d.kind == "igpu"]
-        return tuple(
-            Gpu(d.name, d.free_bytes, d.kind == "igpu" or d.name.startswith(("MTL", "Metal")))
-            for d in found
-        )

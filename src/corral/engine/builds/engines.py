@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from corral.core.errors import EngineError, StorageError
 from corral.core.home import replace_file
-from corral.core.progress import Progress
-from corral.core.settings import LoadSettings
+from corral.core.progress import Progress, Step
+from corral.core.settings import LoadSettings, Settings
 from corral.engine.builds.binaries import Binaries
-from corral.engine.builds.engine import Engine
+from corral.engine.builds.engine import Engine, GpuBuild
 from corral.engine.builds.probe import probe_wheel, stamp
+from corral.engine.client.device_sampling import calibrate
 from corral.engine.client.worker import Worker
+from corral.engine.gpu.devices import Devices, expected_gpus
+from corral.engine.gpu.installer import Installer
 from corral.engine.kernels.build import Kernels
 from corral.engine.kernels.flash import attention_seconds
 from corral.engine.kernels.hooks import hooks_library
@@ -26,57 +31,67 @@ from corral.engine.process.launch import Launch
 from corral.engine.process.process import Crashed, Interrupted, OutOfMemory
 from corral.planner.cores import usable_cores
 from corral.planner.fit import Parts
-from corral.planner.machine import CpuKernels
+from corral.planner.machine import CpuKernels, Gpu
 from corral.planner.shape import shape_of
 
 log = logging.getLogger("corral")
 
 
 class Engines:
-    def __init__(self, home: Path, *, native: bool) -> None:
+    """Its methods block, but for `start`."""
+
+    def __init__(self, home: Path, settings: Settings) -> None:
         self._home = home
-        self._native = native
+        self._native = settings.native
         self.kernels = Kernels(home)
         self.binaries = Binaries(home)
-
-    @property
-    def wants_tuning(self) -> bool:
-        return self._native and self.kernels.untried and self.binaries.chosen is None
+        self.gpu = Installer(home, settings, self._test)
+        self.devices = Devices(home)
 
     def tune(self, progress: Progress) -> None:
-        """Build the native kernels. A failure is worth one line, since the stock ones work."""
+        """Build the native kernels, if they were never tried. A failure is worth one line."""
         try:
-            if self.examine_wheel()[0]:
+            if self._native and self.kernels.untried and self._runs_the_plain_wheel():
                 self.kernels.build(progress)
         except EngineError as error:
             _warn_stock(error.cause)
 
+    def get_gpu_engine(self, progress: Progress) -> None:
+        """Get a build for this machine's GPU, if that was never tried. Loads tell of failure."""
+        if self._runs_the_plain_wheel():
+            self.gpu.prepare(progress)
+
     def chain(self) -> list[Engine]:
-        """The chosen binary or the wheel on its GPUs, then native kernels, then stock ones."""
-        version, build = _wheel()
-        cpu_only, has_llguidance = self.examine_wheel()
-
-        def wheel(name: str, kernels: Path | None = None) -> Engine:
-            identity = f"{name}-{build}" + (f"-{stamp([kernels])}" if kernels else "")
-            return Engine(
-                name,
-                version,
-                identity,
-                kernels,
-                may_use_gpus=name == "gpu",
-                has_llguidance=has_llguidance,
-                hooks=hooks_library(self._home) if self._native and name != "stock" else None,
-                own_kernels=self.kernels.own if kernels else (),
-            )
-
-        chain = []
+        """The chosen binary or the GPU's engine, then native kernels, then stock ones."""
+        cpu_only, chain = self.examine_wheel()[0], self._on_cpu()
         if chosen := self.binaries.chosen:
-            chain.append(chosen)
-        elif not cpu_only:
-            chain.append(wheel("gpu"))
-        if self._native and cpu_only and (library := self.kernels.library):
-            chain.append(wheel("native", library))
-        return [*chain, wheel("stock")]
+            return [chosen, *chain]
+        if not cpu_only:
+            return [self._wheel_as("gpu"), *chain]
+        build = self.gpu.record.build
+        return [self._with(build), *chain] if build else chain
+
+    def expected_gpus(self) -> tuple[Gpu, ...]:
+        """Those that the next load would plan for, though their engine may still be to come."""
+        if self._runs_the_plain_wheel() and self.gpu.is_coming:
+            return expected_gpus(self.gpu.cards)
+        try:
+            return self.devices.gpus(self.chain()[0])
+        except EngineError as error:
+            log.warning("The engine could not list its GPUs: %s", error.cause)
+            return ()
+
+    def unused_gpu(self, engine: Engine) -> str | None:
+        """For an engine that lists no GPU: a sentence about one that this machine has."""
+        if not self.gpu.cards:
+            return None
+        if engine.program:
+            cause = f"the chosen engine `{engine.name}` cannot use it. See `corral engine use`"
+        elif engine.may_use_gpus:
+            cause = "its engine does not find it. `corral engine install` tests that again"
+        else:
+            cause = self.gpu.why_none()
+        return f"The {self.gpu.cards[0].model} is not used: {cause}."
 
     def describe_cpu(self, engine: Engine, parts: Parts, settings: LoadSettings) -> CpuKernels:
         """What the planner needs to know of this engine's kernels, for one model. Blocks."""
@@ -94,17 +109,17 @@ class Engines:
         if engine.program:
             engine = await asyncio.to_thread(self.binaries.current, engine)
         try:
-            return await Worker.start(engine, launch, self._home)
+            return await self._start(engine, launch)
         except Crashed as error:
             # Only a second time shows that it was the engine's own doing.
             log.info("%s Trying once more.", error.cause)
-        return await Worker.start(engine, launch, self._home)
+        return await self._start(engine, launch)
 
     def blame(self, engine: Engine, error: EngineError) -> None:
         """`engine` failed a load that a later one managed, so the model was not at fault."""
         cause = error.cause.rstrip(".")
         # A lack of memory or somebody's signal says nothing about the kernels.
-        if engine.kernels and not isinstance(error, OutOfMemory | Interrupted):
+        if engine.name == "native" and not isinstance(error, OutOfMemory | Interrupted):
             reason = f"they failed where the stock ones work ({cause})"
             self.kernels.condemn(reason)
             _warn_stock(reason)
@@ -128,7 +143,61 @@ class Engines:
             replace_file(path, json.dumps(facts).encode())
         return probe.cpu_only, probe.has_llguidance
 
+    async def _start(self, engine: Engine, launch: Launch) -> Worker:
+        worker = await Worker.start(engine, launch, self._home)
+        try:
+            worker.device_sampling = await calibrate(worker, self._home)
+        except BaseException:
+            await worker.process.stop()
+            raise
+        return worker
 
+    def _runs_the_plain_wheel(self) -> bool:
+        return self.binaries.chosen is None and self.examine_wheel()[0]
+
+    def _on_cpu(self) -> list[Engine]:
+        stock = self._wheel_as("stock")
+        if self._native and self.examine_wheel()[0] and (library := self.kernels.library):
+            return [self._wheel_as("native", library), stock]
+        return [stock]
+
+    def _with(self, build: GpuBuild) -> Engine:
+        kernels = self.kernels.library if self._native and build.takes_kernels else None
+        engine = self._wheel_as("gpu", kernels)
+        return replace(engine, identity=f"{engine.identity}-{build.name}", build=build)
+
+    def _wheel_as(self, name: str, kernels: Path | None = None) -> Engine:
+        version, build = _wheel()
+        return Engine(
+            name,
+            version,
+            f"{name}-{build}" + (f"-{stamp([kernels])}" if kernels else ""),
+            kernels,
+            may_use_gpus=name == "gpu",
+            has_llguidance=self.examine_wheel()[1],
+            hooks=hooks_library(self._home) if self._native and name != "stock" else None,
+            own_kernels=self.kernels.own if kernels else (),
+        )
+
+    def _test(self, build: GpuBuild, progress: Progress, is_asked: bool) -> GpuBuild:
+        from corral.engine.gpu.selftest import check
+
+        # It is tested as it will run, so the CPU's kernels come first.
+        self.tune(progress)
+        progress(Step("Testing the GPU's engine", 0, None, "items"))
+        test = partial(
+            check, on_cpu=self._on_cpu()[0], home=self._home, must_be_faster=not is_asked
+        )
+        if (engine := self._with(build)).kernels:
+            with contextlib.suppress(EngineError):
+                test(engine)
+                return build
+            build = replace(build, takes_kernels=False)
+        test(self._with(build))
+        return build
+
+
+@functools.cache
 def _wheel() -> tuple[str, str]:
     """Its version, and a name for its build: CPU and GPU wheels share their versions."""
     wheel = importlib.metadata.distribution("xllamacpp")

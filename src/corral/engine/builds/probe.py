@@ -11,11 +11,12 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from corral.core.errors import EngineError
+from corral.engine.builds.engine import GpuBuild
 
 CHILD_COMMAND = (sys.executable, "-P", str(Path(__file__).parents[1] / "process" / "child.py"))
 
@@ -28,6 +29,7 @@ class Device:
     """`cpu`, `gpu`, `igpu` (it shares the CPU's memory) or `accel`."""
     free_bytes: int
     total_bytes: int
+    pci_address: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +44,13 @@ class Probe:
         return self.backends == ("CPU",) and all(d.kind == "cpu" for d in self.devices)
 
 
-def probe_wheel(kernels: Path | None) -> Probe:
-    answer = json.loads(_ask("The engine", CHILD_COMMAND, order(kernels)).stdout)
+def usable_gpus(devices: Sequence[Device]) -> list[Device]:
+    """Like llama.cpp, use an integrated GPU only where there is no other."""
+    return [d for d in devices if d.kind == "gpu"] or [d for d in devices if d.kind == "igpu"]
+
+
+def probe_wheel(kernels: Path | None, build: GpuBuild | None = None) -> Probe:
+    answer = json.loads(_ask("The engine", CHILD_COMMAND, order(kernels, build)).stdout)
     return Probe(
         tuple(Device(**device) for device in answer["devices"]),
         tuple(re.findall(r"(\w+) : ", answer["system"])),
@@ -112,14 +119,16 @@ def _ask(who: str, command: Sequence[str], question: bytes) -> subprocess.Comple
         raise EngineError(f"{who} cannot be run: {error.strerror}.") from None
     if child.returncode:
         log = "\n".join(child.stderr.decode(errors="replace").splitlines()[-10:])
+        if said := re.search(r"^E start: (.*)", log, re.M):
+            raise EngineError(f"{who} cannot start: {said[1]}")
         raise EngineError(f"{who} {describe_exit(child.returncode)} as it started.", log)
     return child
 
 
-def order(kernels: Path | None, **fields: Any) -> bytes:
+def order(kernels: Path | None, build: GpuBuild | None = None, **fields: Any) -> bytes:
     """The line that tells `child.py` what to do."""
-    fields |= {"parent": os.getpid(), "kernels": kernels and str(kernels)}
-    return json.dumps(fields).encode() + b"\n"
+    fields |= {"parent": os.getpid(), "kernels": kernels, "build": asdict(build) if build else {}}
+    return json.dumps(fields, default=os.fspath).encode() + b"\n"
 
 
 def child_environment(*, gpus: bool = True) -> dict[str, str]:

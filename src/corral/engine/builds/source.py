@@ -34,12 +34,19 @@ def fetch_source(into: Path, progress: Progress) -> Path:
     return into / _INSIDE
 
 
-def _download(archive: IO[bytes], progress: Progress) -> None:
+def package_index() -> str:
+    """The one that the user's own installer is pointed at."""
     import pypi_simple
 
     mirror = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX")
+    return mirror or pypi_simple.PYPI_SIMPLE_ENDPOINT
+
+
+def _download(archive: IO[bytes], progress: Progress) -> None:
+    import pypi_simple
+
     try:
-        with pypi_simple.PyPISimple(mirror or pypi_simple.PYPI_SIMPLE_ENDPOINT) as index:
+        with pypi_simple.PyPISimple(package_index()) as index:
             files = index.get_project_page("xllamacpp", timeout=_TIMEOUT_SECONDS).packages
             sdist = next(f for f in files if f.filename == f"xllamacpp-{VERSION}.tar.gz")
             with index.s.get(sdist.url, stream=True, timeout=_TIMEOUT_SECONDS) as response:

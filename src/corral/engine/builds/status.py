@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import EngineError
+from corral.core.settings import Settings
 from corral.engine.builds.binaries import program_of
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.probe import Probe, list_devices, probe_wheel
-from corral.engine.builds.vendors import advise, find_vendors
 from corral.planner.cores import usable_cores
 from corral.store.files import used_bytes
 
 
-def report(home: Path, *, native: bool) -> dict[str, Any]:
-    engines = Engines(home, native=native)
+def report(home: Path, settings: Settings) -> dict[str, Any]:
+    engines, native = Engines(home, settings), settings.native
     # A driver may have been installed since the last look.
     cpu_only, _ = engines.examine_wheel(again=True)
     chain = engines.chain()
@@ -26,7 +26,7 @@ def report(home: Path, *, native: bool) -> dict[str, Any]:
             first = engines.binaries.current(first)
             probe = Probe(list_devices(program_of(first)), (), (), first.has_llguidance)
         else:
-            probe = probe_wheel(first.kernels)
+            probe = probe_wheel(first.kernels, first.build)
     except EngineError as error:
         problem = error.cause
     if any(engine.kernels for engine in chain):
@@ -67,5 +67,7 @@ def report(home: Path, *, native: bool) -> dict[str, Any]:
             for binary in engines.binaries.all()
         ],
         "disk_bytes": used_bytes(home / "engines"),
-        "advice": None if sees_gpu else advise(find_vendors()),
+        "advice": None if sees_gpu else engines.unused_gpu(first),
+        "gpus": [asdict(card) | {"summary": str(card)} for card in engines.gpu.cards],
+        "gpu_build": first.build and first.build.name,
     }

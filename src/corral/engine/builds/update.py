@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import shutil
 import sys
@@ -13,13 +14,17 @@ from corral.core.errors import EngineError, StorageError
 from corral.core.home import replace_file
 from corral.core.progress import Progress
 from corral.engine.builds.binaries import Binaries, program_of
-from corral.engine.builds.vendors import find_vendors
+from corral.engine.builds.launchers import launchers
+from corral.engine.gpu.hardware import find_cards
+from corral.engine.gpu.hardware.card import NVIDIA
 from corral.store.oci.layers import unpack
 from corral.store.oci.manifests import Manifest, Platform
 from corral.store.oci.names import Reference
 from corral.store.oci.repository import Repository
 
-_IMAGE = "docker/docker-model-backend-llamacpp"
+_IMAGE = "ghcr.io/ggml-org/llama.cpp"
+# Docker publishes it for macOS alone. Its tags for Linux were the default of an earlier release.
+_DOCKERS_IMAGE = "docker/docker-model-backend-llamacpp"
 # Docker's images hold com.docker.llama-server.native.OS.VARIANT.ARCH/{bin,lib}.
 _PROGRAMS = ("com.docker.llama-server", "llama-server")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -32,8 +37,18 @@ def this_platform() -> Platform:
 
 def default_image() -> str:
     if sys.platform == "darwin":
-        return f"{_IMAGE}:latest-metal"
-    return f"{_IMAGE}:latest-{'cuda' if 'NVIDIA' in find_vendors() else 'cpu'}"
+        return f"{_DOCKERS_IMAGE}:latest-metal"
+    card = next((card for card in find_cards() if not card.problem), None)
+    if not card:
+        return f"{_IMAGE}:server"
+    return f"{_IMAGE}:server-{'cuda' if card.vendor == NVIDIA else 'vulkan'}"
+
+
+def image_to_follow(last: str | None) -> str:
+    is_stale = last and last.endswith(
+        tuple(f"{_DOCKERS_IMAGE}:latest-{t}" for t in ("cpu", "cuda"))
+    )
+    return last if last and not is_stale else default_image()
 
 
 def update(
@@ -43,9 +58,8 @@ def update(
     folder = binaries.folder(name)
     source = folder / "source"
     try:
-        reference = Reference.parse(
-            image or (source.read_text() if source.exists() else default_image())
-        )
+        last = source.read_text() if source.exists() else None
+        reference = Reference.parse(image or image_to_follow(last))
         with Repository(reference, plain_http=plain_http) as repository:
             digest, manifest = repository.resolve(this_platform())
             folder.mkdir(parents=True, exist_ok=True)
@@ -55,7 +69,8 @@ def update(
                 is_new = not (program and program.is_relative_to(root) and program.exists())
                 if is_new:
                     try:
-                        binaries.add(name, _unpack_image(repository, manifest, root, progress))
+                        server = _unpack_image(repository, manifest, root, progress)
+                        _add(binaries, name, launchers(server, root / "files", root))
                     except BaseException:
                         shutil.rmtree(root, ignore_errors=True)
                         raise
@@ -66,6 +81,15 @@ def update(
     except OSError as error:
         raise StorageError(f"Cannot install the engine: {error}.") from error
     return is_new
+
+
+def _add(binaries: Binaries, name: str, programs: list[Path]) -> None:
+    """The first of them that passes its test."""
+    for program in programs[:-1]:
+        with contextlib.suppress(EngineError):
+            binaries.add(name, program)
+            return
+    binaries.add(name, programs[-1])
 
 
 def _unpack_image(

@@ -98,7 +98,12 @@ async def generate(
             state.text, is_over = "", True
         return listener(state)
 
-    body = target.fields | _fields(controls)
+    body, sampler = target.fields | _fields(controls), target.worker.device_sampling
+    # The engine's chat route brings a grammar of its own for tools.
+    is_free = not (controls.grammar or (prompt.parsed and "tools" in (prompt.body or ())))
+    is_scored = controls.logprobs is not None
+    if is_free and not is_scored and sampler.suits(controls.sampling, controls.max_tokens):
+        body["backend_sampling"] = True
     if prompt.parsed and prompt.body:
         body |= prompt.body | {"timings_per_token": True}
         if "tools" in body:
@@ -116,6 +121,8 @@ async def generate(
         wanted = ["stop", "stop_type", "tokens_predicted"]
         body |= {"prompt": prompt.field, "response_fields": wanted}
         await target.worker.call("/completion", body, on_event)
+    if controls.max_tokens:
+        sampler.note_reply(state.generated_tokens)
 
 
 def _read_completion(event: dict[str, Any], state: Generation) -> bool:

@@ -12,6 +12,7 @@ import orjson
 
 from corral.core.errors import EngineError, InvalidRequest
 from corral.engine.builds.engine import Engine
+from corral.engine.client.device_sampling import DeviceSampling
 from corral.engine.client.vocabulary import Vocabulary
 from corral.engine.client.wire import Listener, Refused
 from corral.engine.process.launch import Launch
@@ -26,6 +27,7 @@ class Worker:
         self.plan = launch.plan
         self.process = process
         self.vocabulary = Vocabulary(launch.files.header)
+        self.device_sampling = DeviceSampling()
         self.has_served = False
         self.calls = self.progress = self._queued_calls = 0
         self._check: asyncio.Task[None] | None = None

@@ -17,16 +17,20 @@ from pathlib import Path
 from corral.core.errors import CorralError, DownloadFailed, EngineError
 from corral.core.home import replace_file
 from corral.core.progress import Progress, Step
+from corral.core.units import GIB
 from corral.engine.builds import source
 from corral.engine.builds.probe import probe_wheel
 from corral.engine.kernels import own
 from corral.engine.kernels.tools import C_COMPILERS, run_module, run_tool
 from corral.planner.cores import read, usable_cores
+from corral.planner.hardware import free_ram_bytes
 from corral.store.files import locked
 
 _LABEL = "Building kernels for this CPU"
 _LIBRARY = "libggml-cpu.so"
 _RETRY_DOWNLOAD_SECONDS = 24 * 3600
+# What one compiler may take on the largest of the files.
+_JOB_BYTES = 2 * GIB
 _UNWANTED = ("TESTS", "EXAMPLES", "TOOLS", "COMMON", "SERVER", "APP")
 _CMAKE_FLAGS = [
     "-DCMAKE_BUILD_TYPE=Release",
@@ -93,7 +97,10 @@ class Kernels:
             raise EngineError(reason, getattr(error, "log", "")) from error
 
     def _build(self, progress: Progress) -> None:
-        self._check_platform()
+        if obstacle := cannot_compile():
+            raise EngineError(obstacle)
+        if not probe_wheel(None).cpu_only:
+            raise EngineError("the installed engine is a GPU build")
         work = self.folder / "work"
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
@@ -109,25 +116,31 @@ class Kernels:
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
-    def _check_platform(self) -> None:
-        if sys.platform != "linux":
-            raise EngineError("they can be loaded only on Linux")
-        if not wheel_is_pinned():
-            raise EngineError(f"they are made for xllamacpp {source.VERSION}")
-        for variable, names in (("CC", C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
-            chosen = os.environ.get(variable, "").split()[:1]
-            if not any(map(shutil.which, chosen or names)):
-                raise EngineError("there is no C and C++ compiler")
-        if not (shutil.which("make") or shutil.which("ninja")):
-            raise EngineError("there is neither make nor ninja")
-        if not probe_wheel(None).cpu_only:
-            raise EngineError("the installed engine is a GPU build")
+
+def cannot_compile() -> str | None:
+    """Why no part of the engine can be compiled here, to load beside the wheel."""
+    if sys.platform != "linux":
+        return "they can be loaded only on Linux"
+    if not wheel_is_pinned():
+        return f"they are made for xllamacpp {source.VERSION}"
+    for variable, names in (("CC", C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
+        chosen = os.environ.get(variable, "").split()[:1]
+        if not any(map(shutil.which, chosen or names)):
+            return "there is no C and C++ compiler"
+    if not (shutil.which("make") or shutil.which("ninja")):
+        return "there is neither make nor ninja"
+    return None
 
 
 def compile_target(
-    tree: Path, build: Path, progress: Progress, target: str = "ggml-cpu", *flags: str
+    tree: Path,
+    build: Path,
+    progress: Progress,
+    target: str = "ggml-cpu",
+    *flags: str,
+    label: str = _LABEL,
 ) -> Path:
-    """Compile one of llama.cpp's targets for this CPU. Returns the folder that holds it."""
+    """Compile one of llama.cpp's targets for this machine. Returns the folder that holds it."""
     import cmake
 
     program = str(Path(cmake.CMAKE_BIN_DIR) / "cmake")
@@ -140,11 +153,11 @@ def compile_target(
             done = 100 * int(counted[1]) // int(counted[2])
         elif percent := re.match(r"\[ *(\d+)%\]", line):
             done = int(percent[1])
-        progress(Step(_LABEL, done, 100, "items"))
+        progress(Step(label, done, 100, "items"))
 
     configure = [program, "-S", str(tree), "-B", str(build), "-G", generator]
     run_tool([*configure, *_CMAKE_FLAGS, *flags], "cmake could not configure the build", report)
-    jobs = str(min(usable_cores(), 16))
+    jobs = str(max(min(usable_cores(), free_ram_bytes() // _JOB_BYTES), 1))
     run_tool([program, "--build", str(build), "-t", target, "-j", jobs], "the build failed", report)
     return build / "bin"
 

@@ -59,12 +59,18 @@ def run_tool(
         raise EngineError(f"{failure} (it {describe_exit(process.returncode)})", "".join(tail))
 
 
-def run_module(name: str, failure: str, *arguments: object) -> list[str]:
-    """Runs a module of this package in a process that may crash. Returns what it printed."""
-    lines: list[str] = []
+def module_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """What runs one of Corral's modules, and the variables to add for it."""
     roots = [str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
     # numpy's idle threads would spin, and take the cores from what is being timed.
     added = {"PYTHONPATH": os.pathsep.join(roots), "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", f"{__package__}.{name}", *map(str, arguments)]
+    return [sys.executable, "-P", "-m", module], added
+
+
+def run_module(name: str, failure: str, *arguments: object) -> list[str]:
+    """Runs a module of this package in a process that may crash. Returns what it printed."""
+    lines: list[str] = []
+    command, added = module_command(f"{__package__}.{name}")
+    command += map(str, arguments)
     run_tool(command, failure, lines.append, child_environment(gpus=False) | added)
     return [line.strip() for line in lines]

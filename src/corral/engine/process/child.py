@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_WINDOWS_RUNTIME = ("MSVCP140.dll", "VCOMP140.DLL")
 
 
 def main() -> None:
@@ -37,6 +38,10 @@ def main() -> None:
     )
     for name in order.get("own_kernels", ()):
         kernels.corral_enable_kernel(name.encode(), True)
+    try:
+        _load_engine(order["build"])
+    except (ImportError, OSError) as error:
+        sys.exit(f"E start: {explain(error)}")
     if hooks:
         _attach(hooks, order["switches"])
 
@@ -49,6 +54,45 @@ def main() -> None:
             sys.stdin.buffer.read()
     # The server's destructor would wait for its clients.
     os._exit(0)
+
+
+def _load_engine(build: dict[str, Any]) -> None:
+    # Once loaded, a library is found by its name alone.
+    for path in build.get("libraries", ()):
+        ctypes.CDLL(path)
+    if wheel := build.get("wheel"):
+        sys.path.insert(0, wheel)
+    plugin = build.get("plugin") and ctypes.CDLL(build["plugin"], mode=ctypes.RTLD_GLOBAL)
+    import xllamacpp
+
+    for name, *arguments in build.get("registrations", ()):
+        function = getattr(plugin, name)
+        function.restype = ctypes.c_void_p
+        backend = ctypes.c_void_p(function(*map(str.encode, arguments)))
+        ctypes.CDLL(xllamacpp.xllamacpp.__file__).ggml_backend_register(backend)
+
+
+def explain(error: Exception, platform: str = sys.platform) -> str:
+    """Why the engine's code did not load. Windows does not say which library it missed."""
+    for name in _WINDOWS_RUNTIME if platform == "win32" else ():
+        try:
+            ctypes.CDLL(name)
+        except OSError:
+            return (
+                f"{name} is missing. Install Microsoft's Visual C++ Redistributable: "
+                "winget install Microsoft.VCRedist.2015+.x64"
+            )
+    library, is_missing, _ = str(error).partition(": cannot open shared object file")
+    if not is_missing:
+        return f"{error}."
+    if library.startswith("libcuda.so"):
+        return f"{library}, which is part of NVIDIA's driver, is missing."
+    if library.startswith(("libcudart", "libcublas")):
+        return (
+            f"{library} is missing. Where a GPU build of xllamacpp was installed by hand, "
+            "reinstall the plain one: Corral gets its own for the GPU."
+        )
+    return f"{library} is missing. Install the system's package that has it."
 
 
 def _attach(hooks: ctypes.CDLL, switches: str) -> None:
@@ -84,6 +128,7 @@ def _describe() -> dict[str, Any]:
             "kind": device["type"].name.rpartition("_")[2].lower(),
             "free_bytes": device["memory_free"],
             "total_bytes": device["memory_total"],
+            "pci_address": device.get("device_id") or "",
         }
         for device in xllamacpp.get_device_info()
     ]
@@ -113,7 +158,10 @@ def _serve(values: dict[str, Any]) -> Any:
         target = params
         for owner in owners:
             target = getattr(target, owner)
-        setattr(target, name, native(value))
+        try:
+            setattr(target, name, native(value))
+        except ValueError as error:
+            sys.exit(f"E start: {error}.")
     try:
         return xllamacpp.Server(params)
     except RuntimeError:

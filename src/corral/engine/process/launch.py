@@ -213,11 +213,12 @@ def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
     yield Option("gpu_layers", {"n_gpu_layers": layers}, {"--gpu-layers": layers})
     if not layers:
         yield Option(None, {"mmproj_use_gpu": False}, {"--no-mmproj-offload": None}, {})
-        # Even with no layers, the engine would give a GPU large batches. The wheel takes no list
-        # of devices, but a main GPU of -1 leaves it none.
+        # Even with no layers, the engine would give a GPU large batches.
         yield Option(None, {"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
         return
-    yield Option(None, {}, {"--device": ",".join(gpus) or "none"})
+    # Named, a GPU that has gone fails the load. Otherwise the CPU would take its place in silence.
+    names = ",".join(gpus) or "none"
+    yield Option(None, {"devices": names} if gpus else {}, {"--device": names})
     shares = list(plan.tensor_split)
     if sum(map(bool, shares)) > 1:
         padded = shares + [0.0] * (_MAX_DEVICES - len(shares))

@@ -81,7 +81,7 @@ class Process:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
-                env=child_environment(gpus=engine.may_use_gpus),
+                env=child_environment(gpus=engine.may_use_gpus and launch.plan.gpu_layers > 0),
                 # Ctrl-C in a terminal is for the parent to act on.
                 start_new_session=True,
             )
@@ -151,8 +151,7 @@ class Process:
         host = (
             "127.0.0.1" if sys.platform == "win32" else str(self._folders[0].path / "engine.sock")
         )
-        on_gpus = engine.program and launch.plan.gpu_layers
-        gpus = tuple(gpu.name for gpu in await asyncio.to_thread(engine.gpus)) if on_gpus else ()
+        gpus = tuple(device.name for device in launch.plan.devices[1:] if launch.plan.gpu_layers)
         key = secrets.token_urlsafe(32)
         endpoint = Endpoint(host, key, self._folders[0].path, self.slot_folder, gpus)
         watchdog = asyncio.create_task(self._kill_if_stalled(launch))
@@ -176,7 +175,9 @@ class Process:
         hooks = {"hooks": str(engine.hooks), "switches": str(switches)} if engine.hooks else {}
         params = wheel_params(launch, endpoint)
         self._child.stdin.write(
-            order(engine.kernels, params=params, own_kernels=engine.own_kernels, **hooks)
+            order(
+                engine.kernels, engine.build, params=params, own_kernels=engine.own_kernels, **hooks
+            )
         )
         if not (line := await self._child.stdout.readline()):
             return False

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import filelock
 
+from corral.store.files import is_locked
+
 _PREFIX = "corral-worker-"
 _LOCK = "owner.lock"
 # A new folder is not locked yet.
@@ -32,7 +34,7 @@ class Scratch:
 
 
 def live_folders(parent: Path) -> list[Path]:
-    return [folder for folder in parent.glob(f"{_PREFIX}*") if _is_held(folder)]
+    return [folder for folder in parent.glob(f"{_PREFIX}*") if is_locked(folder / _LOCK)]
 
 
 def sweep(parent: Path) -> None:
@@ -40,18 +42,5 @@ def sweep(parent: Path) -> None:
         # It may be gone already, or another user's.
         with contextlib.suppress(OSError):
             is_new = time.time() - folder.stat().st_mtime < _GRACE_SECONDS
-            if not (is_new or folder.is_symlink() or _is_held(folder)):
+            if not (is_new or folder.is_symlink() or is_locked(folder / _LOCK)):
                 shutil.rmtree(folder)
-
-
-def _is_held(folder: Path) -> bool:
-    try:
-        # Taking a lock would make its file, and the folder with it.
-        if (folder / _LOCK).exists():
-            with filelock.FileLock(folder / _LOCK, blocking=False):
-                pass
-    except filelock.Timeout:
-        return True
-    except OSError:
-        pass
-    return False

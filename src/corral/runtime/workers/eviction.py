@@ -51,12 +51,12 @@ def make_room(
 
 def _without(machine: Machine, tenants: Sequence[Tenant]) -> Machine:
     gpus = tuple(
-        replace(gpu, free_bytes=max(gpu.free_bytes - held_on(at, tenants), 0))
+        replace(gpu, free_bytes=max(gpu.free_bytes - _held_on(at, tenants), 0))
         for at, gpu in enumerate(machine.gpus)
     )
     ram_bytes = machine.ram_bytes - sum(tenant.ram_bytes for tenant in tenants)
     return replace(machine, ram_bytes=max(ram_bytes, 0), gpus=gpus)
 
 
-def held_on(gpu: int, tenants: Sequence[Tenant]) -> int:
+def _held_on(gpu: int, tenants: Sequence[Tenant]) -> int:
     return sum(sum(tenant.vram_bytes[gpu : gpu + 1]) for tenant in tenants)

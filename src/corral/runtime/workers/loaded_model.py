@@ -16,6 +16,7 @@ from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.spec import Spec
 from corral.runtime.workers import status_files
 from corral.runtime.workers.eviction import Tenant
+from corral.runtime.workers.location import Location
 from corral.runtime.workers.needs import Needs
 from corral.runtime.workers.status import ModelStatus
 from corral.runtime.workers.watchdog import Watchdog
@@ -39,11 +40,18 @@ class User:
 
 class LoadedModel:
     def __init__(
-        self, spec: Spec, worker: Worker, needs: Needs, disk: PrefixCache, stall_seconds: float
+        self,
+        spec: Spec,
+        worker: Worker,
+        needs: Needs,
+        location: Location,
+        disk: PrefixCache,
+        stall_seconds: float,
     ) -> None:
         self.spec = spec
         self.worker = worker
         self.needs = needs
+        self.location = location
         self.prompter = Prompter(worker)
         self.cache = KvCache(spec, worker, self.prompter, disk, self._arriving)
         self.scheduler = self.cache.scheduler
@@ -75,7 +83,9 @@ class LoadedModel:
             return False
         if self.needs.context_has_lapsed(max(context, spec.context)):
             return not all(ticket.pausable for ticket in self.scheduler.tickets)
-        return bool(self.leases) or not self.needs.asks_for_change(spec)
+        if self.leases:
+            return True
+        return not (self.needs.asks_for_change(spec) or self.location.is_outdated())
 
     def acquire(self, spec: Spec) -> User:
         user = self.users.setdefault(spec.label, User(spec))
@@ -138,6 +148,8 @@ class LoadedModel:
             None if math.isinf(end := max(ends, default=math.inf)) else end,
             plan.tokens,
             tuple(names[1:]),
+            self.location.device,
+            self.location.slowdown,
         )
 
     def statuses(self) -> list[ModelStatus]:
@@ -154,7 +166,9 @@ class LoadedModel:
 
     def private_bytes(self) -> int:
         """The RAM that its end would free."""
-        return usage.private_bytes(self.worker.process.family) + self.cache.snapshots.ram.size_bytes
+        # What an integrated GPU holds has left the free RAM, yet may not count as the process's.
+        own = max(usage.private_bytes(self.worker.process.family), self.worker.plan.shared_bytes)
+        return own + self.cache.snapshots.ram.size_bytes
 
     async def supervise(self) -> None:
         """Watch the worker until its process ends, for whatever reason."""

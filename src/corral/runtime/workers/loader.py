@@ -6,9 +6,10 @@ import asyncio
 import logging
 import time
 from dataclasses import replace
+from itertools import zip_longest
 
-from corral.core.errors import DoesNotFit, EngineError
-from corral.core.settings import Settings
+from corral.core.errors import DoesNotFit, EngineError, Unsupported
+from corral.core.settings import LoadSettings, Settings
 from corral.core.units import format_bytes
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
@@ -21,9 +22,10 @@ from corral.planner.hardware import free_ram_bytes, this_machine
 from corral.planner.machine import Machine
 from corral.planner.plan import Plan
 from corral.runtime.cache.prefix_cache import PrefixCache
+from corral.runtime.gpu_hints import within_reach
 from corral.runtime.spec import Spec
-from corral.runtime.workers.eviction import held_on
 from corral.runtime.workers.loaded_model import LoadedModel
+from corral.runtime.workers.location import Location, device_of, shortfall
 from corral.runtime.workers.needs import Needs
 from corral.runtime.workers.room import Demand, Room
 from corral.store.store import Store
@@ -74,14 +76,26 @@ class Loader:
                     "%s: %s Trying the %s engine.", spec.name, failures[-1][1].cause, engine.name
                 )
             try:
+                if engine.may_use_gpus and demand.gpu_crash:
+                    raise EngineError(f"It crashed twice in a row. {demand.gpu_crash}")
                 loaded = await self._start_somehow(room, engine, spec, files, parts, demand)
             except EngineError as error:
+                await asyncio.to_thread(self._engines.devices.forget, engine)
                 failures.append((engine, error))
                 continue
+            except (DoesNotFit, Unsupported):
+                # The settings or the model may need the GPU that has just failed.
+                if failures:
+                    break
+                raise
             # Only now is it known that the model was not to blame.
             for failed, failure in failures:
-                if not isinstance(failure, OutOfMemory):
+                if failed.may_use_gpus:
+                    cause = f"The engine `{failed.name}` failed, so no GPU is used. {failure.cause}"
+                    loaded.location = replace(loaded.location, slowdown=cause)
+                elif not isinstance(failure, OutOfMemory):
                     self._engines.blame(failed, failure)
+            _announce(spec.name, loaded.location)
             return loaded
         raise failures[0][1]
 
@@ -110,8 +124,11 @@ class Loader:
         kernels = await asyncio.to_thread(self._engines.describe_cpu, engine, parts, settings)
         stall_seconds = self._settings.stall_timeout
 
+        def settings_for(machine: Machine, context: int = demand.context) -> LoadSettings:
+            return within_reach(parts, settings, spec.gpu_hints, context, machine)
+
         def plan_for(machine: Machine, context: int = demand.context) -> Plan:
-            return fit(parts, settings, context, machine)
+            return fit(parts, settings_for(machine, context), context, machine)
 
         async def capacity() -> Machine:
             free = await self._capacity(room, engine)
@@ -130,6 +147,7 @@ class Loader:
                         raise _HeadFailed(error.cause) from error
                     if not isinstance(error, OutOfMemory):
                         raise
+                    await asyncio.to_thread(self._engines.devices.forget, engine)
                     machine = _smaller(machine, plan)
                     if not (tries := tries - 1):
                         raise
@@ -144,7 +162,24 @@ class Loader:
         has_grown = demand.context > max(packaged, defaults.CONTEXT)
         usual = plan_for(machine, packaged) if has_grown else plan
         needs = Needs(plan, usual, spec.preferences, time.monotonic() - started)
-        return LoadedModel(spec, worker, needs, self._cache, stall_seconds)
+        try:
+            location = await asyncio.to_thread(
+                self._locate, engine, plan, machine, settings_for(machine)
+            )
+        except BaseException:
+            await worker.process.stop()
+            raise
+        return LoadedModel(spec, worker, needs, location, self._cache, stall_seconds)
+
+    def _locate(
+        self, engine: Engine, plan: Plan, machine: Machine, settings: LoadSettings
+    ) -> Location:
+        if machine.gpus:
+            return Location(device_of(plan, machine.gpus), shortfall(plan, settings))
+        installer, unused = self._engines.gpu, self._engines.unused_gpu(engine)
+        if unused and not (engine.program or installer.record.build):
+            return Location("CPU", unused, lambda: installer.record.build is not None)
+        return Location("CPU", unused)
 
     async def _launch(self, engine: Engine, launch: Launch) -> Worker:
         worker = await self._engines.start(engine, launch)
@@ -162,17 +197,21 @@ class Loader:
         # Nobody can say how much of its memory a worker has taken in the middle of its load.
         if room.is_loading and engine.identity in self._capacities:
             return self._capacities[engine.identity]
-        gpus = await asyncio.to_thread(engine.gpus)
-        tenants = [loaded.tenant for loaded in room.models.values()]
+        plans = [loaded.worker.plan for loaded in room.models.values()]
+        held = [*map(sum, zip_longest(*(plan.vram_bytes for plan in plans), fillvalue=0))]
+        gpus = await asyncio.to_thread(self._engines.devices.gpus, engine, held)
         held_bytes = sum(loaded.private_bytes() for loaded in room.models.values())
         self._capacities[engine.identity] = machine = replace(
-            this_machine(free_ram_bytes() + held_bytes, self._settings),
-            gpus=tuple(
-                replace(gpu, free_bytes=gpu.free_bytes + held_on(at, tenants))
-                for at, gpu in enumerate(gpus)
-            ),
+            this_machine(free_ram_bytes() + held_bytes, self._settings), gpus=gpus
         )
         return machine
+
+
+def _announce(name: str, location: Location) -> None:
+    if location.slowdown:
+        log.warning("%s runs on: %s. %s", name, location.device, location.slowdown)
+    else:
+        log.info("%s runs on: %s.", name, location.device)
 
 
 def _in_use(files: Files, parts: Parts, plan: Plan) -> Files:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corral.planner.plan import Plan
+from corral.runtime import gpu_hints
 from corral.runtime.spec import Spec
 
 log = logging.getLogger("corral")
@@ -67,6 +68,7 @@ class Needs:
         return all(
             getattr(plan, name, False) == value
             or (name == "gpu_layers" and plan.all_on_gpu and value > plan.gpu_layers)
+            or (name in gpu_hints.NAMES and not plan.vram_bytes)
             for name, value in preferences.items()
         )
 

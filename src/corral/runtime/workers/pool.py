@@ -40,6 +40,7 @@ class Crash:
     streak: int
     """Workers in a row that died without finishing a reply."""
     retry_at: float
+    on_gpu: bool = False
 
 
 class Pool:
@@ -180,7 +181,9 @@ class Pool:
         spec = waiters[0].spec
         key, context = spec.key, max(spec.context, *(waiter.context for waiter in waiters))
         try:
-            demand = Demand(key, context, lambda: bool(self._unsuited(key)))
+            crash = self.crashes.get(key)
+            gpu_crash = crash.cause if crash and crash.on_gpu and crash.streak > 1 else None
+            demand = Demand(key, context, lambda: bool(self._unsuited(key)), gpu_crash)
             loaded = self.models[key] = await self._load(self._room, spec, demand)
         except CalledOff:
             return
@@ -205,7 +208,8 @@ class Pool:
                 failure, name = await process.failure(), loaded.spec.name
                 streak = earlier.streak + 1 if earlier and not loaded.worker.has_served else 1
                 retry_at = time.monotonic() + backoff_seconds(streak)
-                self.crashes[key] = Crash(name, failure.cause, streak, retry_at)
+                on_gpu = loaded.worker.plan.gpu_layers > 0
+                self.crashes[key] = Crash(name, failure.cause, streak, retry_at, on_gpu)
                 self.crash_count += 1
                 log.warning("%s: %s", name, failure.cause)
             await loaded.cache.snapshots.close()

@@ -29,6 +29,8 @@ class Demand:
     context: int
     """What the longest of its requests needs."""
     is_wanted: Callable[[], bool]
+    gpu_crash: str | None = None
+    """The cause, if its workers keep crashing on a GPU."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,10 @@ class Status:
     """In its KV cache."""
     shared_with: Sequence[str] = ()
     """Other models that this worker serves."""
+    device: str = ""
+    """Where it runs, in words."""
+    slowdown: str | None = None
+    """Why a GPU of this machine holds none of it, or only a part."""
 
     @property
     def names(self) -> tuple[str, ...]:

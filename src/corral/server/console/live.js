@@ -28,13 +28,15 @@ export async function refresh() {
   byId("loaded").replaceChildren(...loaded.map((model) => row(model, ram.total_bytes)));
 }
 
-function row({ model, ram_bytes, vram_bytes, context, slots, busy_slots }, total) {
+function row({ model, ram_bytes, vram_bytes, context, slots, busy_slots, device, slowdown }, total) {
   const facts = [
+    `Runs on: ${device}`,
     `${bytes(ram_bytes)} of RAM`,
     vram_bytes && `${bytes(vram_bytes)} on GPU`,
     `${busy_slots} of ${slots} slots busy`,
     `a context of ${context.toLocaleString()} tokens`,
   ];
   const parts = [bar([ram_bytes], total), quiet(facts.filter(Boolean).join(" · "))];
+  if (slowdown) parts.push(element("p", { role: "status" }, slowdown));
   return element("li", { className: "card" }, element("strong", {}, model), ...parts);
 }

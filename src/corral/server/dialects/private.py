@@ -72,9 +72,11 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 
 
 @dialect.route("POST", "/_corral/load")
-async def load(call: Call, body: TextsBody) -> int:
-    """The context that the model has, once it is loaded."""
-    return (await call.service.runtime.load(call.service.find(body.model))).context
+async def load(call: Call, body: TextsBody) -> dict[str, Any]:
+    """The model's worker, once it is loaded."""
+    runtime, spec = call.service.runtime, call.service.find(body.model)
+    context, worker = (await runtime.load(spec)).context, runtime.status().of(spec)
+    return (asdict(worker) if worker else {}) | {"model": shown(spec.name), "context": context}
 
 
 @dialect.route("POST", "/_corral/embed")

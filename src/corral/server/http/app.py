@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -12,14 +11,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from corral.core.validation import validated
 from corral.runtime.streams import batches
 from corral.server.http import routes
-from corral.server.http.bodies import Body, parse_json, read_body
+from corral.server.http.bodies import Body
 from corral.server.http.dialect import Call, Route, Stream, Write, json_response
+from corral.server.http.reading import as_body, read_fields
 from corral.server.service import Service
-
-log = logging.getLogger("corral.server")
 
 # The key under which a stream's first ASGI message carries its `error_event`.
 ERROR_EVENT = "corral.error_event"
@@ -44,10 +41,9 @@ class App:
             *others, route = routes.match(call.http)
             body = []
             if route.shape:
-                fields = await self._fields(call.http)
+                fields = await read_fields(call.http, self._service.settings)
                 route = next((other for other in others if other.having in fields), route)
-                assert route.shape
-                body.append(validated(route.shape, fields))
+                body.append(await as_body(route, fields))
         except ClientDisconnect:
             return
         except Exception as error:
@@ -56,12 +52,6 @@ class App:
             return
         answering = self._answer(route, call, body, counted)
         await (answering if route.uploads else while_connected(answering, receive))
-
-    async def _fields(self, http: Request) -> dict[str, Any]:
-        fields = parse_json(await read_body(http, self._service.settings))
-        if self._service.settings.log_prompts:
-            log.info("%s asks %r", http.scope.get("request_id"), fields)
-        return fields
 
     async def _answer(self, route: Route, call: Call, body: list[Body], send: Send) -> None:
         try:

@@ -1,26 +1,18 @@
-"""Reads a request's body, within limits, into a type that honours or refuses each field."""
+"""The types of requests' bodies, which honour or refuse each field."""
 
 from __future__ import annotations
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
-import orjson
 from pydantic import BaseModel, ConfigDict, model_validator
-from starlette.requests import Request
 
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.sampling import Sampling
-from corral.core.settings import Settings
-from corral.core.units import format_bytes
 from corral.core.validation import validated
-from corral.server.http.problems import HttpError
 
 Neutral: TypeAlias = dict[str, tuple[object, ...]]
-
-_DEEPEST = 128
 
 
 def _document(schema: dict[str, Any], shape: type[Body]) -> None:
@@ -69,43 +61,3 @@ def read_sampling(values: Mapping[str, Any], spellings: Mapping[str, str]) -> Sa
         theirs = spellings.get(ours, ours)
         raise InvalidRequest(str(error).replace(ours, theirs, 1), theirs) from None
     return sampling.model_copy(update={"max_tokens": 0}) if reads_only else sampling
-
-
-async def blocks(http: Request, seconds: float) -> AsyncIterator[bytes]:
-    stream = http.stream()
-    while True:
-        try:
-            async with asyncio.timeout(seconds):
-                block = await anext(stream, None)
-        except TimeoutError:
-            raise HttpError(408, f"The request's body stalled for {seconds:g} s.") from None
-        if block is None:
-            return
-        yield block
-
-
-async def read_body(http: Request, settings: Settings) -> bytes:
-    too_large = HttpError(
-        413, f"The request's body is over {format_bytes(settings.max_body)}, the setting max_body."
-    )
-    content = bytearray()
-    async for block in blocks(http, settings.client_timeout):
-        content += block
-        if len(content) > settings.max_body:
-            raise too_large
-    return bytes(content)
-
-
-def parse_json(content: bytes) -> dict[str, Any]:
-    try:
-        fields = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
-        raise HttpError(400, f"The request's body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise HttpError(400, "The request's body should be a JSON object.")
-    level: list[Any] = [fields]
-    for _ in range(_DEEPEST):
-        inner = (v for item in level for v in (item.values() if type(item) is dict else item))
-        if not (level := [value for value in inner if type(value) in (dict, list)]):
-            return fields
-    raise HttpError(400, f"The request's JSON is nested over {_DEEPEST} levels deep.")

@@ -15,9 +15,10 @@ from corral.core.progress import Progress, Step, silent
 from corral.core.tasks import watched
 from corral.server.dialects.ollama.catalogue import NamedBody
 from corral.server.dialects.ollama.wire import dialect, lines
-from corral.server.http.bodies import Body, Neutral, blocks
+from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, line
 from corral.server.http.problems import HttpError
+from corral.server.http.reading import blocks
 from corral.server.progress import paced
 from corral.store import making
 from corral.store.files import require_space

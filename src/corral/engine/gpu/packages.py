@@ -1,0 +1,164 @@
+"""Downloads wheels from package indexes, verifies them, and unpacks them. It installs nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote
+
+import httpx2
+from packaging.tags import sys_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from pypi_simple import RepositoryPage
+
+from corral.core.errors import DownloadFailed
+from corral.core.home import replace_file
+from corral.core.progress import Progress, Step
+from corral.core.settings import Settings
+from corral.store.files import require_space
+from corral.store.transfer import Remote, Transfers, Transient, retrying
+
+_RELEASE_ASSET = re.compile(r"/([^/]+/[^/]+)/releases/download/([^/]+)/[^/]+")
+
+
+class Missing(DownloadFailed):
+    """The server has no such page or file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wheel:
+    name: str
+    url: httpx2.URL
+    size_bytes: int
+    sha256: str | None
+    """Where one is published."""
+    key: str
+    """Tells it from a wheel of the same name in another index."""
+
+
+class Packages:
+    """`folder` keeps unfinished downloads, and the digests of files that have no published one."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._downloads, self._digests = folder / "downloads", folder / "digests.json"
+        self._transfers = Transfers(settings.download_limit, settings.download_timeout)
+        try:
+            self._client = httpx2.Client(timeout=settings.download_timeout, follow_redirects=True)
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+            cause = f"HTTPS cannot be set up ({type(error).__name__})"
+            raise DownloadFailed(f"{cause}: check SSL_CERT_FILE and the proxy variables") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def find(self, index: str, project: str, version: str) -> Wheel:
+        """That version's wheel for this machine."""
+        address = f"{index.rstrip('/')}/{project}/"
+        page = retrying(partial(self._read, address, project, {"Accept": "text/html"}))
+        tags = set(sys_tags())
+        # The makers' pages show an address where a link's text should be the file's name.
+        for link in RepositoryPage.from_html(page.content, str(page.url)).links:
+            url = httpx2.URL(link.url)
+            name = unquote(url.path.rpartition("/")[2])
+            with contextlib.suppress(InvalidWheelFilename):
+                _, its_version, _, its_tags = parse_wheel_filename(name)
+                if its_version.public == version and its_tags & tags:
+                    digest = _sha256_in(url.fragment) or self._release_digest(url, name)
+                    size = retrying(partial(self._size, url, name))
+                    return Wheel(name, url, size, digest, f"{page.url.path.split('/')[-3]}-{name}")
+        raise Missing(f"{page.url.host} has no {project} {version} for this system")
+
+    def unpack(self, wheel: Wheel, into: Path, progress: Progress) -> None:
+        known = self._known_digests()
+        archive = self._downloads / Path(wheel.key).name
+        remote = Remote(wheel.name, wheel.size_bytes, partial(self._get, wheel.url, wheel.name))
+        expected = wheel.sha256 or known.get(wheel.key)
+        try:
+            archive.unlink(missing_ok=True)
+            digest = self._transfers.download(remote, expected, archive, progress)
+            _unzip(archive, wheel.name, into, progress)
+        finally:
+            archive.unlink(missing_ok=True)
+        if not expected:
+            record = {"version": 1, "sha256": known | {wheel.key: digest}}
+            replace_file(self._digests, json.dumps(record, indent=1).encode())
+
+    def _known_digests(self) -> dict[str, str]:
+        try:
+            return dict(json.loads(self._digests.read_bytes())["sha256"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+    def _release_digest(self, url: httpx2.URL, name: str) -> str | None:
+        """GitHub publishes one for each file of a release, though the index does not repeat it."""
+        if not (asset := _RELEASE_ASSET.fullmatch(url.path)):
+            return None
+        api = "https://api.github.com/" if url.host == "github.com" else url.join("/api/v3/")
+        with contextlib.suppress(DownloadFailed, ValueError, LookupError, TypeError):
+            release = self._read(f"{api}repos/{asset[1]}/releases/tags/{asset[2]}", name, {}).json()
+            return _sha256_in({each["name"]: each["digest"] for each in release["assets"]}[name])
+        return None
+
+    def _size(self, url: httpx2.URL, name: str) -> int:
+        with self._get(url, name, {"Range": "bytes=0-0"}) as response:
+            header = "Content-Range" if response.status_code == 206 else "Content-Length"
+            size = response.headers.get(header, "").rpartition("/")[2]
+        if not size.isdecimal():
+            raise DownloadFailed(f"{url.host} does not say how large {name} is")
+        return int(size)
+
+    def _read(self, url: str, name: str, headers: dict[str, str]) -> httpx2.Response:
+        with self._get(url, name, headers) as response:
+            response.read()
+            return response
+
+    @contextlib.contextmanager
+    def _get(
+        self, url: str | httpx2.URL, name: str, headers: dict[str, str]
+    ) -> Iterator[httpx2.Response]:
+        """Errors name only the host, since a mirror's address may hold a password."""
+        host = "the index"
+        try:
+            host = httpx2.URL(url).host
+            plain = {"Accept-Encoding": "identity"} | headers
+            with self._client.stream("GET", url, headers=plain) as response:
+                if (status := response.status_code) == 404:
+                    raise Missing(f"{host} has no {name}")
+                if status == 429 or status >= 500:
+                    raise Transient(f"{host} answered {status} for {name}.", response)
+                if not response.is_success:
+                    raise DownloadFailed(f"{host} answered {status} for {name}")
+                yield response
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise Transient(f"the connection to {host} failed ({type(error).__name__})") from None
+
+
+def _sha256_in(text: str) -> str | None:
+    found = re.fullmatch(r"sha256[=:]([0-9a-f]{64})", text.lower() if text else "")
+    return found[1] if found else None
+
+
+def _unzip(archive: Path, name: str, into: Path, progress: Progress) -> None:
+    try:
+        with zipfile.ZipFile(archive) as wheel:
+            members = wheel.infolist()
+            require_space(into, sum(member.file_size for member in members), name)
+            for done, member in enumerate(members, 1):
+                progress(Step(f"Unpacking {name}", done, len(members), "items"))
+                # It keeps every name inside the folder, and checks each file's CRC.
+                path = Path(wheel.extract(member, into))
+                if member.external_attr >> 16 & 0o100 or path.parent.name == "bin":
+                    path.chmod(0o755)
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        raise DownloadFailed(f"{name} arrived damaged") from None
