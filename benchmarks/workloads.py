@@ -17,12 +17,14 @@ _NAMES = ("total", "count", "price", "weight", "level", "score", "depth", "speed
 
 @dataclass(frozen=True)
 class Sizes:
-    """In tokens, but for `agents`. A slower model gets smaller ones, so that a round is short."""
+    """In tokens, but for counts. A slower model gets smaller ones, so that a round is short."""
 
     prompt: int = 1500
     history: int = 1000
     reply: int = 48
     agents: int = 12
+    clients: int = 8
+    """That start together. Half as many come and go in `traffic`."""
 
 
 def user(text):
@@ -73,7 +75,8 @@ async def deep(product, rng, sizes):
 
 async def crowd(product, rng, sizes):
     await warm(product)
-    return await tokens_per_second(*(product.chat(story(rng), sizes.reply) for _ in range(8)))
+    stories = [story(rng) for _ in range(sizes.clients)]
+    return await tokens_per_second(*(product.chat(each, sizes.reply) for each in stories))
 
 
 async def traffic(product, rng, sizes):
@@ -90,9 +93,9 @@ async def traffic(product, rng, sizes):
             await product.chat(messages, max_tokens, ignore_eos=True)
 
     await warm(product)
-    scripts = [[request() for _ in range(count)] for count in (3, 2, 3, 2)]
+    scripts = [[request() for _ in range(count)] for count in (3, 2) * (sizes.clients // 4)]
     start = time.perf_counter()
-    await asyncio.gather(*(client(at / 4, script) for at, script in enumerate(scripts)))
+    await asyncio.gather(*(client(at / len(scripts), each) for at, each in enumerate(scripts)))
     written = sum(max_tokens for script in scripts for _, max_tokens in script)
     return written / (time.perf_counter() - start)
 
@@ -118,8 +121,8 @@ async def mixed(product, rng, sizes):
 async def fanout(product, rng, sizes):
     await warm(product)
     system, start = {"role": "system", "content": prose(sizes.history, rng)}, time.perf_counter()
-    await asyncio.gather(*(product.chat([system, story(rng)[1]], 16) for _ in range(8)))
-    return 8 / (time.perf_counter() - start)
+    await asyncio.gather(*(product.chat([system, story(rng)[1]], 16) for _ in range(sizes.clients)))
+    return sizes.clients / (time.perf_counter() - start)
 
 
 async def edit(product, rng, sizes):

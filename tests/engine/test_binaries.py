@@ -12,9 +12,10 @@ import corral
 from corral.core.settings import Settings
 from corral.engine.builds.binaries import Binaries
 from corral.engine.builds.engines import Engines
-from corral.engine.builds.update import this_platform
+from corral.engine.builds.update import image_to_follow, this_platform
 from corral.engine.gpu.devices import Devices
 from corral.engine.process import usage
+from corral.store.oci.names import Reference
 from tests import gguf_files
 from tests.helpers import (
     DATA,
@@ -185,6 +186,41 @@ def test_update(own_home, locked_registry, docker_config, wrapper):
     assert status()["binaries"][0]["disk_bytes"] > 0
     engine_cli("rm", "image")
     assert not last.exists()
+
+
+def test_update_from_an_image_that_holds_a_whole_system(own_home, registry, llama_server, tmp_path):
+    """llama.cpp's own are like this: the server needs libraries that are elsewhere in the image."""
+
+    def built(name, code, *flags):
+        command = ["cc", "-xc", "-", "-xnone", *flags, "-o", tmp_path / name]
+        subprocess.run(command, input=code.encode(), check=True)
+        return (tmp_path / name).read_bytes()
+
+    def release(library_folder):
+        code = f'#include <unistd.h>\nint go(char **v) {{ return execv("{llama_server}", v); }}'
+        library = built("libgo.so", code, "-shared", "-fPIC")
+        main = "int go(char **); int main(int n, char **v) { return go(v); }"
+        files = {
+            f"usr/lib/{loader.parent.name}/{loader.name}": loader.read_bytes(),
+            f"{library_folder}/libgo.so": library,
+            "app/llama-server": built("server", main, f"-L{tmp_path}", "-lgo"),
+        }
+        push(image, [layer(files)], [this_platform()])
+        engine_cli("update", image)
+        return Binaries(own_home).chosen.program.name
+
+    image = f"{registry.host}/ggml-org/llama.cpp:server-cuda"
+    loader = next(Path("/usr/lib").glob("*-linux-gnu/ld-linux*.so.*"))
+    assert release("usr/local/cuda/lib64") == "with-system-libc"
+    assert release(f"usr/lib/{loader.parent.name}") == "with-image-libc"
+    assert "Paris" in corral_cli(*ASK).stdout
+
+
+def test_update_leaves_dockers_stale_images_for_llama_cpps_own():
+    stale = Reference.parse("docker/docker-model-backend-llamacpp:latest-cuda")
+    assert image_to_follow(str(stale)) == image_to_follow(None)
+    assert image_to_follow(None) == "ghcr.io/ggml-org/llama.cpp:server"
+    assert image_to_follow("example.com/mine:v1") == "example.com/mine:v1"
 
 
 def test_what_runs_below_a_wrapper_script_counts_as_its_work(own_home, wrapper):

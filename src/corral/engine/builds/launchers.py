@@ -22,7 +22,9 @@ def launchers(server: Path, image: Path, into: Path) -> list[Path]:
     search = shlex.quote(":".join(map(str, own)))
     whole = shlex.quote(":".join(map(str, [*own, loader.parent])))
     # The engine looks for its backends beside the running program, which is then the loader.
-    beside = shlex.quote(str(shutil.copy(loader, server.parent / loader.name)))
+    shutil.copyfile(loader, copy := server.parent / loader.name)
+    copy.chmod(0o755)
+    beside = shlex.quote(str(copy))
     program, users = shlex.quote(str(server)), '"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
     commands = {
         "with-system-libc": f"export LD_LIBRARY_PATH={search}{users}\nexec {program}",

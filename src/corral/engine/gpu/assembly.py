@@ -101,7 +101,7 @@ def _compile(
     """A build that was interrupted goes on from its objects."""
     work = folder.with_name(f"{folder.name}.work")
     work.mkdir(parents=True, exist_ok=True)
-    flags = ["-DGGML_NATIVE=OFF", *recipe.flags]
+    flags = ["-DGGML_NATIVE=OFF", "-DGGML_BACKEND_DL=ON", *recipe.flags]
     try:
         if recipe.compiler and runtime:
             compiler = _unpacked(packages, recipe.compiler, work / "compiler", progress)

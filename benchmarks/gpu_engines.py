@@ -1,0 +1,89 @@
+"""Builds Corral's GPU engine and the baseline from one archive of their source, with no network."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from benchmarks import tools
+from corral.core.config import Config
+from corral.core.progress import silent
+from corral.engine.builds import source
+from corral.engine.builds.engines import Engines
+from corral.engine.gpu.assembly import assemble
+from corral.engine.gpu.hardware import find_cards
+from corral.engine.gpu.recipes import System, backends_for, recipes_for
+from corral.library.bars import Bars
+from tests.gpu import rpc
+from tests.helpers import free_port
+from tests.store.mocks import mock
+
+ARCHIVE = tools.CACHE / f"xllamacpp-{source.VERSION}.tar.gz"
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    plugin: os.PathLike
+    """The backend's library, which the baseline loads too."""
+    used_bytes: Callable[[], int]
+    baseline_flags: Callable[[], list[str]] = list
+
+
+def fetch_archive():
+    ARCHIVE.parent.mkdir(parents=True, exist_ok=True)
+    with ARCHIVE.open("wb") as file:
+        source._download(file, silent)
+
+
+@contextlib.contextmanager
+def engines_from(archive, *, stand_in):
+    """With `stand_in`, ggml's RPC servers on this CPU take the GPU's place."""
+    pages = {"/xllamacpp/": f'<a href="/source">{ARCHIVE.name}</a>'.encode()}
+
+    def answer(request):
+        return 200, {"Content-Type": "text/html"}, pages.get(request.path) or archive.read_bytes()
+
+    with mock(answer) as (host, _), contextlib.ExitStack() as stack, Bars() as bars:
+        os.environ["PIP_INDEX_URL"] = f"http://{host}"
+        tools.native("llama-server")
+        config = Config()
+        engines = Engines(config.home, config.settings)
+        engines.tune(bars)
+        yield (_on_rpc(stack, engines, config, bars) if stand_in else _on_gpu(engines, bars))
+
+
+def _on_gpu(engines, bars):
+    cards, system = engines.gpu.cards, System.here(has_compiler=True)
+    recipes = (r for each in backends_for(cards) for r in recipes_for(each, cards, system))
+    if not (recipe := next((r for r in recipes if r.target and not r.compiler), None)):
+        sys.exit("This needs a GPU and its toolkit. --tiny runs without either.")
+
+    def used_bytes():
+        return -sum(card.free_bytes or 0 for card in find_cards())
+
+    return Setup(str(cards[0]), _installed(engines, recipe, bars), used_bytes)
+
+
+def _on_rpc(stack, engines, config, bars):
+    plugin = assemble(rpc.recipe([]), engines.gpu.root, config.settings, bars).plugin
+
+    def start():
+        kernels = engines.kernels.library.parent
+        return stack.enter_context(rpc.serving(free_port(), kernels, plugin))
+
+    server = start()
+    engines.gpu.path.unlink(missing_ok=True)
+    _installed(engines, rpc.recipe([server]), bars)
+    resident = psutil.Process(server.process.pid).memory_info
+    return Setup("RPC", plugin, lambda: resident().rss, lambda: ["--rpc", start().address])
+
+
+def _installed(engines, recipe, bars):
+    engines.gpu.finish([recipe], bars)
+    if not (build := engines.gpu.record.build):
+        sys.exit(f"No GPU engine: {engines.gpu.why_none()}.")
+    return build.plugin
