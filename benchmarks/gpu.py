@@ -31,15 +31,16 @@ TARGETS = {"decode": 1.0, "traffic, 32 clients": 3, "32 clients behind one promp
 
 @dataclass(frozen=True)
 class Scale:
-    dense: str = "8b"
-    experts: str = "30b-a3b"
-    sizes: Sizes = Sizes(prompt=2900, history=1900, reply=128)
-    long_prompt: int = 21000
-    agents: int = 12
-    history: int = 7000
-    tokens: int = 262144
+    dense: str
+    experts: str
+    sizes: Sizes
+    long_prompt: int
+    agents: int
+    history: int
+    tokens: int
 
 
+FULL = Scale("8b", "30b-a3b", Sizes(prompt=2900, history=1900, reply=128), 21000, 12, 7000, 262144)
 TINY = Scale("tiny", "tiny-moe", Sizes(prompt=200, history=100, reply=8), 1000, 3, 300, 32768)
 
 
@@ -66,7 +67,9 @@ class Bench:
         table, rates = self._table(pair, [*ALONE, *CROWDS, SHARED, *TRAFFIC], "llama-server")
         for name, target in TARGETS.items():
             found = statistics.median(report.ratios(rates[name], "Corral", "llama-server"))
-            table += f"\n\n{name}: {found:.2f}, {'meets' if found >= target else 'misses'} {target}."
+            table += (
+                f"\n\n{name}: {found:.2f}, {'meets' if found >= target else 'misses'} {target}."
+            )
         return table
 
     def kv_layouts(self):
@@ -104,7 +107,9 @@ class Bench:
         for path in (find_home() / "engines" / "sampling").glob("*.json"):
             least = json.loads(path.read_bytes())["least_tokens"]
             found["Sampling on the device pays"] = f"from {least} tokens" if least else "never"
-        return "\n".join(["| What | Found |", "|---|---|", *(f"| {k} | {v} |" for k, v in found.items())])
+        return "\n".join(
+            ["| What | Found |", "|---|---|", *(f"| {k} | {v} |" for k, v in found.items())]
+        )
 
     def memory(self):
         experts = full_size(tools.CACHE, self.scale.experts)
@@ -162,7 +167,9 @@ def main():
     parser.add_argument("--source", type=Path, default=gpu_engines.ARCHIVE, help="That archive.")
     parser.add_argument("--tiny", action="store_true", help="Tiny models, on a stand-in for a GPU.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="*", choices=tables, default=tables, help="None just builds.")
+    parser.add_argument(
+        "--only", nargs="*", choices=tables, default=tables, help="None just builds."
+    )
     options = parser.parse_args()
     if options.fetch:
         gpu_engines.fetch_archive()
@@ -176,7 +183,7 @@ def main():
         gpu_engines.engines_from(options.source, stand_in=options.tiny) as setup,
         tempfile.TemporaryDirectory() as folder,
     ):
-        bench = Bench(setup, TINY if options.tiny else Scale(), options.rounds, Path(folder))
+        bench = Bench(setup, TINY if options.tiny else FULL, options.rounds, Path(folder))
         print(setup.name, flush=True)
         for name in options.only:
             print(f"\n## {name.replace('_', ' ')}\n\n{getattr(bench, name)()}", flush=True)

@@ -32,7 +32,9 @@ class Mirror:
         others = ["xllamacpp-2026.4.8929-cp310-abi3-{}.whl", name.replace(TAG, "win_amd64")]
         folder = f"/xorbitsai/xllamacpp/releases/download/{release}"
         links = (f"{self.url}{folder}/{each.format(TAG)}" for each in [*others, name])
-        self.pages[f"/whl/{index}/xllamacpp/"] = "".join(f'<a href="{a}">{a}</a><br>' for a in links)
+        self.pages[f"/whl/{index}/xllamacpp/"] = "".join(
+            f'<a href="{a}">{a}</a><br>' for a in links
+        )
         self.files[f"{folder}/{name}"] = content
         if digest:
             asset = {"name": name, "digest": f"sha256:{hashlib.sha256(content).hexdigest()}"}

@@ -99,7 +99,9 @@ def test_a_failure_is_named_and_not_tried_again_that_day(
     mirror.publish("cu128" if fault == "no index" else "vulkan", WHEEL, digest="digest" in fault)
     with monkeypatch.context() as patch:
         if fault == "no such version":
-            mirror.pages = {k: v.replace("xllamacpp-20", "xllamacpp-19") for k, v in mirror.pages.items()}
+            mirror.pages = {
+                k: v.replace("xllamacpp-20", "xllamacpp-19") for k, v in mirror.pages.items()
+            }
         elif fault == "no file":
             mirror.files.clear()
         elif "corrupt" in fault:
@@ -138,7 +140,7 @@ def test_the_setting_turns_it_off_and_the_command_still_works(installer, mirror,
     mirror.publish("vulkan", WHEEL)
     assert ("`gpu_install` is off" in prepared(installer).why_none(), mirror.seen) == (True, [])
     assert installer().install("vulkan", silent).name == "vulkan"
-    with pytest.raises(EngineError, match="CUDA needs .* a driver for CUDA 12.8"):
+    with pytest.raises(EngineError, match=r"CUDA needs .* a driver for CUDA 12.8"):
         installer().install("cuda", silent)
     assert installer().record.build.name == "vulkan"
 

@@ -90,7 +90,9 @@ def listing(tmp_path, monkeypatch):
 
 def test_free_memory_comes_from_the_driver_with_no_probe(listing):
     found = [Device(f"CUDA{n}", "RTX", "gpu", 5, 24 * GIB, f"0000:0{2 - n}:00.0") for n in (0, 1)]
-    cards = [Card("NVIDIA", "RTX", 24 * GIB, n * GIB, pci_address=f"0000:0{n}:00.0") for n in (1, 2)]
+    cards = [
+        Card("NVIDIA", "RTX", 24 * GIB, n * GIB, pci_address=f"0000:0{n}:00.0") for n in (1, 2)
+    ]
     assert [gpu.free_bytes for gpu in listing(found, cards)] == [2 * GIB, GIB]
     cards[0] = replace(cards[0], free_bytes=7 * GIB)
     assert [gpu.free_bytes for gpu in listing(found, cards, [GIB])] == [3 * GIB, 7 * GIB]

@@ -72,7 +72,9 @@ class Machine:
 def machine(wheel, mirror, driver, start_gpu, rpc_library, compiled, tmp_path, monkeypatch):
     """Makes a machine with GPUs of that many free MiB, and with nothing of CUDA but the driver."""
     mirror.publish("cu132", wheel)
-    (recipe,) = recipes_for("cuda", [Card("NVIDIA", "", architecture="8.9", cuda=(13, 2))], System(glibc=(9,)))
+    (recipe,) = recipes_for(
+        "cuda", [Card("NVIDIA", "", architecture="8.9", cuda=(13, 2))], System(glibc=(9,))
+    )
     library = compiled("libcublas.so.13", "int is_the_tests;").read_bytes()
     for project, version in recipe.runtime.items():
         files = {"nvidia/cu13/lib/libcublas.so.13": library} if "cublas" in project else {"a": b""}
@@ -207,7 +209,8 @@ def test_sampling_on_the_device_and_then_a_crash(machine, tmp_path, start_gpu, m
 @pytest.mark.usefixtures("no_compiler")
 def test_a_gpu_that_computes_wrongly_is_refused_once(machine, compiled, mirror):
     made = machine(8000, preload=compiled("libwrong.so", "void ggml_compute_forward_rope() {}"))
-    assert "Paris" in (first := succeeding(*ASK)).stdout
+    first = succeeding(*ASK)
+    assert "Paris" in first.stdout
     line = first.stderr.splitlines()[-1]
     assert "runs on: CPU" in line
     assert "its results differ from the CPU's" in line

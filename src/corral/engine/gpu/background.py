@@ -56,8 +56,10 @@ def _main() -> None:
         return
     from corral.engine.builds.engines import Engines
 
-    # Replies on the CPU come first.
+    # Replies on the CPU come first. Linux may share it out by session before it looks at processes.
     os.nice(19)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text("19")
     installer = Engines(Path(order["home"]), Settings(**order["settings"])).gpu
     shown = None
 
