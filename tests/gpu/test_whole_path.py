@@ -71,6 +71,7 @@ class Machine:
 @pytest.fixture
 def machine(wheel, mirror, driver, start_gpu, rpc_library, compiled, tmp_path, monkeypatch):
     """Makes a machine with GPUs of that many free MiB, and with nothing of CUDA but the driver."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
     mirror.publish("cu132", wheel)
     (recipe,) = recipes_for(
         "cuda", [Card("NVIDIA", "", architecture="8.9", cuda=(13, 2))], System(glibc=(9,))
@@ -90,11 +91,6 @@ def machine(wheel, mirror, driver, start_gpu, rpc_library, compiled, tmp_path, m
         return Machine(gpus, starts)
 
     return make
-
-
-@pytest.fixture
-def no_compiler(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
 
 
 def status_of(model):
@@ -206,7 +202,6 @@ def test_sampling_on_the_device_and_then_a_crash(machine, tmp_path, start_gpu, m
         assert (worker_of(model).engine.name, status_of(model).device) == ("native", "CPU")
 
 
-@pytest.mark.usefixtures("no_compiler")
 def test_a_gpu_that_computes_wrongly_is_refused_once(machine, compiled, mirror):
     made = machine(8000, preload=compiled("libwrong.so", "void ggml_compute_forward_rope() {}"))
     first = succeeding(*ASK)

@@ -152,6 +152,10 @@ def _serve(values: dict[str, Any]) -> Any:
                 return [native(item) for item in value]
         return value
 
+    if needed := set(values.pop("gpus", ())):
+        found = {device["name"] for device in xllamacpp.get_device_info()}
+        if gone := ", ".join(sorted(needed - found)):
+            sys.exit(f"E start: the engine no longer finds {gone}.")
     params = xllamacpp.CommonParams()
     for dotted, value in values.items():
         *owners, name = dotted.split(".")

@@ -217,8 +217,8 @@ def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
         yield Option(None, {"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
         return
     # Named, a GPU that has gone fails the load. Otherwise the CPU would take its place in silence.
-    names = ",".join(gpus) or "none"
-    yield Option(None, {"devices": names} if gpus else {}, {"--device": names})
+    # The wheel has no such parameter, so `child.py` checks the names itself.
+    yield Option(None, {"gpus": list(gpus)}, {"--device": ",".join(gpus) or "none"})
     shares = list(plan.tensor_split)
     if sum(map(bool, shares)) > 1:
         padded = shares + [0.0] * (_MAX_DEVICES - len(shares))
