@@ -6,10 +6,12 @@ The mirror's CUDA wheel is the installed one with that backend, and it needs a r
 import importlib.util
 import json
 import math
+import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 import corral
@@ -225,9 +227,18 @@ def test_a_compiled_backend_takes_over_from_the_cpu(
     only = [rpc.recipe([gpu])]
     monkeypatch.setattr(installer, "recipes_for", lambda backend, *_: only * (backend == "cuda"))
     engines = Engines(own_home, Config().settings)
+
+    def compiling():
+        commands = (
+            (p, " ".join(p.info["cmdline"] or ())) for p in psutil.process_iter(["cmdline"])
+        )
+        return [process for process, command in commands if f"--build {own_home}" in command]
+
     with corral.load(path, slots=1) as model:
         assert "being built in the background" in status_of(model).slowdown
         expected = scored(model)[1]
+        cmake = wait_until(compiling, 540)[0]
+        assert (cmake.nice(), os.getsid(cmake.pid)) == (19, os.getsid(cmake.ppid()))
         wait_until(lambda: engines.gpu.record != installer.Record(), 540)
         assert engines.gpu.record.failures == {}
         assert scored(model)[1] == expected

@@ -45,7 +45,8 @@ def run_tool(
         env=environment,
         text=True,
         errors="replace",
-        start_new_session=True,
+        # A session of its own would not inherit a low priority.
+        process_group=0,
     ) as process:
         try:
             for line in process.stdout or ():
