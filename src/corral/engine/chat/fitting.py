@@ -27,12 +27,14 @@ from corral.engine.chat.probing import (
 
 # Templates that insist on a turn also refuse an empty one.
 _FILLERS = {"user": "...", "assistant": "OK."}
+# Without its last sentence, a small model repeats its call for ever.
 _GUIDE = """You can use these tools:
 {tools}
 
 To use one, write a call in this form, then wait for its result:
 {call}
-If no tool is needed, just answer."""
+If no tool is needed, just answer. Once you have the results that you need, answer in plain \
+words."""
 
 
 def with_paired_results(turns: list[Turn]) -> list[Turn]:
