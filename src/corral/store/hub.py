@@ -30,6 +30,7 @@ from corral.core.errors import AccessDenied, CorralError, DownloadFailed, ModelN
 from corral.core.progress import Progress, Step, silent
 from corral.core.units import MIB
 from corral.store.files import is_one_disk, link_or_copy, require_space, sha256_of
+from corral.store.network import CONNECTION_ERRORS, open_client
 from corral.store.references import HubReference
 from corral.store.source import Snapshot, SourceFile, if_sha256, read_part
 from corral.store.transfer import Remote, Transfers, Transient, bytes_to_come, retrying
@@ -246,13 +247,14 @@ def _describe_entry(entry: RepoFile) -> SourceFile:
 
 @contextmanager
 def _explained(name: str, revision: str) -> Iterator[None]:
+    open_client(get_session)
     try:
         yield
     except errors.HfHubHTTPError as error:
         raise _explain_refusal(error, name, revision) from error
     except errors.OfflineModeIsEnabled as error:
         raise Transient(f"HF_HUB_OFFLINE is set, so {name} cannot be downloaded.") from error
-    except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+    except (*CONNECTION_ERRORS, errors.LocalEntryNotFoundError) as error:
         cause = error.__cause__ if isinstance(error, OSError) else error
         if isinstance(cause, errors.HfHubHTTPError):
             raise _explain_refusal(cause, name, revision) from error

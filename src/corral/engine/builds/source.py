@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from corral.core.errors import DownloadFailed
 from corral.core.progress import Progress, Step
@@ -43,24 +44,44 @@ def package_index() -> str:
 
 
 def _download(archive: IO[bytes], progress: Progress) -> None:
-    import pypi_simple
+    from pypi_simple import ProjectPage, UnsupportedRepoVersionError
 
+    from corral.store.network import CONNECTION_ERRORS, open_client
+
+    address, options = f"{package_index().rstrip('/')}/xllamacpp/", _as_pip_does()
     try:
-        with pypi_simple.PyPISimple(package_index()) as index:
-            files = index.get_project_page("xllamacpp", timeout=_TIMEOUT_SECONDS).packages
+        with open_client(timeout=_TIMEOUT_SECONDS, follow_redirects=True, **options) as client:
+            page = client.get(address, headers={"Accept": "text/html"}).raise_for_status()
+            files = ProjectPage.from_html("xllamacpp", page.content, str(page.url)).packages
             sdist = next(f for f in files if f.filename == f"xllamacpp-{VERSION}.tar.gz")
-            with index.s.get(sdist.url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-                response.raise_for_status()
-                for block in response.iter_content(1 << 20):
+            with client.stream("GET", sdist.url) as response:
+                size = int(response.raise_for_status().headers.get("Content-Length", 0)) or None
+                for block in response.iter_bytes(1 << 20):
                     archive.write(block)
-                    progress(Step("Fetching the engine's source", archive.tell(), sdist.size))
+                    progress(Step("Fetching the engine's source", archive.tell(), size))
     except (
+        *CONNECTION_ERRORS,
         OSError,
         ValueError,
         StopIteration,
-        pypi_simple.NoSuchProjectError,
-        pypi_simple.UnsupportedRepoVersionError,
+        UnsupportedRepoVersionError,
     ) as error:
         # The error's own text may hold a mirror's address, password included.
         cause = type(error).__name__
         raise DownloadFailed(f"the engine's source could not be fetched ({cause})") from error
+
+
+def _as_pip_does() -> dict[str, Any]:
+    """A private index may need the password and the authority that pip was given."""
+    import netrc
+    import ssl
+
+    import httpx2
+
+    options: dict[str, Any] = {}
+    with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+        options["auth"] = httpx2.NetRCAuth(os.environ.get("NETRC"))
+    if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
+        with contextlib.suppress(OSError):
+            options["verify"] = ssl.create_default_context(cafile=bundle)
+    return options

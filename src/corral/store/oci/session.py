@@ -13,6 +13,7 @@ from typing import TypeAlias
 import httpx2
 
 from corral.core.errors import AccessDenied, DownloadFailed, ModelNotFound
+from corral.store.network import CONNECTION_ERRORS, open_client
 from corral.store.oci.credentials import IDENTITY_TOKEN, Credentials, find_credentials
 from corral.store.oci.names import DOCKER_HUB, Reference
 from corral.store.transfer import Transient
@@ -46,15 +47,9 @@ class Session:
         self._authorization: str | None = None
         self._agent = {"User-Agent": f"corral/{version('corral')}"}
         # A proxy's loopback is not this machine's.
-        try:
-            self._client = httpx2.Client(
-                headers=self._agent, timeout=stall_seconds, trust_env=not self._local
-            )
-        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
-            raise DownloadFailed(
-                f"HTTPS cannot be set up ({type(error).__name__}). "
-                "Check SSL_CERT_FILE, SSL_CERT_DIR and the proxy variables."
-            ) from None
+        self._client = open_client(
+            headers=self._agent, timeout=stall_seconds, trust_env=not self._local
+        )
 
     def close(self) -> None:
         self._client.close()
@@ -73,7 +68,7 @@ class Session:
             with contextlib.closing(response):
                 self._check(response)
                 yield response
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        except CONNECTION_ERRORS as error:
             # The error's own text may hold a signed address.
             failed = f"The connection to {self._reference.host} failed ({type(error).__name__})."
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
