@@ -24,6 +24,7 @@ from corral.core.home import replace_file
 from corral.core.progress import Progress, Step
 from corral.core.settings import Settings
 from corral.store.files import require_space
+from corral.store.network import CONNECTION_ERRORS, open_client
 from corral.store.transfer import Remote, Transfers, Transient, retrying
 
 _RELEASE_ASSET = re.compile(r"/([^/]+/[^/]+)/releases/download/([^/]+)/[^/]+")
@@ -50,11 +51,7 @@ class Packages:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._downloads, self._digests = folder / "downloads", folder / "digests.json"
         self._transfers = Transfers(settings.download_limit, settings.download_timeout)
-        try:
-            self._client = httpx2.Client(timeout=settings.download_timeout, follow_redirects=True)
-        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
-            cause = f"HTTPS cannot be set up ({type(error).__name__})"
-            raise DownloadFailed(f"{cause}: check SSL_CERT_FILE and the proxy variables") from None
+        self._client = open_client(timeout=settings.download_timeout, follow_redirects=True)
 
     def __enter__(self) -> Self:
         return self
@@ -140,7 +137,7 @@ class Packages:
                 if not response.is_success:
                     raise DownloadFailed(f"{host} answered {status} for {name}")
                 yield response
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        except CONNECTION_ERRORS as error:
             raise Transient(f"the connection to {host} failed ({type(error).__name__})") from None
 
 
