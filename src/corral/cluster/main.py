@@ -11,9 +11,11 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
 from ray import serve
+from ray._private.node import Node
 from ray.serve.handle import DeploymentHandle
 
 from corral.cluster import deployments
@@ -50,10 +52,10 @@ def _connected(address: str) -> Iterator[None]:
     if "://" in address:
         raise InvalidSetting("--ray takes local, auto, or the head node's HOST:PORT.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
+    own = address == "local"
     log.info("%s Ray.", "Starting" if own else "Connecting to")
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        (_start_ray if own else ray.init)(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InvalidSetting(f"Cannot reach Ray at {address}: {_last_line(error)}") from None
     # Ray's own handler would leave the replicas running.
@@ -72,6 +74,16 @@ def _connected(address: str) -> Iterator[None]:
                 serve.shutdown()
     finally:
         ray.shutdown()
+
+
+def _start_ray(address: str, **options: Any) -> None:
+    """Without the two parts that ask the clouds' metadata addresses where they run.
+
+    One is the search for TPUs. The other is the dashboard's process, which Ray starts for its
+    usage reports even when both are off, and has no switch for.
+    """
+    with mock.patch.object(Node, "start_api_server"):
+        ray.init(address, include_dashboard=False, resources={"TPU": 0}, **options)
 
 
 def _shares(replicas: int) -> dict[str, float]:
