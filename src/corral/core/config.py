@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import tomllib
@@ -16,6 +17,8 @@ from corral.core.errors import InvalidSetting
 from corral.core.home import find_home
 from corral.core.settings import ModelSettings, Settings
 from corral.core.validation import M, explain
+
+log = logging.getLogger("corral")
 
 FORMAT_VERSION = 1
 NAMES = (*Settings.model_fields, *ModelSettings.model_fields)
@@ -47,7 +50,8 @@ class Config:
         self._stamp: tuple[int, ...] | None = None
         self._shared: dict[str, Any] = {}
         self._by_model: dict[str, dict[str, Any]] = {}
-        self._refresh()
+        self._fault: str | None = None
+        self._read()
         self.settings = checked(Settings, _only(Settings, self._shared | self._above))
 
     def for_model(
@@ -67,19 +71,28 @@ class Config:
         return _only(ModelSettings, values) if model else values
 
     def _refresh(self) -> None:
+        """A slip in the file stops a process from starting, but not one that runs."""
+        try:
+            self._read()
+        except InvalidSetting as error:
+            if str(error) != self._fault:
+                self._fault = str(error)
+                log.warning("%s. The last good settings stay in force.", self._fault.rstrip("."))
+
+    def _read(self) -> None:
         try:
             status = self.path.stat()
             stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
             if stamp != self._stamp:
-                self._shared, self._by_model = _parse(
-                    text.decode(self.path.read_bytes()), self.home
-                )
-                self._stamp = stamp
+                content = self.path.read_bytes()
+                self._stamp, self._fault = stamp, None
+                self._shared, self._by_model = _parse(text.decode(content), self.home)
         except (FileNotFoundError, NotADirectoryError):
             self._shared, self._by_model, self._stamp = {}, {}, None
         except OSError as error:
             raise InvalidSetting(f"Cannot read {self.path}: {error.strerror}.") from None
-        except ValueError as error:
+        # The second is for a path under the home of a user who does not exist.
+        except (ValueError, RuntimeError) as error:
             raise InvalidSetting(f"{self.path}: {error}") from None
 
 
