@@ -110,6 +110,16 @@ class PrefixCache:
             with contextlib.suppress(OSError):
                 leftover.unlink()
 
+    def trim(self) -> None:
+        """Come down to the limit, which may be lower than it was for an earlier process."""
+        if self.folder.is_dir():
+            with self._index() as index:
+                if _held(index) > self.limit_bytes:
+                    index.execute("BEGIN IMMEDIATE")
+                    self._evict(index, self.limit_bytes)
+                    index.execute("COMMIT")
+                    index.execute("VACUUM")
+
     def size_bytes(self) -> int:
         total = 0
         for path in self.folder.parent.glob("prefixes-*/*"):
@@ -164,8 +174,11 @@ class PrefixCache:
         outdated += (entry.name for entry in superseded(candidates, state, kind))
         for name in outdated:
             self._drop(index, name)
-        held, limit = _held(index), self._limit(index, size)
-        while held and held + size > limit:
+        self._evict(index, self._limit(index, size) - size)
+
+    def _evict(self, index: sqlite3.Connection, kept_bytes: float) -> None:
+        held = _held(index)
+        while held and held > kept_bytes:
             name, freed = index.execute("SELECT name, size FROM entries ORDER BY used").fetchone()
             self._drop(index, name)
             held -= freed

@@ -34,6 +34,7 @@ class Snapshots:
         self._scope = _scope(spec, worker)
         self._filing: dict[asyncio.Task[None], State] = {}
         self._writer: asyncio.Task[None] | None = None
+        self._file(in_thread(disk.trim), State())
 
     def scope(self, scales: tuple[float, ...]) -> str:
         return f"{self._scope}{scales or ''}"
