@@ -9,6 +9,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -21,6 +22,7 @@ from corral.runtime.runtime import Runtime
 from corral.server import discovery, from_ollama
 from corral.server.http import listening
 from corral.server.http.app import App
+from corral.server.http.connections import Acceptor, Connection, room_for_connections
 from corral.server.http.guard import Guard
 from corral.server.service import Service
 
@@ -57,7 +59,7 @@ class Server(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             Guard(app, settings, token),
-            http=listening.impatient(settings.client_timeout),
+            http="httptools",
             ws="none",
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
@@ -71,6 +73,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._close, self._settings = close, settings
+        self._accepting: list[asyncio.Task[None]] = []
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -80,8 +83,16 @@ class Server(uvicorn.Server):
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
+        await super().startup([])
+        seconds, config = self._settings.client_timeout, self.config
+        connect = partial(
+            Connection, seconds=seconds, config=config, server_state=self.server_state, app_state={}
+        )
+        tls = {"ssl": config.ssl, "ssl_handshake_timeout": seconds} if config.ssl else {}
+        acceptor = Acceptor(connect, room_for_connections(), **tls)
+        for listener in sockets or ():
+            self._accepting.append(asyncio.create_task(acceptor.accept(listener)))
+            host, port = listener.getsockname()[:2]
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             log.info("Listening on %s://%s", "https" if self.config.is_ssl else "http", address)
 
@@ -92,6 +103,9 @@ class Server(uvicorn.Server):
             await asyncio.wait([drain], timeout=0.1)
         drain.cancel()
         await self._close(0)
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
         await super().shutdown(sockets)
 
 
@@ -100,6 +114,7 @@ async def start(runtime: Runtime, model: str | None) -> Service:
     keep_alive = from_ollama.ollamas_keep_alive()
     with Bars() as bars:
         runtime.tune(bars)
+        await asyncio.to_thread(runtime.cache.trim)
         if runtime.config.settings.import_ollama:
             await asyncio.to_thread(from_ollama.adopt_ollamas_models, runtime.config, runtime.store)
         default = (await runtime.obtain(model, bars)).name if model else None

@@ -1,14 +1,11 @@
-"""The server's socket, its TLS, and its patience with a connection."""
+"""The server's socket and its TLS."""
 
 from __future__ import annotations
 
-import asyncio
 import errno
 import ipaddress
 import socket
 import ssl
-
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from corral.core.errors import InvalidSetting
 from corral.core.settings import Settings
@@ -60,29 +57,3 @@ def check_tls(settings: Settings) -> None:
             f"Cannot use {files} for TLS{cause}. tls_cert and tls_key should be PEM files of a "
             "certificate and its own key, with no passphrase."
         ) from None
-
-
-def impatient(seconds: float) -> type[asyncio.Protocol]:
-    """HTTP that hangs up on a client who has read nothing for that long."""
-
-    class Protocol(HttpToolsProtocol):
-        _timer: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._watch(None)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._timer:
-                self._timer.cancel()
-
-        def _watch(self, before: int | None) -> None:
-            if not (unsent := self.transport.get_write_buffer_size()):
-                return
-            if before is not None and unsent >= before:
-                self.transport.abort()
-            else:
-                self._timer = self.loop.call_later(seconds, self._watch, unsent)
-
-    return Protocol
