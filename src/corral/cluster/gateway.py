@@ -19,7 +19,7 @@ from corral.core.settings import Settings
 from corral.server.http import routes
 from corral.server.http.app import ERROR_EVENT, while_connected
 from corral.server.http.dialect import Route
-from corral.server.http.problems import HttpError, Problem
+from corral.server.http.problems import Problem
 from corral.server.http.reading import parse_json, read_body
 
 _FORWARDED = ("type", "method", "path", "query_string", "headers", "request_id")
@@ -66,11 +66,11 @@ class Gateway:
                 while self._running:
                     await asyncio.sleep(0.1)
 
-    async def _relay(self, route: Route, http: Request, body: bytes, send: Send) -> None:
+    async def _relay(self, route: Route, http: Request, body: bytearray, send: Send) -> None:
         scope, hint, farewell = {key: http.scope[key] for key in _FORWARDED}, Hint(), None
-        with contextlib.suppress(HttpError):
-            hint = Hint.of(parse_json(body))
-        answer: Any = self._exchange.remote(scope, body, hint=hint)
+        with contextlib.suppress(CorralError):
+            hint = Hint.of(await parse_json(body))
+        answer: Any = self._exchange.remote(scope, bytes(body), hint=hint)
         try:
             async with asyncio.timeout(_PROBE_SECONDS if route.keyless else None):
                 async for batch in answer:

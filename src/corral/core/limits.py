@@ -15,3 +15,20 @@ CALLS_PER_REPLY = 32
 IMAGES = 64
 IMAGE_BYTES = 64 * MIB
 IMAGE_PIXELS = 64_000_000
+ALL_IMAGE_BYTES = 512 * MIB
+# Of a text that cannot be cut into parts: the engine's time grows with their square.
+SPECIAL_TOKENS = 20_000
+
+# These hold only for remote callers.
+HEAD_BYTES = 64 * 1024
+JSON_DEPTH = 128
+# All of a body but its images, which are several times cheaper to parse.
+JSON_TEXT_BYTES = 32 * MIB
+# A context of 2**20 token ids, and room for the rest.
+JSON_VALUES = 1_100_000
+JSON_STRUCTURES = 300_000
+# The items of one list, unless they are numbers, and the fields of one object.
+JSON_WIDTH = MESSAGES
+NAME_LENGTH = 4096
+TEXTS_TO_EMBED = 10_000
+SPELLED_TOKENS = 2**17

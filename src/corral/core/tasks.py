@@ -5,12 +5,16 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
+import functools
+import os
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from corral.core.progress import Progress, Step
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -76,6 +80,32 @@ async def in_thread(work: Callable[[], T]) -> T:
     except RuntimeError:
         return work()
     return await outcome
+
+
+async def in_turn(queue: str, work: Callable[[], T]) -> T:
+    """Run `work` on the one thread of that queue, in the caller's context.
+
+    However much waits there, it takes no thread from a model's load, and only one piece of work
+    takes memory. That of a caller who is cancelled while it waits never starts.
+    """
+    thread, context = _thread_of(queue, os.getpid()), contextvars.copy_context()
+    return await asyncio.get_running_loop().run_in_executor(thread, context.run, work)
+
+
+@functools.cache
+def _thread_of(queue: str, pid: int) -> concurrent.futures.Executor:
+    """By `pid`, since no thread survives a fork."""
+    return concurrent.futures.ThreadPoolExecutor(1, f"corral-{queue}")
+
+
+def threaded(work: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Makes a function that blocks into one to await."""
+
+    @functools.wraps(work)
+    async def run(*arguments: P.args, **options: P.kwargs) -> T:
+        return await asyncio.to_thread(work, *arguments, **options)
+
+    return run
 
 
 async def run_all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:

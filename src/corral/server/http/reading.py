@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 import orjson
 from starlette.requests import Request
 
+from corral.core.json_size import JsonCounter
 from corral.core.settings import Settings
+from corral.core.tasks import in_turn
 from corral.core.units import format_bytes
 from corral.core.validation import validated
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import Route
+from corral.server.http.json_shape import check_shape
 from corral.server.http.problems import HttpError
 
 log = logging.getLogger("corral.server")
 
-_DEEPEST = 128
+# A smaller body is read in less time than a thread takes to answer.
+_SMALL_BYTES = 32 * 1024
+_SMALL_VALUES = 2000
 
 
 async def read_fields(http: Request, settings: Settings) -> dict[str, Any]:
-    fields = parse_json(await read_body(http, settings))
+    fields = await parse_json(await read_body(http, settings))
     if settings.log_prompts:
         log.info("%s asks %r", http.scope.get("request_id"), fields)
     return fields
@@ -31,7 +38,8 @@ async def read_fields(http: Request, settings: Settings) -> dict[str, Any]:
 
 async def as_body(route: Route, fields: dict[str, Any]) -> Body:
     assert route.shape
-    return validated(route.shape, fields)
+    validate = partial(validated, route.shape, fields)
+    return validate() if _is_small(fields) else await in_turn("bodies", validate)
 
 
 async def blocks(http: Request, seconds: float) -> AsyncIterator[bytes]:
@@ -47,28 +55,45 @@ async def blocks(http: Request, seconds: float) -> AsyncIterator[bytes]:
         yield block
 
 
-async def read_body(http: Request, settings: Settings) -> bytes:
+async def read_body(http: Request, settings: Settings) -> bytearray:
+    """JSON that is cheap to parse. What is not is refused as it arrives."""
     too_large = HttpError(
         413, f"The request's body is over {format_bytes(settings.max_body)}, the setting max_body."
     )
-    content = bytearray()
+    announced = http.headers.get("content-length", "")
+    if announced.isdecimal() and int(announced) > settings.max_body:
+        raise too_large
+    content, counter = bytearray(), JsonCounter("The request")
     async for block in blocks(http, settings.client_timeout):
-        content += block
-        if len(content) > settings.max_body:
+        if len(content) + len(block) > settings.max_body:
             raise too_large
-    return bytes(content)
+        counter.add(block)
+        content += block
+    return content
 
 
-def parse_json(content: bytes) -> dict[str, Any]:
+async def parse_json(content: bytearray) -> dict[str, Any]:
+    parse = partial(_parsed, content)
+    return parse() if len(content) < _SMALL_BYTES else await in_turn("bodies", parse)
+
+
+def _parsed(content: bytearray) -> dict[str, Any]:
     try:
-        fields = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
+        fields = orjson.loads(memoryview(content)[len(BOM_UTF8) * content.startswith(BOM_UTF8) :])
     except orjson.JSONDecodeError as error:
         raise HttpError(400, f"The request's body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise HttpError(400, "The request's body should be a JSON object.")
-    level: list[Any] = [fields]
-    for _ in range(_DEEPEST):
-        inner = (v for item in level for v in (item.values() if type(item) is dict else item))
-        if not (level := [value for value in inner if type(value) in (dict, list)]):
-            return fields
-    raise HttpError(400, f"The request's JSON is nested over {_DEEPEST} levels deep.")
+    check_shape(fields)
+    return fields
+
+
+def _is_small(fields: dict[str, Any]) -> bool:
+    unseen: list[Any] = [fields]
+    room = _SMALL_VALUES
+    while unseen:
+        if isinstance(value := unseen.pop(), dict | list):
+            if (room := room - len(value)) < 0:
+                return False
+            unseen += value.values() if isinstance(value, dict) else value
+    return True
