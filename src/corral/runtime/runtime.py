@@ -8,7 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from corral.core import limits
 from corral.core.config import Config
+from corral.core.errors import InvalidRequest
 from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
@@ -37,10 +39,12 @@ from corral.store.store import Store
 
 
 class Runtime:
-    """With `bounded`, requests beyond `max_queue` are refused; a program's own just wait."""
+    """With `bounded`, requests beyond `max_queue` are refused, and so are those for a huge
+    answer. A program's own just wait."""
 
     def __init__(self, config: Config, *, bounded: bool = False) -> None:
         self.config = config
+        self._bounded = bounded
         self.store = Store(config.home, config.settings)
         self.engines = Engines(config.home, config.settings)
         self.cache = PrefixCache(config.home, config.settings.cache_size)
@@ -154,6 +158,10 @@ class Runtime:
         truncate: bool = False,
         normalize: bool = True,
     ) -> vectors.Vectors:
+        if self._bounded and len(texts) > limits.TEXTS_TO_EMBED:
+            raise InvalidRequest(
+                f"There are {len(texts):,} inputs; the limit is {limits.TEXTS_TO_EMBED:,}.", "input"
+            )
         with self.intake.admit():
             return await vectors.embed(
                 self.pool,
@@ -181,12 +189,20 @@ class Runtime:
                 )
 
     async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
+        if self._bounded and len(tokens) > limits.SPELLED_TOKENS:
+            raise InvalidRequest(
+                f"There are {len(tokens):,} tokens; the limit for a list with their texts is "
+                f"{limits.SPELLED_TOKENS:,}. Send the text in parts."
+            )
         with self.intake.admit():
             async with self.pool.lease(spec) as loaded:
                 vocabulary = loaded.worker.vocabulary
                 vocabulary.check(tokens, "tokens")
-                pairs = zip(tokens, await loaded.worker.spell(tokens), strict=True)
-                return [Token(id, piece, None, id in vocabulary.special) for id, piece in pairs]
+                pieces = dict(zip(tokens, await loaded.worker.spell(tokens), strict=True))
+                known = {
+                    id: Token(id, p, None, id in vocabulary.special) for id, p in pieces.items()
+                }
+                return [known[id] for id in tokens]
 
     async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
         with self.intake.admit():

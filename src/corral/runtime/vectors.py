@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.engine.client import vectors
@@ -80,6 +80,7 @@ async def rerank(
         return await _judge_all(pool, spec, query, documents, truncate)
 
     async def frame(worker: Worker, batch: Sequence[str]) -> list[vectors.Framed]:
+        await _check_query(worker, query)
         return await vectors.frame_pairs(worker, query, batch)
 
     found = await _pool_all(pool, spec, documents, frame, truncate)
@@ -105,6 +106,7 @@ async def _pool_all(
                 # A causal model keeps one position free, as if it were going to write.
                 spare = worker.launch.files.header.get("attention.causal", True)
                 limit = worker.plan.context_limit - spare
+                batch = await _shortened(worker, batch, start, limit, truncate)
                 inputs = [
                     _fitted(framed, number, limit, truncate)
                     for number, framed in enumerate(await frame(worker, batch), start)
@@ -129,13 +131,44 @@ async def _judge_all(
         async with pool.lease(spec) as loaded:
             worker = loaded.worker
             answers = await judging.answer_tokens(worker)
-            framed = await vectors.frame_prompts(worker, yes_no.qwen3_prompt(), query, batch)
             # The answer takes a position too.
             limit = worker.plan.context_limit - 1
+            await _check_query(worker, query)
+            batch = await _shortened(worker, batch, start, limit, truncate)
+            framed = await vectors.frame_prompts(worker, yes_no.qwen3_prompt(), query, batch)
         prompts = [_fitted(each, at, limit, truncate) for at, each in enumerate(framed, start)]
         scores += [await judging.chance_of_yes(pool, spec, each, answers) for each in prompts]
         tokens += sum(map(len, prompts))
     return Vectors(np.array(scores, np.float32), tokens)
+
+
+async def _check_query(worker: Worker, query: str) -> None:
+    if await vectors.overlong_start(worker, query, limit := worker.plan.context_limit):
+        raise PromptTooLong(
+            f"The query is too long: far over the limit of {limit} tokens. Shorten the query.",
+            limit + 1,
+            limit,
+        )
+
+
+async def _shortened(
+    worker: Worker, texts: Sequence[Text], first: int, limit: int, truncate: bool
+) -> list[Text]:
+    """Without the ends that could never be read."""
+    kept = []
+    for number, text in enumerate(texts, first):
+        start = isinstance(text, str) and await vectors.overlong_start(worker, text, limit)
+        if start and not truncate:
+            count = len(await worker.tokenize(start))
+            raise _too_long(number, f"over {count}", count, limit, truncate)
+        kept.append(cast(Text, start or text))
+    return kept
+
+
+def _too_long(number: int, shown: str, tokens: int, limit: int, truncate: bool) -> PromptTooLong:
+    remedy = "Shorten the query." if truncate else "Split it, or ask to truncate."
+    message = f"Input {number} is too long: {shown} tokens, where the limit is {limit}. {remedy}"
+    return PromptTooLong(message, tokens, limit)
 
 
 def _fitted(framed: vectors.Framed, number: int, limit: int, truncate: bool) -> list[int]:
@@ -143,13 +176,7 @@ def _fitted(framed: vectors.Framed, number: int, limit: int, truncate: bool) -> 
         raise InvalidRequest(f"Input {number} is empty.", "input")
     tokens = framed.within(limit)
     if len(framed) > limit and not (truncate and len(framed) - len(framed.body) < limit):
-        remedy = "Shorten the query." if truncate else "Split it, or ask to truncate."
-        raise PromptTooLong(
-            f"Input {number} is too long: {len(framed)} tokens, where the limit is {limit}. "
-            + remedy,
-            len(framed),
-            limit,
-        )
+        raise _too_long(number, str(len(framed)), len(framed), limit, truncate)
     return tokens
 
 

@@ -8,9 +8,12 @@ import secrets
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from corral.core.errors import EngineError
-from corral.engine.client.worker import Worker
+from corral.core.errors import EngineError, StorageError
+
+if TYPE_CHECKING:
+    from corral.engine.client.worker import Worker
 
 
 def new_path(worker: Worker) -> Path:
@@ -20,12 +23,23 @@ def new_path(worker: Worker) -> Path:
 
 async def save(worker: Worker, slot: int, path: Path) -> float:
     """Returns the seconds that the engine spent on it."""
-    return await _move(worker, slot, "save", path)
+    try:
+        outcome = await _move(worker, slot, "save", path)
+        # The engine does not notice when the last of its writes fails.
+        if 0 < outcome["n_written"] <= path.stat().st_size:
+            return float(outcome["timings"]["save_ms"]) / 1000
+    except EngineError as error:
+        if "Unable to save slot" not in error.cause:
+            raise
+    raise StorageError(
+        f"The engine could not write a slot's state in {path.parent}. The disk may be full: "
+        "make room on it."
+    )
 
 
 async def restore(worker: Worker, slot: int, path: Path) -> float:
     """Returns the seconds that the engine spent on it."""
-    return await _move(worker, slot, "restore", path)
+    return float((await _move(worker, slot, "restore", path))["timings"]["restore_ms"]) / 1000
 
 
 async def share(worker: Worker, slot: int, source: int, packed_tokens: bytes) -> None:
@@ -64,10 +78,9 @@ async def held_tokens(worker: Worker, slot: int) -> list[int]:
         path.unlink(missing_ok=True)
 
 
-async def _move(worker: Worker, slot: int, action: str, path: Path) -> float:
+async def _move(worker: Worker, slot: int, action: str, path: Path) -> Any:
     with _in_reach(worker, path) as name:
-        answer = await worker.call(f"/slots/{slot}?action={action}", {"filename": name})
-    return float(answer["timings"][f"{action}_ms"]) / 1000
+        return await worker.call(f"/slots/{slot}?action={action}", {"filename": name})
 
 
 @contextlib.contextmanager

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 _SEGMENT_OFFSET = "corral.segment_offset"
 _QUERY, _DOCUMENT = "{query}", "{document}"
+# Hardly any text has this many characters per token.
+_LONG_TOKEN = 16
+# Up to here a text is counted whole, so that its refusal has the exact number.
+_QUICK_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +71,14 @@ def check_head(name: str, header: Header) -> None:
             f"{name} cannot tell the query from the document, since the engine ignores BERT's "
             f"segments, so its scores would be wrong. {remedy}"
         )
+
+
+async def overlong_start(worker: Worker, text: str, limit: int) -> str | None:
+    """Its start, if that alone is well over `limit` tokens. The rest would take seconds."""
+    if len(text) <= max(2 * _LONG_TOKEN * limit, _QUICK_CHARACTERS):
+        return None
+    start = text[: _LONG_TOKEN * limit]
+    return start if len((await _tokenize(worker, [start]))[0]) > limit + _LONG_TOKEN else None
 
 
 async def frame_texts(worker: Worker, texts: Sequence[str | Sequence[int]]) -> list[Framed]:

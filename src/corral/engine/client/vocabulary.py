@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from corral.core.errors import InvalidRequest
+from corral.engine.client.special_tokens import SpecialTokens
 from corral.gguf.header import Header
 from corral.gguf.traits import infill_tokens
 
@@ -33,6 +34,7 @@ class Vocabulary:
         self.adds_space: bool = self._metadata.get("tokenizer.ggml.add_space_prefix", sentencepiece)
         pre = self._metadata.get("tokenizer.ggml.pre")
         self.cleans_spaces = not sentencepiece and pre not in _KEEP_SPACES
+        self._parsed: dict[bool, SpecialTokens] = {}
 
     @cached_property
     def special(self) -> frozenset[int]:
@@ -73,6 +75,17 @@ class Vocabulary:
     def _by_spelling(self) -> dict[str, int]:
         return {self._texts[token]: token for token in self.special}
 
+    def parsed(self, parse_special: bool) -> SpecialTokens:
+        """Those that the engine looks for in a text. It always does for the user-defined."""
+        if parse_special not in self._parsed:
+            kinds = (_UNKNOWN, _CONTROL, _USER_DEFINED) if parse_special else (_USER_DEFINED,)
+            types = self._metadata.get("tokenizer.ggml.token_type", ())
+            ids = {self._texts[token]: token for token, kind in enumerate(types) if kind in kinds}
+            ids.pop("", None)
+            pattern = re.compile(_any_of(list(ids)) if ids else "(?!)")
+            self._parsed[parse_special] = SpecialTokens(ids, pattern)
+        return self._parsed[parse_special]
+
     @cached_property
     def infill(self) -> tuple[int, ...] | None:
         return infill_tokens(self._metadata)
@@ -81,6 +94,12 @@ class Vocabulary:
         return self._texts[token]
 
     def check(self, tokens: Sequence[int], parameter: str) -> None:
+        if (
+            set(map(type, tokens)) == {int}
+            and min(ids := set(tokens)) >= 0
+            and max(ids) < self.size
+        ):
+            return
         for token in tokens:
             if isinstance(token, bool) or not isinstance(token, int) or not 0 <= token < self.size:
                 raise InvalidRequest(
@@ -96,7 +115,10 @@ class Vocabulary:
         a user's `<|im_end|>` from ending the turn.
         """
         if isinstance(value, str):
-            return self._control.sub(rf"\g<0>{_JOINER}", value)
+            for first, pattern in self._starts.items():
+                # With no group in it, the replacement takes no step of Python's.
+                value = pattern.sub(first.replace("\\", r"\\") + _JOINER, value)
+            return value
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -113,19 +135,23 @@ class Vocabulary:
     @cached_property
     def _control(self) -> re.Pattern[str]:
         """Matches the first character of each control token's spelling."""
-        return self._pattern("{first}(?={rest})")
+        return re.compile("|".join(start.pattern for start in self._starts.values()) or "(?!)")
+
+    @cached_property
+    def _starts(self) -> dict[str, re.Pattern[str]]:
+        """The same, for each such character."""
+        rests = self._rests.items()
+        return {first: re.compile(f"{re.escape(first)}(?={rest})") for first, rest in rests}
 
     @cached_property
     def _joiners(self) -> re.Pattern[str]:
-        return self._pattern(f"(?<={{first}}){_JOINER}(?={{rest}})")
+        arms = (f"(?<={re.escape(first)}.)(?={rest})" for first, rest in self._rests.items())
+        return re.compile(f"{_JOINER}(?:{'|'.join(arms) or '(?!)'})")
 
-    def _pattern(self, shape: str) -> re.Pattern[str]:
-        spellings = [self._texts[token] for token in self.special]
-        arms = [
-            shape.format(first=re.escape(first), rest=_any_of(rests))
-            for first, rests in _by_first([text for text in spellings if len(text) > 1]).items()
-        ]
-        return re.compile("|".join(arms) or "(?!)")
+    @cached_property
+    def _rests(self) -> dict[str, str]:
+        spellings = [text for text in self._by_spelling if len(text) > 1]
+        return {first: _any_of(rests) for first, rests in _by_first(spellings).items()}
 
 
 def _by_first(texts: list[str]) -> dict[str, list[str]]:
@@ -136,11 +162,12 @@ def _by_first(texts: list[str]) -> dict[str, list[str]]:
 
 
 def _any_of(texts: list[str], depth: int = 0) -> str:
-    """A pattern for a start with any of `texts`. A trie, as some models have thousands."""
+    """A pattern for the longest of `texts` that is there. A trie, as some models have thousands."""
     if "" in texts:
-        return ""
+        longer = [text for text in texts if text]
+        return f"{_any_of(longer, depth)}?" if longer else ""
     if len(texts) == 1 or depth > 32:
-        return f"(?:{'|'.join(map(re.escape, texts))})"
+        return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True)))})"
     arms = [
         re.escape(first) + _any_of(rests, depth + 1) for first, rests in _by_first(texts).items()
     ]

@@ -33,15 +33,18 @@ class Wire:
         # The engine drops some connections that are reused right after a stream.
         self._headers = f"Host: localhost\r\nAuthorization: Bearer {key}\r\nConnection: close\r\n"
 
-    async def call(self, path: str, body: Any = None, listener: Listener | None = None) -> Any:
-        """The answer's JSON or, given a listener, nothing. Leaving ends the engine's work."""
+    async def call(
+        self, path: str, body: Any = None, listener: Listener | None = None, *, raw: bool = False
+    ) -> Any:
+        """The answer's JSON, its `raw` bytes or, given a listener, nothing. Leaving ends the
+        engine's work."""
         content = b"" if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         head = (
             f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\n{self._headers}"
             f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
         )
         loop = asyncio.get_running_loop()
-        exchange = _Exchange(loop.create_future(), listener)
+        exchange = _Exchange(loop.create_future(), listener, raw)
         try:
             if isinstance(self._address, str):
                 transport, _ = await loop.create_unix_connection(lambda: exchange, self._address)
@@ -67,10 +70,10 @@ class Wire:
 
 
 class _Exchange(asyncio.Protocol):
-    def __init__(self, outcome: asyncio.Future[Any], listener: Listener | None) -> None:
+    def __init__(self, outcome: asyncio.Future[Any], listener: Listener | None, raw: bool) -> None:
         self.outcome = outcome
         self.over = asyncio.Event()
-        self._listener = listener
+        self._listener, self._raw = listener, raw
         self._parser: Any = httptools.HttpResponseParser(self)
         self._body = bytearray()
         self._status = 0
@@ -107,7 +110,10 @@ class _Exchange(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self.over.set()
-        body = orjson.loads(self._body) if self._body.startswith((b"{", b"[")) else None
+        if self._raw and self._status == 200:
+            body: Any = self._body
+        else:
+            body = orjson.loads(self._body) if self._body.startswith((b"{", b"[")) else None
         if self._status != 200:
             raise Refused(self._status, body)
         if not self.outcome.done():
