@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import functools
 import http.server
@@ -33,7 +34,8 @@ def saved(image, kind, **options):
 
 
 def as_seen(source, **settings):
-    chat = with_plain_images(Chat((Message("user", (Image(source),)),)), Settings(**settings))
+    asked = Chat((Message("user", (Image(source),)),))
+    chat = asyncio.run(with_plain_images(asked, Settings(**settings)))
     return Pillow.open(io.BytesIO(chat.messages[0].images[0].source))
 
 

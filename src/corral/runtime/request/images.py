@@ -3,38 +3,62 @@
 from __future__ import annotations
 
 import base64
-import binascii
+import contextlib
 import io
 import stat
+import string
 import time
-import urllib.parse
 import urllib.request
 import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import PIL.Image
 import PIL.ImageOps
 
 from corral.core import limits
-from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.errors import DownloadFailed, InvalidRequest, Unsupported
 from corral.core.messages import Image
+from corral.core.progress import Progress, Step, silent
 from corral.core.request import Chat
 from corral.core.settings import Settings
-from corral.core.units import format_bytes
+from corral.core.tasks import in_thread, in_turn, watched
+from corral.core.units import MIB, format_bytes
 
 # Not all that Pillow has: for some formats it runs other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 # Every projector scales to less than this.
 _LONGEST_SIDE = 4096
 _FETCH_SECONDS = 20
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_NOT_DIGITS = bytes(set(range(128)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 
-def with_plain_images(chat: Chat, settings: Settings) -> Chat:
-    def plain(part: str | Image) -> str | Image:
-        return part if isinstance(part, str) else Image(_to_png(_content(part.source, settings)))
-
-    messages = (replace(m, parts=tuple(map(plain, m.parts))) for m in chat.messages)
+async def with_plain_images(chat: Chat, settings: Settings) -> Chat:
+    """The whole process decodes one large image and one small one at a time, which bounds the
+    pixels in flight. Cancelling stops the work after the image that is being decoded."""
+    files: deque[tuple[bytes, int]] = deque()
+    # A fault in the last image's header should not wait for the others' pixels.
+    for image in (image for message in chat.messages for image in message.images):
+        content = await _content(image.source, settings)
+        files.append((content, await in_turn("small-images", partial(_pixels, content))))
+        _check_total(content for content, _ in files)
+    pngs: list[bytes] = []
+    while files:
+        content, pixels = files.popleft()
+        queue = "large-images" if pixels > _LONGEST_SIDE**2 else "small-images"
+        pngs.append(await in_turn(queue, partial(_to_png, content)))
+        _check_total(pngs)
+    plain = map(Image, pngs)
+    messages = (
+        replace(m, parts=tuple(p if isinstance(p, str) else next(plain) for p in m.parts))
+        if m.images
+        else m
+        for m in chat.messages
+    )
     return replace(chat, messages=tuple(messages))
 
 
@@ -42,28 +66,42 @@ def _refusal(message: str) -> InvalidRequest:
     return InvalidRequest(message, "images")
 
 
-def _content(source: bytes | Path | str, settings: Settings) -> bytes:
+def _check_total(files: Iterable[bytes]) -> None:
+    if sum(map(len, files)) > limits.ALL_IMAGE_BYTES:
+        most = format_bytes(limits.ALL_IMAGE_BYTES)
+        raise _refusal(f"The images take over {most} together. Send fewer, or smaller ones.")
+
+
+async def _content(source: bytes | Path | str, settings: Settings) -> bytes:
     if isinstance(source, bytes):
         content = source
     elif isinstance(source, Path):
-        content = _read(source.expanduser(), str(source))
+        content = await in_thread(partial(_read, source.expanduser(), str(source)))
+    elif (scheme := source[:8].lower().partition(":")[0]) in ("http", "https"):
+        content = await watched(partial(_fetch, source, settings), silent)
+    elif scheme == "file":
+        content = await in_thread(partial(_read_allowed, source, settings))
     else:
-        scheme = source[:8].lower().partition(":")[0]
-        if scheme in ("http", "https"):
-            content = _fetch(source, settings)
-        else:
-            content = _read_allowed(source, settings) if scheme == "file" else _decode(source)
+        content = await in_turn("small-images", partial(_decode, source))
     if len(content) > limits.IMAGE_BYTES:
         raise _refusal(f"An image is over {format_bytes(limits.IMAGE_BYTES)}.")
     return content
 
 
 def _decode(source: str) -> bytes:
-    encoded = source.partition(",")[2] if source[:5].lower() == "data:" else source
+    """A slice at a time, since no other thread runs meanwhile."""
+    start = source.find(",") + 1 if source[:5].lower() == "data:" else 0
+    content, rest = io.BytesIO(), b""
     try:
-        return base64.b64decode("".join(encoded.split()) + "==", altchars=b"-_")
-    except (binascii.Error, ValueError):
+        for at in range(start, len(source), MIB):
+            digits = rest + source[at : at + MIB].encode("ascii").translate(_URL_SAFE, _NOT_DIGITS)
+            whole = len(digits) // 4 * 4
+            content.write(base64.b64decode(digits[:whole]))
+            rest = digits[whole:]
+        content.write(base64.b64decode(rest + b"=="))
+    except ValueError:
         raise _refusal("An image is neither a data URL nor base64.") from None
+    return content.getvalue()
 
 
 def _read(path: Path, shown: str) -> bytes:
@@ -91,40 +129,46 @@ def _read_allowed(url: str, settings: Settings) -> bytes:
     return _read(path, url)
 
 
-def _fetch(url: str, settings: Settings) -> bytes:
+def _fetch(url: str, settings: Settings, progress: Progress) -> bytes:
     if not settings.fetch_images:
         raise Unsupported(
             "Corral fetches an image's URL only with the setting `fetch_images`. Send a data URL.",
             "images",
         )
-    import httpx2
+    from corral.store.network import CONNECTION_ERRORS, open_client
 
     content, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     try:
-        with httpx2.stream("GET", url, timeout=_FETCH_SECONDS, follow_redirects=True) as response:
+        with (
+            open_client(timeout=_FETCH_SECONDS, follow_redirects=True) as client,
+            client.stream("GET", url) as response,
+        ):
             if response.status_code != 200:
                 raise _refusal(f"The image's server answered {response.status_code}.")
             for block in response.iter_bytes():
                 content += block
+                progress(Step("Fetching an image", len(content), None))
                 if time.monotonic() > deadline:
                     raise _refusal(f"An image took over {_FETCH_SECONDS} seconds to fetch.")
                 if len(content) > limits.IMAGE_BYTES:
                     break
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        raise _refusal(f"Cannot fetch an image: {error}.") from None
+    except (*CONNECTION_ERRORS, DownloadFailed) as error:
+        raise _refusal(f"Cannot fetch an image: {str(error).rstrip('.')}.") from None
     return bytes(content)
 
 
-def _to_png(content: bytes) -> bytes:
+@contextlib.contextmanager
+def _opened(content: bytes) -> Iterator[PIL.Image.Image]:
+    """With its header read, and no more."""
     too_large = _refusal(f"An image has over {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
     PIL.Image.init()
     formats = [name for name in _FORMATS if name in PIL.Image.OPEN]
     try:
         with warnings.catch_warnings(action="ignore"):
-            image: PIL.Image.Image = PIL.Image.open(io.BytesIO(content), formats=formats)
+            image = PIL.Image.open(io.BytesIO(content), formats=formats)
         if image.width * image.height > limits.IMAGE_PIXELS:
             raise too_large
-        image = _opaque(PIL.ImageOps.exif_transpose(image))
+        yield image
     except PIL.Image.DecompressionBombError:
         raise too_large from None
     except InvalidRequest:
@@ -132,6 +176,17 @@ def _to_png(content: bytes) -> bytes:
     # Pillow's decoders raise errors of many kinds on a damaged file.
     except Exception:
         raise _refusal(f"An image is damaged, or none of {', '.join(formats)}.") from None
+
+
+def _pixels(content: bytes) -> int:
+    with _opened(content) as image:
+        return image.width * image.height
+
+
+def _to_png(content: bytes) -> bytes:
+    with _opened(content) as image:
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+        image = _opaque(image)
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     if min(image.size) < 2:
         image = image.resize((max(image.width, 2), max(image.height, 2)))
@@ -146,6 +201,8 @@ def _opaque(image: PIL.Image.Image) -> PIL.Image.Image:
     if image.mode.startswith("I"):
         image = image.convert("I").point(lambda value: value * (1 / 256))
     if not image.has_transparency_data:
-        return image.convert("RGB")
-    page = PIL.Image.new("RGBA", image.size, "white")
-    return PIL.Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    page = PIL.Image.new("RGB", image.size, "white")
+    page.paste(layer, mask=layer)
+    return page

@@ -46,7 +46,7 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
             raise Unsupported(f"{spec.name} has no projector, so it cannot see images.", "images")
         from corral.runtime.request.images import with_plain_images
 
-        chat = await asyncio.to_thread(with_plain_images, chat, settings)
+        chat = await with_plain_images(chat, settings)
     sampling = request.sampling.over(spec.settings)
     if request.constraint or (chat and chat.tools):
         sampling = sampling.model_copy(update={"ignore_eos": None})
