@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import html
 import json
 import time
@@ -19,6 +18,7 @@ from corral.core.errors import InvalidRequest, ModelNotFound, Unsupported
 from corral.core.progress import Progress, Step
 from corral.core.sampling import Integer
 from corral.core.settings import Duration
+from corral.core.tasks import threaded
 from corral.core.units import format_bytes
 from corral.server.dialects.openai import models as openai_models
 from corral.server.http.bodies import Body, Neutral
@@ -91,13 +91,15 @@ class PreloadBody(Body):
 
 
 @dialect.route("GET", "/models")
-async def models(call: Call) -> list[dict[str, Any]]:
+@threaded
+def models(call: Call) -> list[dict[str, Any]]:
     """List the models."""
     return [_entry(same) for same in _by_id(call.service).values()]
 
 
 @dialect.route("GET", "/models/{name:path}")
-async def model(call: Call) -> dict[str, Any]:
+@threaded
+def model(call: Call) -> dict[str, Any]:
     """Describe a model, named or given by its id."""
     if call.http.query_params.get("remote") == "true":
         raise Unsupported("remote is not supported. Use: corral fit", "remote")
@@ -117,7 +119,7 @@ async def pull(call: Call, body: PullBody) -> Stream:
 @dialect.route("POST", "/models/{name:path}/push", local=True)
 async def push(call: Call) -> Stream:
     """Send a model to the registry in its name, with progress."""
-    found = _named(call)[0]
+    found = (await threaded(_named)(call))[0]
     return _reported(call, "push", lambda progress: call.service.push(found, progress))
 
 
@@ -127,7 +129,8 @@ async def tag(call: Call) -> Response:
     query = call.http.query_params
     if not query.get("repo") or not query.get("tag"):
         raise InvalidRequest("The query needs both repo and tag.")
-    await call.service.copy(_named(call)[0], target := f"{query['repo']}:{query['tag']}")
+    found = await threaded(_named)(call)
+    await call.service.copy(found[0], target := f"{query['repo']}:{query['tag']}")
     return json_response({"message": f"Tagged as {target}", "target": target}, 201)
 
 
@@ -135,7 +138,8 @@ async def tag(call: Call) -> Response:
 async def repackage(call: Call, body: RepackageBody) -> Response:
     """Copy a model, with another starting context."""
     package = Package(context=body.context_size)
-    made = await call.service.copy(_named(call)[0], body.target, package)
+    found = await threaded(_named)(call)
+    made = await call.service.copy(found[0], body.target, package)
     fields = {"message": f"Repackaged as {body.target}", "target": body.target}
     return json_response(fields | {"id": f"sha256:{made.digest}"}, 201)
 
@@ -143,7 +147,7 @@ async def repackage(call: Call, body: RepackageBody) -> Response:
 @dialect.route("DELETE", "/models/purge", local=True)
 async def purge(call: Call) -> Response:
     """Remove every model."""
-    for each in call.service.runtime.store.models(damaged=True):
+    for each in await threaded(call.service.runtime.store.models)(damaged=True):
         await call.service.remove(each)
     return Response()
 
@@ -151,13 +155,13 @@ async def purge(call: Call) -> Response:
 @dialect.route("DELETE", "/models/{name:path}", local=True)
 async def delete(call: Call) -> list[dict[str, str]]:
     """Remove a name, or with `force=true` all names of an id."""
-    found = _named(call)
+    found = await threaded(_named)(call)
     if len(found) > 1 and call.http.query_params.get("force") != "true":
         raise HttpError(409, "That id has several names. Remove one of them, or use force.")
     for each in found:
         await call.service.remove(call.service.stored(shown(each.name)))
     actions = [{"Untagged": tagged(each.name)} for each in found]
-    is_gone = found[0].digest not in _by_id(call.service)
+    is_gone = found[0].digest not in await threaded(_by_id)(call.service)
     return actions + [{"Deleted": f"sha256:{found[0].digest}"}] * is_gone
 
 
@@ -172,7 +176,8 @@ async def load_archive(call: Call) -> None:
 
 
 @dialect.route("GET", *_engines("/v1/models"))
-async def engine_models(call: Call) -> dict[str, Any]:
+@threaded
+def engine_models(call: Call) -> dict[str, Any]:
     """List the models in OpenAI's shape."""
     data = [openai_models.entry(each) | {"dmr": _config(each)} for each in call.service.models()]
     return {"object": "list", "data": data}
@@ -206,7 +211,8 @@ async def configure(call: Call, body: ConfigureBody) -> Response:
 
 
 @dialect.route("GET", "/engines/_configure", local=True)
-async def configurations(call: Call) -> list[dict[str, Any]]:
+@threaded
+def configurations(call: Call) -> list[dict[str, Any]]:
     """What `_configure` has set."""
     service, wanted = call.service, call.http.query_params.get("model")
     listed = []
@@ -251,17 +257,18 @@ async def ps(call: Call) -> list[dict[str, Any]]:
 
 
 @dialect.route("GET", "/engines/df", local=True)
-async def df(call: Call) -> dict[str, int]:
+@threaded
+def df(call: Call) -> dict[str, int]:
     """The disk space of the models and the engines."""
     runtime = call.service.runtime
-    engines = await asyncio.to_thread(used_bytes, runtime.config.home / "engines")
+    engines = used_bytes(runtime.config.home / "engines")
     return {"models_disk_usage": runtime.store.used_bytes(), "default_backend_disk_usage": engines}
 
 
 @dialect.route("POST", "/engines/unload", local=True)
 async def unload(call: Call, body: UnloadBody) -> dict[str, int]:
     """Unload those of the named models, or of all, that are idle."""
-    named = {call.service.model(name).name for name in body.models}
+    named = {call.service.model(name).name for name in set(body.models)}
     idle = [
         loaded.spec.name for loaded in call.service.runtime.status().models if not loaded.in_use
     ]

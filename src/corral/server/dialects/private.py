@@ -12,7 +12,7 @@ from starlette.responses import Response
 from corral.core.errors import PromptTooLong
 from corral.core.events import Chunk, Event
 from corral.core.progress import silent
-from corral.core.tasks import watched
+from corral.core.tasks import threaded, watched
 from corral.library.options import chat_request, completion_request
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
 from corral.server.chunks import encode_chunk
@@ -126,7 +126,8 @@ async def status(call: Call) -> dict[str, Any]:
 
 
 @dialect.route("GET", "/_corral/models")
-async def models(call: Call) -> list[dict[str, Any]]:
+@threaded
+def models(call: Call) -> list[dict[str, Any]]:
     """The models, the default one first."""
     return [
         {"name": shown(model.name), "size_bytes": model.size_bytes, **asdict(model.summary())}

@@ -18,6 +18,7 @@ from corral.core.reasoning import Reasoning, read_effort
 from corral.core.reply import Reply
 from corral.core.request import Chat, JsonSchema, NamedTool, Request, Tool, ToolChoice, read_tool
 from corral.core.sampling import Integer, Number
+from corral.core.tasks import threaded
 from corral.runtime.spec import Spec
 from corral.server.dialects.anthropic.blocks import as_messages
 from corral.server.dialects.options import TemplateVariables
@@ -233,7 +234,8 @@ def _is_anthropics(http: Http) -> bool:
 
 
 @dialect.route("GET", "/v1/models", when=_is_anthropics)
-async def models(call: Call) -> dict[str, Any]:
+@threaded
+def models(call: Call) -> dict[str, Any]:
     """List the models, for a request with the header `anthropic-version`."""
     data = [_model(model) for model in call.service.models()]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
@@ -241,7 +243,8 @@ async def models(call: Call) -> dict[str, Any]:
 
 
 @dialect.route("GET", "/v1/models/{name:path}", when=_is_anthropics)
-async def model(call: Call) -> dict[str, Any]:
+@threaded
+def model(call: Call) -> dict[str, Any]:
     """Describe one model, for a request with the header `anthropic-version`."""
     return _model(call.service.model(call.http.path_params["name"]))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from corral.core.errors import InvalidRequest
+from corral.core.tasks import threaded
 from corral.gguf.header import Header, read_header
 from corral.server.dialects.ollama.wire import dialect
 from corral.server.http.bodies import Body
@@ -58,7 +58,8 @@ async def version(call: Call) -> dict[str, str]:
 
 
 @dialect.route("GET", "/api/tags")
-async def tags(call: Call) -> dict[str, Any]:
+@threaded
+def tags(call: Call) -> dict[str, Any]:
     """List the models, newest first."""
     models = sorted(call.service.models(), key=lambda model: -model.modified)
     return {"models": [_listed(model) | _described(model) for model in models]}
@@ -73,7 +74,7 @@ async def ps(call: Call) -> dict[str, Any]:
         latest = time.time() + _CENTURY_SECONDS
         expiry = min(status.expires_at or time.time() + stays, latest)
         models.append(
-            _listed(loaded.spec.model)
+            await threaded(_listed)(loaded.spec.model)
             | {
                 "size": status.ram_bytes + status.vram_bytes,
                 "size_vram": status.vram_bytes,
@@ -85,9 +86,10 @@ async def ps(call: Call) -> dict[str, Any]:
 
 
 @dialect.route("POST", "/api/show")
-async def show(call: Call, body: ShowBody) -> dict[str, Any]:
+@threaded
+def show(call: Call, body: ShowBody) -> dict[str, Any]:
     """Describe a model."""
-    return await asyncio.to_thread(_shown, call.service.model(body.reference), body.verbose)
+    return _shown(call.service.model(body.reference), body.verbose)
 
 
 def _shown(model: LocalModel, verbose: bool) -> dict[str, Any]:

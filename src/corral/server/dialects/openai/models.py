@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.requests import Request
 
+from corral.core.tasks import threaded
 from corral.server.dialects.openai.wire import dialect
 from corral.server.http.dialect import Call
 from corral.server.service import shown
@@ -33,12 +34,14 @@ def _asks_like_an_sdk(http: Request) -> bool:
 
 @dialect.route("GET", "/v1/models")
 @dialect.route("GET", "/models", when=_asks_like_an_sdk)
-async def models(call: Call) -> dict[str, Any]:
+@threaded
+def models(call: Call) -> dict[str, Any]:
     """List the models, the default one first. `/models` needs `Accept: application/json`."""
     return {"object": "list", "data": [entry(model) for model in call.service.models()]}
 
 
 @dialect.route("GET", "/v1/models/{name:path}")
-async def model(call: Call) -> dict[str, Any]:
+@threaded
+def model(call: Call) -> dict[str, Any]:
     """Describe one model."""
     return entry(call.service.model(call.http.path_params["name"]))
