@@ -14,7 +14,7 @@ from corral.core.sampling import Integer, Number, Sampling
 from corral.core.units import GIB, MIB
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h|d)"
+_SPAN = r"(\d+(?:\.\d*)?|\.\d+)\s*(ns|us|µs|ms|s|m|h|d)"
 
 
 def parse_duration(value: Any) -> float:
@@ -22,7 +22,7 @@ def parse_duration(value: Any) -> float:
     text = str(value).strip().lower()
     if text == "forever":
         return math.inf
-    if re.fullmatch(rf"-?(?:{_SPAN}\s*)+", text):
+    if len(text) <= 100 and re.fullmatch(rf"-?(?:{_SPAN}\s*)+", text):
         total = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, text))
         seconds = -total if text.startswith("-") else total
     else:

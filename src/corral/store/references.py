@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from corral.core import limits
 from corral.core.errors import InvalidRequest, ModelNotFound
 from corral.store.oci.names import DOCKER_HUB, Reference
 
@@ -126,6 +127,8 @@ def parse_name(text: str) -> Name:
     """A reference that is no path, whatever the disk holds."""
     text = text.strip()
     found: Name | None = None
+    if len(text) > limits.NAME_LENGTH:
+        raise ModelNotFound(f"A model's name has at most {limits.NAME_LENGTH:,} characters.")
     if prefix := _HUB_PREFIX.match(text):
         found = _on_hub(text[prefix.end() :])
     elif prefix := _OLLAMA_PREFIX.match(text):

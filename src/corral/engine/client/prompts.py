@@ -101,8 +101,8 @@ class Prompter:
         marker = (await self.template.abilities()).image_marker
         if text.count(marker) != len(images):
             raise Unsupported("This model's chat template drops images in that role.", "messages")
-        total = (await self._worker.call("/v1/chat/completions/input_tokens", body))["input_tokens"]
         counted = await self._tokenize((await self.template.render(body)).split(marker))
+        total = (await self._worker.call("/v1/chat/completions/input_tokens", body))["input_tokens"]
         share, extra = divmod(total - len(counted), len(images))
         first, *rest = text.split(marker)
         tokens = await self._tokenize([first])

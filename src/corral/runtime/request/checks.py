@@ -9,6 +9,7 @@ from typing import Any
 
 from corral.core import limits
 from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
+from corral.core.json_size import check_json
 from corral.core.request import Chat, Completion, NamedTool, Request
 from corral.core.units import format_bytes
 from corral.gguf.header import Header
@@ -66,6 +67,7 @@ def _check_chat(request: Request, chat: Chat) -> None:
     calls = [call for message in chat.messages for call in message.tool_calls]
     texts = sum(len(message.text) + len(message.reasoning) for message in chat.messages)
     check_size(texts + sum(len(call.raw_arguments) for call in calls))
+    check_json((call.raw_arguments for call in calls), "tool_calls")
     for call in calls:
         _ = call.arguments
     images = sum(len(message.images) for message in chat.messages)

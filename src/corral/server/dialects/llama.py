@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field, StrictInt
@@ -14,7 +15,7 @@ from corral.core.events import Chunk, Event, Token
 from corral.core.reply import Reply, collect
 from corral.core.request import Completion, Request
 from corral.core.sampling import Integer, llama_name
-from corral.core.tasks import run_all
+from corral.core.tasks import in_thread, run_all
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, as_batch
@@ -171,9 +172,9 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     ids = await runtime.tokenize(
         spec, body.content, add_special=body.add_special, parse_special=body.parse_special
     )
-    return {
-        "tokens": list(map(_piece, await runtime.spell(spec, ids))) if body.with_pieces else ids
-    }
+    if not body.with_pieces:
+        return {"tokens": ids}
+    return {"tokens": await in_thread(partial(list, map(_piece, await runtime.spell(spec, ids))))}
 
 
 @dialect.route("POST", "/detokenize")

@@ -129,7 +129,7 @@ def read_prompts(prompt: Any) -> list[str | tuple[int, ...]]:
     """A text, a list of token ids, or a list of either."""
 
     def is_ids(value: object) -> bool:
-        return isinstance(value, list) and all(type(item) is int for item in value)
+        return isinstance(value, list) and set(map(type, value)) <= {int}
 
     prompts = prompt if isinstance(prompt, list) and not is_ids(prompt) else [prompt]
     if not all(isinstance(each, str) or is_ids(each) for each in prompts):

@@ -17,9 +17,11 @@ import corral
 from corral.core import limits
 from corral.core.errors import InvalidRequest
 from corral.core.events import Chunk, Event, Token
+from corral.core.json_size import check_json
 from corral.core.reply import Reply, collect
 from corral.core.request import Completion, Constraint, JsonSchema, Regex, Request
 from corral.core.sampling import Integer, Number, Sampling
+from corral.core.tasks import threaded
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.wire import logprob_of
@@ -55,8 +57,9 @@ class Grammar(Body):
     value: str | dict[str, Any]
 
     def constraint(self) -> Constraint:
+        if is_text := self.type != "regex" and isinstance(self.value, str):
+            check_json([str(self.value)], "grammar")
         try:
-            is_text = self.type != "regex" and isinstance(self.value, str)
             value = json.loads(str(self.value)) if is_text else self.value
         except (ValueError, RecursionError):
             value = None
@@ -245,7 +248,7 @@ async def tokenize(call: Call, body: GenerateBody) -> list[dict[str, Any]]:
     """The tokens of `inputs`, and where each stands."""
     runtime, spec = call.service.runtime, call.service.find(None)
     ids = await runtime.tokenize(spec, body.inputs, add_special=True)
-    return _placed(body.inputs, await runtime.spell(spec, ids))
+    return await threaded(_placed)(body.inputs, await runtime.spell(spec, ids))
 
 
 @dialect.route("POST", "/chat_tokenize")
@@ -254,7 +257,8 @@ async def chat_tokenize(call: Call, body: ChatBody) -> dict[str, Any]:
     runtime, spec = call.service.runtime, call.service.find(body.model)
     prompt = await runtime.render(spec, body.chat_request(spec))
     tokens = await runtime.spell(spec, [id for id in prompt.tokens if id >= 0])
-    return {"tokenize_response": _placed(prompt.text, tokens), "templated_text": prompt.text}
+    placed = await threaded(_placed)(prompt.text, tokens)
+    return {"tokenize_response": placed, "templated_text": prompt.text}
 
 
 @dialect.route("GET", "/info")

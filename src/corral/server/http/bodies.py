@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import ConfigDict, model_validator
 
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.sampling import Sampling
-from corral.core.validation import validated
+from corral.core.validation import FailFast, validated
 
 Neutral: TypeAlias = dict[str, tuple[object, ...]]
 
@@ -22,7 +22,7 @@ def _document(schema: dict[str, Any], shape: type[Body]) -> None:
         schema["properties"][name] = {"enum": [*values, None]}
 
 
-class Body(BaseModel):
+class Body(FailFast):
     """An unknown field is refused by name, and a null is an absent field."""
 
     model_config = ConfigDict(
