@@ -6,6 +6,8 @@ import io
 import threading
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image as Pillow
 from PIL import ImageDraw
 
@@ -13,6 +15,7 @@ import corral
 from corral.core.messages import Image, Message
 from corral.core.request import Chat
 from corral.core.settings import Settings
+from corral.runtime.request import images
 from corral.runtime.request.images import with_plain_images
 from corral.store.store import Store
 from tests import gguf_files
@@ -112,3 +115,46 @@ def test_settings_allow_a_folder_and_urls(tmp_path):
         with pytest.raises(corral.InvalidRequest, match="404"):
             as_seen(f"{url}/none.png", fetch_images=True)
         server.shutdown()
+
+
+def test_large_images_are_decoded_one_at_a_time_and_not_for_callers_who_left(monkeypatch):
+    large, small = saved(Pillow.new("1", (8000, 8000)), "PNG"), circle("red")
+    begun, may_end, to_png = [], threading.Event(), images._to_png
+
+    def decode(content):
+        if content == large:
+            begun.append(content)
+            may_end.wait()
+        return to_png(small)
+
+    def asking(*sources):
+        chat = Chat((Message("user", tuple(map(Image, sources))),))
+        return asyncio.create_task(with_plain_images(chat, Settings()))
+
+    async def crowd():
+        leaving = [asking(*[large] * 64) for _ in range(6)]
+        while not begun:
+            await asyncio.sleep(0.01)
+        # Meanwhile a usual image is served, and the threads of a model's load are free.
+        await asking(*[small] * 64)
+        await asyncio.to_thread(int)
+        for task in leaving:
+            task.cancel()
+        await asyncio.wait(leaving)
+        may_end.set()
+        await asking(large)
+
+    monkeypatch.setattr(images, "_to_png", decode)
+    try:
+        asyncio.run(crowd())
+    finally:
+        may_end.set()
+    assert len(begun) == 2
+
+
+@given(st.binary(max_size=40), st.sampled_from([base64.encodebytes, base64.urlsafe_b64encode]))
+def test_base64_is_decoded_alike_wherever_it_is_sliced(content, encode):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(images, "MIB", 5)
+        for start in ("", "data:image/png;base64,"):
+            assert images._decode(start + encode(content).decode()) == content

@@ -113,3 +113,13 @@ def test_separate_connections_share_a_cache(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         assert min(threads.map(churn, itertools.repeat(tmp_path), range(4))) > 0
     assert 0 < len(files(PrefixCache(tmp_path, 500))) <= 5
+
+
+def test_a_lowered_size_trims_the_oldest_entries(tmp_path):
+    for start in range(4):
+        put(PrefixCache(tmp_path, 1000), run(start))
+    (cache := PrefixCache(tmp_path, 250)).trim()
+    assert len(files(cache)) == 2
+    assert any(entry.state == state(run(3)) for entry in cache.near(state(run(3))))
+    PrefixCache(tmp_path, 0).trim()
+    assert not files(cache)
