@@ -17,6 +17,7 @@ from tests.helpers import MINILM, SMOLVLM
 
 CHAT, HELLO = "/v1/chat/completions", {"role": "user", "content": "Hi"}
 TOOL = {"type": "function", "function": {"name": "tool"}}
+PART = {"type": "text", "text": "Hi "}
 HERE, SPECIAL = "<here>", "<|im_end|>"
 
 
@@ -78,6 +79,12 @@ def nested(depth):
     return [b'{"messages":' + b"[" * depth + b"]" * depth + b"}"]
 
 
+def wide_tool(count):
+    inner = {"properties": {f"p{at}": {} for at in range(count)}}
+    parameters = {"properties": {f"p{at}": inner for at in range(10)}}
+    return body(asking("Hi", tools=[{"name": "tool", "parameters": parameters}]))
+
+
 # `count` is the limit.
 OVER_LIMIT = {
     "Bytes": Kind(Settings().max_body, CHAT, lambda n: text(asking(HERE), "a", n), "max_body"),
@@ -103,7 +110,7 @@ OVER_LIMIT = {
     "Fields": Kind(
         limits.JSON_WIDTH, CHAT, lambda n: body({f"f{at}": 1 for at in range(n)}), "10,001 fields"
     ),
-    "Tools": Kind(limits.TOOLS, CHAT, listed(asking("Hi", tools=HERE), TOOL), "513 tools"),
+    "Tools": Kind(limits.TOOLS, CHAT, listed(asking("Hi", tools=HERE), TOOL), "tools has 513"),
     "Stop strings": Kind(limits.STOP_STRINGS, CHAT, listed(asking("Hi", stop=HERE), "end"), "64"),
     "Logit biases": Kind(
         limits.LOGIT_BIASES,
@@ -118,7 +125,7 @@ OVER_LIMIT = {
         limits.SPELLED_TOKENS,
         "/tokenize",
         lambda n: text({"inputs": HERE}, " a", 2 * n),
-        "131,073 tokens",
+        "over 131,072 tokens",
     ),
     "Images": Kind(
         limits.IMAGES, CHAT, lambda n: body(seeing(*[picture(png(64))] * n)), "65 images"
@@ -142,6 +149,13 @@ COSTLY = {
     ),
     "A million ids": Kind(10**6, "/v1/completions", listed({"prompt": HERE}, 1000), "too long"),
     "10,000 messages": Kind(limits.MESSAGES, CHAT, listed({"messages": HERE}, HELLO), "too long"),
+    "50,000 parts of messages": Kind(
+        5000,
+        CHAT,
+        lambda n: body({"messages": [{"role": "user", "content": [PART] * n}] * 10}),
+        "too long",
+    ),
+    "A tool with 90,000 properties": Kind(9000, CHAT, wide_tool, "tool"),
     "8 MiB of words": Kind(_NEARLY_ALL, CHAT, lambda n: text(asking(HERE), "word ", n), "too long"),
     "8 MiB of special tokens": Kind(
         _NEARLY_ALL, CHAT, lambda n: text(asking(HERE), SPECIAL, n), "too long"

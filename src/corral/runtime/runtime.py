@@ -17,6 +17,7 @@ from corral.core.request import Request
 from corral.core.settings import LoadSettings
 from corral.core.tasks import run_all, watched
 from corral.engine.builds.engines import Engines
+from corral.engine.client.overlong import overlong_start
 from corral.engine.client.prompts import Prompt
 from corral.engine.process.launch import Files
 from corral.planner.plan import Plan
@@ -179,21 +180,27 @@ class Runtime:
             return await vectors.rerank(self.pool, spec, query, documents, truncate=truncate)
 
     async def tokenize(
-        self, spec: Spec, text: str, *, add_special: bool, parse_special: bool = True
+        self,
+        spec: Spec,
+        text: str,
+        *,
+        add_special: bool,
+        parse_special: bool = True,
+        to_spell: bool = False,
     ) -> list[int]:
+        """With `to_spell`, a text that `spell` would refuse is not tokenized to its end."""
         with self.intake.admit():
             check_size(len(text))
             async with self.pool.lease(spec) as loaded:
-                return await loaded.worker.tokenize(
-                    text, add_special=add_special, parse_special=parse_special
-                )
+                tokenize = partial(loaded.worker.tokenize, parse_special=parse_special)
+                is_limited = self._bounded and to_spell
+                if is_limited and await overlong_start(tokenize, text, limits.SPELLED_TOKENS):
+                    raise _too_many_to_spell()
+                return await tokenize(text, add_special=add_special)
 
     async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
         if self._bounded and len(tokens) > limits.SPELLED_TOKENS:
-            raise InvalidRequest(
-                f"There are {len(tokens):,} tokens; the limit for a list with their texts is "
-                f"{limits.SPELLED_TOKENS:,}. Send the text in parts."
-            )
+            raise _too_many_to_spell()
         with self.intake.admit():
             async with self.pool.lease(spec) as loaded:
                 vocabulary = loaded.worker.vocabulary
@@ -221,3 +228,10 @@ class Runtime:
 
     async def _prepare(self, spec: Spec, request: Request) -> Job:
         return await prepare(spec, await self.pool.files(spec), request, self.config.settings)
+
+
+def _too_many_to_spell() -> InvalidRequest:
+    return InvalidRequest(
+        f"The text has over {limits.SPELLED_TOKENS:,} tokens, which is the limit for a list with "
+        "their spellings. Send it in parts."
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.engine.client import vectors
@@ -143,25 +143,21 @@ async def _judge_all(
 
 
 async def _check_query(worker: Worker, query: str) -> None:
-    if await vectors.overlong_start(worker, query, limit := worker.plan.context_limit):
-        raise PromptTooLong(
-            f"The query is too long: far over the limit of {limit} tokens. Shorten the query.",
-            limit + 1,
-            limit,
-        )
+    if start := await vectors.overlong_start(worker, query, limit := worker.plan.context_limit):
+        size = f"over {start.tokens} tokens, where the limit is {limit}"
+        raise PromptTooLong(f"The query is too long: {size}. Shorten it.", start.tokens, limit)
 
 
 async def _shortened(
     worker: Worker, texts: Sequence[Text], first: int, limit: int, truncate: bool
 ) -> list[Text]:
     """Without the ends that could never be read."""
-    kept = []
+    kept: list[Any] = []
     for number, text in enumerate(texts, first):
-        start = isinstance(text, str) and await vectors.overlong_start(worker, text, limit)
+        start = await vectors.overlong_start(worker, text, limit) if isinstance(text, str) else None
         if start and not truncate:
-            count = len(await worker.tokenize(start))
-            raise _too_long(number, f"over {count}", count, limit, truncate)
-        kept.append(cast(Text, start or text))
+            raise _too_long(number, f"over {start.tokens}", start.tokens, limit, truncate)
+        kept.append(start.text if start else text)
     return kept
 
 

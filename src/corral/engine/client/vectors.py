@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from corral.core.errors import InvalidModel
+from corral.engine.client import overlong
 from corral.engine.client.worker import Worker
 from corral.gguf import yes_no
 from corral.gguf.header import Header
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
 
 _SEGMENT_OFFSET = "corral.segment_offset"
 _QUERY, _DOCUMENT = "{query}", "{document}"
-# Hardly any text has this many characters per token.
-_LONG_TOKEN = 16
-# Up to here a text is counted whole, so that its refusal has the exact number.
-_QUICK_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +70,11 @@ def check_head(name: str, header: Header) -> None:
         )
 
 
-async def overlong_start(worker: Worker, text: str, limit: int) -> str | None:
-    """Its start, if that alone is well over `limit` tokens. The rest would take seconds."""
-    if len(text) <= max(2 * _LONG_TOKEN * limit, _QUICK_CHARACTERS):
-        return None
-    start = text[: _LONG_TOKEN * limit]
-    return start if len((await _tokenize(worker, [start]))[0]) > limit + _LONG_TOKEN else None
+async def overlong_start(worker: Worker, text: str, limit: int) -> overlong.Start | None:
+    async def tokenize(start: str) -> list[int]:
+        return (await _tokenize(worker, [start]))[0]
+
+    return await overlong.overlong_start(tokenize, text, limit)
 
 
 async def frame_texts(worker: Worker, texts: Sequence[str | Sequence[int]]) -> list[Framed]:

@@ -12,6 +12,8 @@ _CONTAINERS = frozenset({dict, list})
 # Of strings: texts to rerank, and the values that a schema allows.
 _LONG_LISTS = ("documents", "texts", "enum")
 _Path = tuple[str | int, ...]
+_NARROWER: dict[_Path, int] = {("tools",): limits.TOOLS}
+_SLICE = 1 << 15
 
 
 def check_shape(value: dict[str, Any] | list[Any], path: _Path = ()) -> None:
@@ -26,8 +28,7 @@ def check_shape(value: dict[str, Any] | list[Any], path: _Path = ()) -> None:
             )
         inner = [name for name, item in value.items() if type(item) in _CONTAINERS]
     else:
-        # A million token ids take no step of Python's.
-        kinds = Counter(map(type, value))
+        kinds = _count_kinds(value)
         others = len(value) - kinds[int] - kinds[float] - kinds[str] * (path[-1] in _LONG_LISTS)
         _check_width(others, "items", path)
         items = enumerate(value) if kinds.keys() & _CONTAINERS else ()
@@ -36,9 +37,17 @@ def check_shape(value: dict[str, Any] | list[Any], path: _Path = ()) -> None:
         check_shape(value[key], (*path, key))
 
 
+def _count_kinds(items: list[Any]) -> Counter[type]:
+    """A million token ids take few steps of Python's, and other threads run between them."""
+    kinds = Counter[type]()
+    for start in range(0, len(items), _SLICE):
+        kinds.update(map(type, items[start : start + _SLICE]))
+    return kinds
+
+
 def _check_width(width: int, what: str, path: _Path) -> None:
-    if width > limits.JSON_WIDTH:
-        raise _refusal(path, f"has {width:,} {what}; the limit is {limits.JSON_WIDTH:,}")
+    if width > (most := _NARROWER.get(path, limits.JSON_WIDTH)):
+        raise _refusal(path, f"has {width:,} {what}; the limit is {most:,}")
 
 
 def _refusal(path: _Path, fault: str) -> InvalidRequest:
