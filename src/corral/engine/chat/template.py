@@ -17,6 +17,7 @@ from corral.engine.chat import fitting
 from corral.engine.chat.call_format import COMMON, CallFormat, probe_calls, unrendered_format
 from corral.engine.chat.probing import ASKED, PURPOSE, TOOLS, Turn, said
 from corral.engine.chat.turn_format import TurnFormat, probe_effort, probe_turn
+from corral.engine.client import overlong
 from corral.engine.client.worker import Worker
 
 _MARK = f"mark{secrets.token_hex(8)}"
@@ -140,6 +141,9 @@ class Template:
 
     async def _body(self, chat: Chat) -> dict[str, Any]:
         """Users' texts are defused first, so that the markup which is added here stays real."""
+        # A template may leave out much of what the assistant wrote.
+        texts = [message.text for message in chat.messages if message.role != "assistant"]
+        await overlong.check_prompt(self._worker.tokenize, texts, self._worker.plan.context_limit)
         turns, body = list(map(self._turn, chat.messages)), await self._reasoning_fields(chat)
         if chat.tools or any(m.tool_calls or m.role == "tool" for m in chat.messages):
             tooling, turns = await self.tooling(), fitting.with_paired_results(turns)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import base64
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from corral.core.errors import PromptTooLong, Unsupported
+from corral.core.errors import Unsupported
 from corral.core.request import Chat, Completion
 from corral.engine.chat.template import Template
+from corral.engine.client import overlong
 from corral.engine.client.worker import Worker
-
-# Hardly any text has this many characters per token.
-_LONG_TOKEN = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +81,8 @@ class Prompter:
         return Prompt(start + [t for m, side in zip(marks, sides, strict=True) for t in (m, *side)])
 
     async def _tokenize(self, pieces: list[str]) -> list[int]:
-        limit = self._worker.plan.context_limit
-        # Megabytes take the tokenizer many seconds, so see first whether the start alone is over.
-        if sum(map(len, pieces)) > 2 * _LONG_TOKEN * limit:
-            start = "".join(pieces)[: _LONG_TOKEN * limit]
-            count = len(await self._worker.tokenize(start, parse_special=True))
-            if count > limit + _LONG_TOKEN:
-                message = (
-                    f"The prompt is too long: over {count} tokens, where the limit is {limit}."
-                )
-                raise PromptTooLong(message, count, limit)
+        tokenize = partial(self._worker.tokenize, parse_special=True)
+        await overlong.check_prompt(tokenize, pieces, self._worker.plan.context_limit)
         return await self._worker.tokenize(pieces, add_special=True, parse_special=True)
 
     async def _with_images(

@@ -170,7 +170,11 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     """The token ids of `content`."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
     ids = await runtime.tokenize(
-        spec, body.content, add_special=body.add_special, parse_special=body.parse_special
+        spec,
+        body.content,
+        add_special=body.add_special,
+        parse_special=body.parse_special,
+        to_spell=body.with_pieces,
     )
     if not body.with_pieces:
         return {"tokens": ids}

@@ -247,7 +247,7 @@ async def generate_stream(call: Call, body: GenerateBody) -> Stream:
 async def tokenize(call: Call, body: GenerateBody) -> list[dict[str, Any]]:
     """The tokens of `inputs`, and where each stands."""
     runtime, spec = call.service.runtime, call.service.find(None)
-    ids = await runtime.tokenize(spec, body.inputs, add_special=True)
+    ids = await runtime.tokenize(spec, body.inputs, add_special=True, to_spell=True)
     return await threaded(_placed)(body.inputs, await runtime.spell(spec, ids))
 
 
