@@ -2,7 +2,7 @@
 
 It sends each kind of body just over its limit and at ten times the limit, then some that are legal
 but costly. It fails if the server and its workers grow by more than ten times the body plus
-100 MiB, or if /health takes over 250 ms meanwhile. A run that passes rewrites the docs' table.
+100 MiB, or if /health takes over 250 ms meanwhile. It rewrites its table in docs/deployment.md.
 """
 
 import contextlib
@@ -158,9 +158,9 @@ def main():
                 "/health": all(cost.health_seconds <= HEALTH_SECONDS for cost in costs),
             }
             misses += [f"{name} ({what})" for what, passed in verdicts.items() if not passed]
+    report.publish("bad input", "\n".join(lines), report.DOCS / "deployment.md")
     if misses:
         sys.exit(f"Out of bounds: {'; '.join(misses)}")
-    report.publish("bad input", "\n".join(lines), report.DOCS / "deployment.md")
 
 
 if __name__ == "__main__":

@@ -10,12 +10,14 @@ import pytest
 
 from benchmarks.bad_input import Probe
 from corral.core.config import Config
+from corral.engine.builds.engines import Engines
+from corral.engine.gpu.devices import Devices
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.runtime import Runtime
 from corral.server.http.app import App
 from corral.server.service import Service
 from corral.store.disk import Disk
-from tests.helpers import MINILM, SMOL, serving, workers
+from tests.helpers import MINILM, SMOL, serving, succeeding, workers
 from tests.runtime.test_prefix_cache import files, put, run
 from tests.server.bad_bodies import CHAT, COSTLY, HELLO, HERE, OVER_LIMIT, asking, listed
 from tests.tiny import tiny_model
@@ -116,6 +118,32 @@ def test_listings_leave_the_event_loop_free(home, monkeypatch):
     asyncio.run(list_all())
 
 
+def test_engine_probes_leave_the_event_loop_free(home, tmp_path, monkeypatch):
+    threads = {}
+
+    def watch(owner, name):
+        def noted(*arguments, **options):
+            threads.setdefault(name, set()).add(threading.current_thread())
+            return probe(*arguments, **options)
+
+        probe = getattr(owner, name)
+        monkeypatch.setattr(owner, name, noted)
+
+    async def load(runtime):
+        try:
+            model = await runtime.obtain(str(tiny_model(tmp_path, "llama", layers=1)))
+            await runtime.load(runtime.specify(model))
+        finally:
+            await runtime.close()
+
+    probes = {"examine_wheel": Engines, "chain": Engines, "describe_cpu": Engines, "gpus": Devices}
+    for name, owner in probes.items():
+        watch(owner, name)
+    asyncio.run(load(Runtime(Config(home))))
+    assert threads.keys() == probes.keys()
+    assert not any(threading.current_thread() in used for used in threads.values()), threads
+
+
 def test_a_server_outlives_a_typo_in_its_settings_and_a_full_disk(own_home, tmp_path):
     (config := own_home / "config.toml").write_text("max_tokens = 3")
     with (
@@ -144,9 +172,12 @@ def test_a_server_outlives_a_typo_in_its_settings_and_a_full_disk(own_home, tmp_
         assert http.post("/completion", json=ask).json()["content"] == "éa"
 
 
-def test_a_server_starts_by_trimming_the_cache_to_its_size(own_home, tmp_path):
+def test_a_lowered_cache_size_holds_from_a_servers_start_or_a_load(own_home, tmp_path):
     cache = PrefixCache(own_home, 1000)
     for start in range(4):
         put(cache, run(start))
     with serving(tmp_path, env={"CORRAL_CACHE_SIZE": "250"}):
         assert len(files(cache)) == 2
+    tiny = tiny_model(tmp_path, "llama", layers=1)
+    succeeding("run", tiny, "Hi", "--max-tokens", 1, env={"CORRAL_CACHE_SIZE": "0"})
+    assert not files(cache)

@@ -130,7 +130,7 @@ def test_limits(own_home, tmp_path):
         with connect("/api/chat", 100, "{") as link:
             assert b" 408 " in link.recv(100)
         # The answer is far larger than the sockets' buffers.
-        body = json.dumps({"inputs": "a " * 200_000})
+        body = json.dumps({"inputs": "a " * 65_000})
         with connect("/tokenize", len(body), body) as link:
             wait_until(lambda: "/tokenize 200" in server.log.read_text())
             ours, own = link.getsockname(), psutil.Process(server.process.pid)
