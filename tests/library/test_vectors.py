@@ -52,6 +52,17 @@ def test_long_text_is_cut_only_on_request(embedder, unit):
     assert embedder.embed(over * 3, truncate=True) == pytest.approx(fitting[1], abs=1e-3)
 
 
+def test_megabytes_are_judged_by_their_start(embedder, reranker):
+    huge, cut = "one two three " * 100_000, "one two three " * 200
+    with pytest.raises(corral.PromptTooLong, match=r"Input 1 is too long: over \d+ tokens"):
+        embedder.embed(["a", huge])
+    with pytest.raises(corral.PromptTooLong, match="The query is too long"):
+        reranker.rerank(huge, ["a"], truncate=True)
+    rows = embedder.embed([huge, " " * 200_000 + huge, cut], truncate=True)
+    assert rows[:2] == pytest.approx(np.array([rows[2]] * 2), abs=1e-3)
+    assert embedder.embed(" " * 500_000 + "a") == pytest.approx(embedder.embed("a"), abs=1e-3)
+
+
 def test_a_control_token_in_a_text_stays_text(embedder):
     assert embedder.embed("a [SEP] b") == pytest.approx(embedder.embed("a [ sep ] b"), abs=1e-3)
 
