@@ -82,7 +82,7 @@ def nested(depth):
 def wide_tool(count):
     inner = {"properties": {f"p{at}": {} for at in range(count)}}
     parameters = {"properties": {f"p{at}": inner for at in range(10)}}
-    return body(asking("Hi", tools=[{"name": "tool", "parameters": parameters}]))
+    return body(asking("Hi", tools=[{"name": "tool", "parameters": parameters, "strict": True}]))
 
 
 # `count` is the limit.
@@ -127,9 +127,7 @@ OVER_LIMIT = {
         lambda n: text({"inputs": HERE}, " a", 2 * n),
         "over 131,072 tokens",
     ),
-    "Images": Kind(
-        limits.IMAGES, CHAT, lambda n: body(seeing(*[picture(png(64))] * n)), "65 images"
-    ),
+    "Images": Kind(limits.IMAGES, CHAT, lambda n: body(seeing(*[picture(png(64))] * n)), "64"),
     "An image's bytes": Kind(
         limits.IMAGE_BYTES,
         CHAT,
@@ -155,7 +153,7 @@ COSTLY = {
         lambda n: body({"messages": [{"role": "user", "content": [PART] * n}] * 10}),
         "too long",
     ),
-    "A tool with 90,000 properties": Kind(9000, CHAT, wide_tool, "tool"),
+    "A strict tool with 90,000 properties": Kind(9000, CHAT, wide_tool, "50,000 values"),
     "8 MiB of words": Kind(_NEARLY_ALL, CHAT, lambda n: text(asking(HERE), "word ", n), "too long"),
     "8 MiB of special tokens": Kind(
         _NEARLY_ALL, CHAT, lambda n: text(asking(HERE), SPECIAL, n), "too long"
