@@ -8,13 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from corral.core import limits
 from corral.core.config import Config
+from corral.core.errors import InvalidRequest
 from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
 from corral.core.settings import LoadSettings
 from corral.core.tasks import run_all, watched
 from corral.engine.builds.engines import Engines
+from corral.engine.client.overlong import overlong_start
 from corral.engine.client.prompts import Prompt
 from corral.engine.process.launch import Files
 from corral.planner.plan import Plan
@@ -37,10 +40,12 @@ from corral.store.store import Store
 
 
 class Runtime:
-    """With `bounded`, requests beyond `max_queue` are refused; a program's own just wait."""
+    """With `bounded`, requests beyond `max_queue` are refused, and so are those for a huge
+    answer. A program's own just wait."""
 
     def __init__(self, config: Config, *, bounded: bool = False) -> None:
         self.config = config
+        self._bounded = bounded
         self.store = Store(config.home, config.settings)
         self.engines = Engines(config.home, config.settings)
         self.cache = PrefixCache(config.home, config.settings.cache_size)
@@ -154,6 +159,10 @@ class Runtime:
         truncate: bool = False,
         normalize: bool = True,
     ) -> vectors.Vectors:
+        if self._bounded and len(texts) > limits.TEXTS_TO_EMBED:
+            raise InvalidRequest(
+                f"There are {len(texts):,} inputs; the limit is {limits.TEXTS_TO_EMBED:,}.", "input"
+            )
         with self.intake.admit():
             return await vectors.embed(
                 self.pool,
@@ -171,22 +180,36 @@ class Runtime:
             return await vectors.rerank(self.pool, spec, query, documents, truncate=truncate)
 
     async def tokenize(
-        self, spec: Spec, text: str, *, add_special: bool, parse_special: bool = True
+        self,
+        spec: Spec,
+        text: str,
+        *,
+        add_special: bool,
+        parse_special: bool = True,
+        to_spell: bool = False,
     ) -> list[int]:
+        """With `to_spell`, a text that `spell` would refuse is not tokenized to its end."""
         with self.intake.admit():
             check_size(len(text))
             async with self.pool.lease(spec) as loaded:
-                return await loaded.worker.tokenize(
-                    text, add_special=add_special, parse_special=parse_special
-                )
+                tokenize = partial(loaded.worker.tokenize, parse_special=parse_special)
+                is_limited = self._bounded and to_spell
+                if is_limited and await overlong_start(tokenize, text, limits.SPELLED_TOKENS):
+                    raise _too_many_to_spell()
+                return await tokenize(text, add_special=add_special)
 
     async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
+        if self._bounded and len(tokens) > limits.SPELLED_TOKENS:
+            raise _too_many_to_spell()
         with self.intake.admit():
             async with self.pool.lease(spec) as loaded:
                 vocabulary = loaded.worker.vocabulary
                 vocabulary.check(tokens, "tokens")
-                pairs = zip(tokens, await loaded.worker.spell(tokens), strict=True)
-                return [Token(id, piece, None, id in vocabulary.special) for id, piece in pairs]
+                pieces = dict(zip(tokens, await loaded.worker.spell(tokens), strict=True))
+                known = {
+                    id: Token(id, p, None, id in vocabulary.special) for id, p in pieces.items()
+                }
+                return [known[id] for id in tokens]
 
     async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
         with self.intake.admit():
@@ -205,3 +228,10 @@ class Runtime:
 
     async def _prepare(self, spec: Spec, request: Request) -> Job:
         return await prepare(spec, await self.pool.files(spec), request, self.config.settings)
+
+
+def _too_many_to_spell() -> InvalidRequest:
+    return InvalidRequest(
+        f"The text has over {limits.SPELLED_TOKENS:,} tokens, which is the limit for a list with "
+        "their spellings. Send it in parts."
+    )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from corral.core.errors import InvalidModel
+from corral.engine.client import overlong
 from corral.engine.client.worker import Worker
 from corral.gguf import yes_no
 from corral.gguf.header import Header
@@ -67,6 +68,13 @@ def check_head(name: str, header: Header) -> None:
             f"{name} cannot tell the query from the document, since the engine ignores BERT's "
             f"segments, so its scores would be wrong. {remedy}"
         )
+
+
+async def overlong_start(worker: Worker, text: str, limit: int) -> overlong.Start | None:
+    async def tokenize(start: str) -> list[int]:
+        return (await _tokenize(worker, [start]))[0]
+
+    return await overlong.overlong_start(tokenize, text, limit)
 
 
 async def frame_texts(worker: Worker, texts: Sequence[str | Sequence[int]]) -> list[Framed]:
