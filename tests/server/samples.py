@@ -10,6 +10,7 @@ from tests.helpers import FRANCE
 QUESTION = [{"role": "user", "content": FRANCE}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
 TOO_LONG = [{"role": "user", "content": "word " * 9000}]
+STRICT = {"x-corral-strict": "true"}
 
 
 class Place(pydantic.BaseModel):
@@ -31,6 +32,12 @@ SHOWN_HOW = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     *WEATHER,
 ]
+
+
+def notices(response):
+    """Those of an answer, as one text."""
+    assert response.status_code == 200, response.text
+    return "\n".join(json.loads(response.headers.get("x-corral-notices", "[]")))
 
 
 def events(response):

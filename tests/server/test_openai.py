@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.helpers import FRANCE, MARCO, MINILM, SMOL
-from tests.server.samples import FUNCTION, QUESTION, TOO_LONG, WEATHER, Place
+from tests.server.samples import FUNCTION, QUESTION, STRICT, TOO_LONG, WEATHER, Place
 
 ASK = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_completion_tokens": 7}
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -124,9 +124,9 @@ def test_models(gpt):
         ({"model": MINILM}, 400, "only embeds"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_completion_tokens": -2}, 400, "max_completion_tokens"),
-        ({"extra_body": {"warp_factor": 9}}, 400, "warp_factor"),
-        ({"extra_body": {"mirostat": 2}}, 400, "mirostat is not supported, except as 0"),
-        ({"modalities": ["audio"]}, 400, "modalities"),
+        ({"extra_body": {"warp_factor": 9}, "extra_headers": STRICT}, 400, "warp_factor"),
+        ({"extra_body": {"mirostat": 3}}, 400, "mirostat should be less than or equal to 2"),
+        ({"modalities": ["audio"], "extra_headers": STRICT}, 400, "modalities .* except as"),
         ({"response_format": {"type": "json_schema"}}, 400, "needs a schema"),
         ({"messages": TOO_LONG}, 400, "9031 tokens"),
     ],

@@ -93,5 +93,16 @@ class Accepted:
     prompt_tokens: int
 
 
-Event: TypeAlias = Accepted | Chunk
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """How far the prompt of reply number `index` has been read. `done` includes `cached`."""
+
+    index: int
+    total: int
+    cached: int
+    done: int
+    seconds: float
+
+
+Event: TypeAlias = Accepted | Prefilled | Chunk
 Emit: TypeAlias = Callable[[Event], None]

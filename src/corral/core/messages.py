@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import pydantic
 from pydantic_core import to_json
 
-from corral.core import limits
+from corral.core import limits, notices
 from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.placeholders import newest_question, placeholder
 
 T = TypeVar("T")
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
@@ -24,6 +26,21 @@ class Image:
     """An image file's bytes, its path, or a URL. Only a `Path` is ever opened as a file."""
 
     source: bytes | Path | str
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A part of a kind that Corral cannot show to any model, such as audio or a PDF."""
+
+    kind: str
+    refusal: Unsupported
+
+    @classmethod
+    def of(cls, kind: object, refusal: Unsupported) -> Unreadable:
+        """A part that does not even say what it is, is malformed."""
+        if not (isinstance(kind, str) and re.fullmatch(r"[\w./-]{1,64}", kind)) or kind == "text":
+            raise refusal
+        return cls(kind, refusal)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +112,43 @@ def read_messages(messages: object, *, paths: bool) -> tuple[Message, ...]:
         raise InvalidRequest(
             f"There are {len(messages)} messages; the limit is {limits.MESSAGES}.", "messages"
         )
-    return tuple(_message(item, f"messages[{i}]", paths) for i, item in enumerate(messages))
+    roles = [str(m.get("role")).lower() if isinstance(m, Mapping) else None for m in messages]
+    newest = newest_question(roles)
+    read = tuple(
+        _message(item, f"messages[{i}]", paths, i == newest) for i, item in enumerate(messages)
+    )
+    return _with_few_images(read) if notices.lenient() else read
+
+
+def without_images(
+    messages: Sequence[Message], refusal_of: Callable[[Message, Image], InvalidRequest | None]
+) -> tuple[Message, ...]:
+    """With a placeholder for each image that has a refusal, which is otherwise raised."""
+    newest = newest_question([message.role for message in messages])
+
+    def shown(at: int, part: str | Image) -> str | Image:
+        if isinstance(part, str) or not (refusal := refusal_of(messages[at], part)):
+            return part
+        if at == newest:
+            raise refusal
+        return placeholder("image", refusal, str(refusal))
+
+    return tuple(
+        replace(message, parts=tuple(shown(at, part) for part in message.parts))
+        for at, message in enumerate(messages)
+    )
+
+
+def _with_few_images(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The oldest go, half of the limit at a time, so that most turns keep their cached prefix."""
+    images = [image for message in messages for image in message.images]
+    if (excess := len(images) - limits.IMAGES) <= 0:
+        return messages
+    earlier = len(images) - len(messages[-1].images)
+    count = max(excess, min(excess + -excess % (limits.IMAGES // 2), earlier))
+    oldest = set(map(id, images[:count]))
+    refusal = InvalidRequest(f"There are more images than the limit of {limits.IMAGES}.", "images")
+    return without_images(messages, lambda _, image: refusal if id(image) in oldest else None)
 
 
 def read_image(source: object, where: str, *, paths: bool) -> Image:
@@ -109,11 +162,12 @@ def read_image(source: object, where: str, *, paths: bool) -> Image:
     raise InvalidRequest(f"{where} should be a path, bytes or a data URL.", where)
 
 
-def _message(item: object, where: str, paths: bool) -> Message:
+def _message(item: object, where: str, paths: bool, is_newest: bool) -> Message:
     fields = _mapping(item, where)
     for key, value in fields.items():
         if value is not None and key not in _READ and key not in _REASONING and key not in _ECHOED:
-            raise Unsupported(f"{where}.{key} is not supported.", f"{where}.{key}")
+            refusal = Unsupported(f"{where}.{key} is not supported.", f"{where}.{key}")
+            notices.ignore(f"messages.{key}", refusal)
     role = _text(fields.get("role"), f"{where}.role").lower()
     role = "system" if role == "developer" else role
     if role not in get_args(Role):
@@ -130,7 +184,8 @@ def _message(item: object, where: str, paths: bool) -> Message:
         raise InvalidRequest(f"{where}.content is required.", f"{where}.content")
     else:
         listed = _list(content, f"{where}.content", "text or a list of parts")
-        parts += [_part(part, f"{where}.content[{i}]", paths) for i, part in enumerate(listed)]
+        read = (_part(part, f"{where}.content[{i}]", paths) for i, part in enumerate(listed))
+        parts += (_readable(part, is_newest) for part in read)
     calls = _list(fields.get("tool_calls"), f"{where}.tool_calls")
     reasoning = next((fields[key] for key in _REASONING if fields.get(key)), "")
     return Message(
@@ -143,8 +198,16 @@ def _message(item: object, where: str, paths: bool) -> Message:
     )
 
 
-def _part(item: object, where: str, paths: bool) -> str | Image:
-    if isinstance(item, str):
+def _readable(part: str | Image | Unreadable, is_newest: bool) -> str | Image:
+    if not isinstance(part, Unreadable):
+        return part
+    if is_newest:
+        raise part.refusal
+    return placeholder(part.kind, part.refusal, "Corral cannot show it to a model.")
+
+
+def _part(item: object, where: str, paths: bool) -> str | Image | Unreadable:
+    if isinstance(item, str | Unreadable):
         return item
     part = _mapping(item, where)
     match part.get("type"):
@@ -157,9 +220,10 @@ def _part(item: object, where: str, paths: bool) -> str | Image:
             url = target.get("url") if isinstance(target, Mapping) else target
             return read_image(url, f"{where}.image_url", paths=paths)
         case other:
-            raise Unsupported(
-                f"{where} has type {other!r}; only text, image and image_url are supported.", where
+            cause = (
+                f"{where} has type {other!r:.100}; only text, image and image_url are supported."
             )
+            return Unreadable.of(other, Unsupported(cause, where))
 
 
 def _call(item: object, where: str, position: int) -> ToolCall:
@@ -173,11 +237,23 @@ def _call(item: object, where: str, position: int) -> ToolCall:
             arguments = json.dumps(arguments, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"{where} has arguments that are not JSON.", where) from error
-    return ToolCall(
+    read = ToolCall(
         _text(call.get("id") or f"call_{position}", f"{where}.id"),
         _text(function.get("name"), f"{where}.function.name"),
         arguments,
     )
+    return _with_whole_arguments(read) if notices.lenient() else read
+
+
+def _with_whole_arguments(call: ToolCall) -> ToolCall:
+    """A call that `max_tokens` cut short stays in an agent's history."""
+    try:
+        _ = call.arguments
+    except InvalidRequest:
+        message = f"An earlier call to {call.name} is shown with no arguments: they are not JSON."
+        notices.notify("content", message)
+        return replace(call, raw_arguments="{}")
+    return call
 
 
 def _mapping(value: object, where: str) -> Mapping[str, Any]:

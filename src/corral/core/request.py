@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Message
 from corral.core.reasoning import Reasoning
@@ -45,16 +47,49 @@ Constraint: TypeAlias = JsonSchema | Regex | Choices | Gbnf
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """With `strict`, its whole schema is enforced or refused, even for a lenient request."""
+
     name: str
     description: str
     parameters: Mapping[str, Any]
+    strict: bool = False
+
+
+def read_tools(items: Iterable[object]) -> tuple[Tool, ...]:
+    """Those that can be offered to a model. A notice names each of the others."""
+    return usable_tools(read_tool(item) for item in items if not is_foreign(item, "function"))
+
+
+def is_foreign(item: object, *kinds: str) -> bool:
+    """Whether it is a tool of none of those types, such as one that a provider runs itself."""
+    if not isinstance(item, Mapping) or (kind := item.get("type")) in (None, *kinds):
+        return False
+    refusal = Unsupported(f"Tools of type {kind!r:.100} are not supported.", "tools")
+    notices.tolerate(refusal, "tool", f"A tool was left out. {refusal}")
+    return True
+
+
+def usable_tools(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+    kept: dict[str, Tool] = {}
+    for tool in tools:
+        if not re.fullmatch(r"[\w.:/-]{1,128}", tool.name):
+            fault = f"The tool name {tool.name[:200]!r} should be 1 to 128 letters, digits or _.:/-"
+        elif tool.name in kept:
+            fault = f"Two tools are named {tool.name}."
+        else:
+            kept[tool.name] = tool
+            continue
+        if tool.strict:
+            raise InvalidRequest(fault, "tools")
+        notices.tolerate(InvalidRequest(fault, "tools"), "tool", f"A tool was left out. {fault}")
+    return tuple(kept.values())
 
 
 def read_tool(item: object) -> Tool:
     """A tool in OpenAI's shape, with or without the `function` wrapper."""
     if not isinstance(item, Mapping):
         raise InvalidRequest("Each of tools should be an object.", "tools")
-    if item.get("type", "function") != "function":
+    if item.get("type") not in (None, "function"):
         raise Unsupported(f"Tools of type {item['type']!r} are not supported.", "tools")
     function = item.get("function", item)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -66,7 +101,9 @@ def read_tool(item: object) -> Tool:
             "as its parameters.",
             "tools",
         )
-    return Tool(function["name"], description, parameters or {"type": "object", "properties": {}})
+    parameters = parameters or {"type": "object", "properties": {}}
+    strict = bool(function.get("strict") or item.get("strict"))
+    return Tool(function["name"], description, parameters, strict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +120,7 @@ class Chat:
 
     A `reasoning` of None leaves it to the setting, or else to the model. With `reasoning_optional`
     it is only a ceiling, which a model that cannot reason meets too. With `trim`, the oldest turns
-    give way if the conversation is too long.
+    give way if the conversation is too long; None leaves that to the setting `truncate`.
     """
 
     messages: tuple[Message, ...]
@@ -92,16 +129,22 @@ class Chat:
     parallel_tool_calls: bool = True
     reasoning: Reasoning | None = None
     reasoning_optional: bool = False
-    trim: bool = False
+    trim: bool | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """Raw text or token ids to continue. With `suffix`, the gap between the two is filled."""
+    """Raw text or token ids to continue. With `suffix`, the gap between the two is filled.
+
+    For an editor's sake, the reply ends at a line with less than `min_indent` spaces or tabs, and
+    at the first line break after it has been written for `max_seconds`.
+    """
 
     prefix: str | tuple[int, ...]
     suffix: str | None = None
+    min_indent: int = 0
+    max_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,3 +160,5 @@ class Request:
     adapters: Mapping[str, float] | None = None
     cache: bool = True
     repeatable: bool = False
+    progress: bool = False
+    """Whether `Prefilled` events are wanted."""

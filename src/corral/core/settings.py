@@ -132,6 +132,7 @@ class ModelSettings(LoadSettings, Sampling):
     """All that can be set for one model: how it loads, how long it stays, how it samples."""
 
     keep_alive: Duration = 300.0
+    truncate: bool = False
     reasoning: Annotated[Reasoning, BeforeValidator(parse_reasoning)] | None = None
 
     @property
@@ -161,6 +162,7 @@ class Settings(BaseModel):
     max_body: Size = 96 * MIB
     client_timeout: Duration = Field(default=60.0, gt=0, lt=1e6)
     heartbeat: Duration = Field(default=10.0, gt=0, lt=1e6)
+    strict: bool = False
     log_prompts: bool = False
     import_ollama: bool = True
     drain_timeout: Duration = 30.0

@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from corral.core import limits
+from corral.core.errors import InvalidRequest
 from corral.core.syntax import JSON, Syntax
 from corral.grammar import schema
 from corral.grammar.binding import Binding, bind_nodes, naming
 from corral.grammar.budget import Budget
 from corral.grammar.document import serialize
+from corral.grammar.loosening import loosened
 from corral.grammar.schema import Node
 from corral.grammar.validation import Validator, check_json
 from corral.grammar.variants import Variant, Variants
@@ -21,13 +25,21 @@ _CACHED = 256
 
 
 class Parameters:
-    """Of a union of objects, only the first branch is written one argument at a time."""
+    """Of a union of objects, only the first branch is written one argument at a time.
 
-    def __init__(self, name: str, document: str) -> None:
+    Unless it `is_strict`, what cannot be enforced is listed in `omissions`, and never refused.
+    """
+
+    def __init__(self, name: str, document: str, *, is_strict: bool = True) -> None:
         self._subject = f"tools ({name})"
-        self._root = schema.read(json.loads(document), Budget())
+        self.is_strict = is_strict
+        self.omissions: list[str] = []
+        if is_strict:
+            self._root = schema.read(json.loads(document), Budget())
+            bind_nodes((self._root,), Budget())
+        else:
+            self._root, self.omissions = loosened(json.loads(document))
         self._bind = functools.lru_cache(_CACHED)(self._bound)
-        bind_nodes((self._root,), Budget())
         variants = Variants(Budget()).of((self._root,))
         first = next(variant for variant in variants if "object" in variant.types())
         self._parts = first.parts
@@ -72,8 +84,27 @@ class Parameters:
     def _bound(
         self, nodes: tuple[Node, ...], syntax: Syntax, before: str, after: tuple[str, ...]
     ) -> Binding:
-        with naming(self._subject):
-            return bind_nodes(nodes, Budget(), syntax, before, after)
+        def bound(nodes: tuple[Node, ...]) -> Binding:
+            with naming(self._subject):
+                return bind_nodes(nodes, Budget(), syntax, before, after)
+
+        if self.is_strict:
+            return bound(nodes)
+        # A part can fail alone, in another notation or as GBNF, though the whole compiled.
+        types = frozenset(schema.TYPES).intersection(*(node.types for node in nodes))
+        by_type = functools.partial(bound, (Node("#", types) if types else _TEXT,))
+        try:
+            binding = bound(nodes)
+        except InvalidRequest:
+            return by_type()
+
+        def portable() -> str:
+            try:
+                return binding.portable()
+            except InvalidRequest:
+                return by_type().portable()
+
+        return replace(binding, _portable=functools.cache(portable))
 
 
 def _is_any_text(variant: Variant) -> bool:
@@ -81,14 +112,14 @@ def _is_any_text(variant: Variant) -> bool:
     return "string" in variant.types() and not narrows and not variant.rivals
 
 
-def read_parameters(name: str, document: Mapping[str, Any]) -> Parameters:
+def read_parameters(name: str, document: Mapping[str, Any], *, strict: bool = True) -> Parameters:
     """Blocks and raises as `bind` does."""
     with naming(f"tools ({name})"):
         text = serialize({"type": "object", **document})
-    return _read(name, text)
+    return _read(name, text, strict)
 
 
-@functools.lru_cache(_CACHED)
-def _read(name: str, document: str) -> Parameters:
+@functools.lru_cache(2 * limits.TOOLS)
+def _read(name: str, document: str, strict: bool) -> Parameters:
     with naming(f"tools ({name})"):
-        return Parameters(name, document)
+        return Parameters(name, document, is_strict=strict)

@@ -12,10 +12,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.syntax import JSON, Syntax
+from corral.grammar.budget import Exhausted
 from corral.grammar.document import NESTING
 from corral.grammar.lark import Lark, TooIntricate, literal
 from corral.grammar.numbers import numbers
@@ -33,6 +34,9 @@ _SET_MEMBERS = 64
 _BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
 _COUNTED = {"string": "minLength", "array": "minItems", "object": "minProperties"}
 
+Obstacle: TypeAlias = tuple[tuple[Node, ...], str]
+"""Schemas that do not compile, and at what: a type, their `rivals`, or any `value` at all."""
+
 
 def compile_schema(
     nodes: tuple[Node, ...], grammar: Lark, syntax: Syntax, before: str, after: tuple[str, ...]
@@ -45,9 +49,23 @@ def compile_schema(
     return grammar.text(" ".join([*first, rule, *last]))
 
 
+def obstacles_in(nodes: tuple[Node, ...], grammar: Lark) -> tuple[str, list[Obstacle]]:
+    """The grammar, or else all of the faults that `compile_schema` would raise the first of."""
+    obstacles: list[Obstacle] = []
+    compiler = _Compiler(grammar, JSON, obstacles)
+    rule = compiler.rule(nodes)
+    if not obstacles and rule not in (completable := grammar.completable()):
+        stuck, _ = compiler.innermost_impossible(rule, completable)
+        parts = (part for variant in compiler.variants.of(stuck) for part in variant.parts)
+        obstacles.append((tuple(dict.fromkeys(parts)), "value"))
+    return "" if obstacles else grammar.text(rule), obstacles
+
+
 class _Compiler:
-    def __init__(self, grammar: Lark, syntax: Syntax) -> None:
-        self.grammar, self.syntax = grammar, syntax
+    def __init__(
+        self, grammar: Lark, syntax: Syntax, obstacles: list[Obstacle] | None = None
+    ) -> None:
+        self.grammar, self.syntax, self.obstacles = grammar, syntax, obstacles
         self.variants = Variants(grammar.budget)
         self.openings: dict[str, int] = {}
         self.rules: dict[tuple[Node, ...], str] = {}
@@ -57,15 +75,23 @@ class _Compiler:
         self.runs = Runs(self.grammar, self.comma)
 
     def blame(self, rule: str, completable: set[str]) -> str:
-        """The innermost schema that makes `rule` impossible."""
-        paths = {name: nodes[-1].path for nodes, name in self.rules.items() if nodes}
-        path, seen = paths[rule], {rule}
+        nodes, is_endless = self.innermost_impossible(rule, completable)
+        if is_endless:
+            return f"{nodes[-1].path}, which must contain itself without end. Make a part optional"
+        return f"{nodes[-1].path}, whose keywords contradict each other. Loosen one of them"
+
+    def innermost_impossible(
+        self, rule: str, completable: set[str]
+    ) -> tuple[tuple[Node, ...], bool]:
+        """The schemas that make `rule` impossible, and whether they must contain themselves."""
+        owners = {name: nodes for nodes, name in self.rules.items() if nodes}
+        nodes, seen = owners[rule], {rule}
         while stuck := [name for name in self.grammar.needs(rule) if name not in completable]:
             if (rule := stuck[0]) in seen:
-                return f"{path}, which must contain itself without end. Make a part optional"
+                return nodes, True
             seen.add(rule)
-            path = paths.get(rule, path)
-        return f"{path}, whose keywords contradict each other. Loosen one of them"
+            nodes = owners.get(rule, nodes)
+        return nodes, False
 
     def rule(self, nodes: tuple[Node, ...]) -> str:
         """The rule for the values that all of `nodes` accept."""
@@ -105,13 +131,22 @@ class _Compiler:
         return found
 
     def of_type(self, variant: Variant, kind: str) -> list[str]:
-        if (distinction := self.variants.distinguish(variant, kind)) is None:
+        subject, depth = "rivals", self.depth
+        try:
+            if (distinction := self.variants.distinguish(variant, kind)) is None:
+                return []
+            subject = kind
+            if kind in ("integer", "number"):
+                return numbers(self.grammar, variant, whole=kind == "integer")
+            if kind == "string":
+                return self.strings(variant, [], [], distinction.other_than)
+            return self.arrays(variant) if kind == "array" else self.objects(variant, distinction)
+        except InvalidRequest as error:
+            if self.obstacles is None or isinstance(error, Exhausted):
+                raise
+            self.obstacles.append((variant.parts, subject))
+            self.depth = depth
             return []
-        if kind in ("integer", "number"):
-            return numbers(self.grammar, variant, whole=kind == "integer")
-        if kind == "string":
-            return self.strings(variant, [], [], distinction.other_than)
-        return self.arrays(variant) if kind == "array" else self.objects(variant, distinction)
 
     def counts(self, variant: Variant, kind: str) -> tuple[int, float]:
         least, most = variant.counts(kind)

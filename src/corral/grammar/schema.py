@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NoReturn
@@ -107,14 +107,18 @@ def follow(document: Any, reference: str) -> Any:
 
 
 def read(document: dict[str, Any], budget: Budget) -> Node:
-    reader = _Reader(document, budget)
+    reader = Reader(document, budget)
     root = reader.node(document, "#")
     while reader.pending:
-        _Keywords(reader, *reader.pending.pop()).read()
-    finished: set[Node] = set()
-    for node in reader.nodes.values():
-        _refuse_loops(node, [], finished)
+        Keywords(reader, *reader.pending.pop()).read()
+    refuse_loops(reader.nodes.values())
     return root
+
+
+def refuse_loops(nodes: Iterable[Node]) -> None:
+    finished: set[Node] = set()
+    for node in nodes:
+        _refuse_loops(node, [], finished)
 
 
 def _refuse_loops(node: Node, trail: list[Node], finished: set[Node]) -> None:
@@ -136,7 +140,7 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
             pending += value
 
 
-class _Reader:
+class Reader:
     def __init__(self, document: dict[str, Any], budget: Budget) -> None:
         self.document = document
         self.budget = budget
@@ -196,10 +200,10 @@ def _is(kind: type) -> Callable[[object], bool]:
     return lambda value: isinstance(value, kind)
 
 
-class _Keywords:
+class Keywords:
     """Fills one node from its keywords."""
 
-    def __init__(self, reader: _Reader, schema: dict[str, Any], node: Node) -> None:
+    def __init__(self, reader: Reader, schema: dict[str, Any], node: Node) -> None:
         self.reader = reader
         # Generated clients write null for a keyword that is not set.
         self.schema = {k: v for k, v in schema.items() if v is not None or k == "const"}

@@ -44,7 +44,21 @@ class SamplingOptions(TypedDict, total=False):
     frequency_penalty: float | None
     presence_penalty: float | None
     penalty_window: int | None
-    logit_bias: Mapping[int, float] | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: Sequence[str] | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    top_n_sigma: float | None
+    dynatemp_range: float | None
+    dynatemp_exponent: float | None
+    mirostat: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
+    samplers: Sequence[str] | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | Mapping[int | str, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
     max_tokens: int | None
@@ -69,6 +83,7 @@ class LoadOptions(SamplingOptions, total=False):
     draft: str | Path | None
     speculate: bool | None
     keep_alive: float | str | None
+    truncate: bool | None
     reasoning: bool | int | str | None
     template: str | Path | None
     projector: str | Path | None

@@ -36,6 +36,9 @@ class Metrics:
         self.requests = Counter(
             "corral_requests", "Requests answered.", ["route", "status"], registry=registry
         )
+        self.notices = Counter(
+            "corral_notices", "Notices beside answers.", ["route", "kind"], registry=registry
+        )
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(name, meaning, ["model"], buckets=buckets, registry=registry)

@@ -21,6 +21,7 @@ from corral.runtime.spec import Spec
 from corral.server.archive import Archive
 from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
+from corral.server.notices import NoticeLog
 from corral.store import making
 from corral.store.model import LocalModel
 from corral.store.package import Package
@@ -56,6 +57,7 @@ class Service:
         self.settings = runtime.config.settings
         self.default = default
         self.metrics = Metrics(runtime, shown)
+        self.notices = NoticeLog(self.metrics.notices)
         self.archive: Archive | None = Archive()
         self.configured: dict[str, dict[str, Any]] = {}
         """Settings that callers gave to models, by name. They last until the server stops."""

@@ -14,9 +14,10 @@ from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
 
 # The fields of `Sampling` that the engine does not get as they are.
-_OWN_FIELDS = {"seed", "logit_bias", "stop", "max_tokens"}
+_OWN_FIELDS = {"seed", "logit_bias", "stop", "max_tokens", "samplers"}
 # The engine reads the 32-bit seed above this one as "random".
 _SEEDS = 2**32 - 1
+_LEAST_CHANCE = 1e-30
 # How its parser says that a whole reply, or the next piece of one, breaks the format.
 _PARSER_FAULTS = ("does not match the expected", "Invalid diff")
 
@@ -67,6 +68,8 @@ class Generation:
     generated_tokens: int = 0
     ids: list[int] = field(default_factory=list)
     ended: Literal["eos", "limit"] | None = None
+    on_progress: Callable[[Generation], None] | None = None
+    """Called as the prompt is read, which the listener does not hear of."""
 
 
 Listener = Callable[[Generation], bool]
@@ -86,6 +89,8 @@ async def generate(
         if progress := event.get("prompt_progress"):
             state.cached_tokens, state.read_tokens = progress["cache"], progress["processed"]
             state.read_seconds = progress["time_ms"] / 1000
+            if state.on_progress:
+                state.on_progress(state)
             return True
         state.read_tokens = len(prompt.tokens)
         if is_over and not event["stop"]:
@@ -169,6 +174,14 @@ def _fields(controls: Controls) -> dict[str, Any]:
             body[llama_name(name)] = value
     if sampling.seed is not None:
         body["seed"] = sampling.seed % _SEEDS
+    if sampling.samplers is not None:
+        body["samplers"] = ["typ_p" if name == "typical_p" else name for name in sampling.samplers]
+    if sampling.dry_sequence_breakers == ():
+        # The engine refuses an empty list, and skips an empty text.
+        body["dry_sequence_breakers"] = [""]
+    if sampling.xtc_threshold == 0:
+        # At 0 it would keep only the least likely token, which may be a forbidden one.
+        body["xtc_threshold"] = _LEAST_CHANCE
     if sampling.logit_bias:
         body["logit_bias"] = list(sampling.logit_bias.items())
     if controls.end_at:

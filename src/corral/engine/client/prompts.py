@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from corral.core.errors import PromptTooLong, Unsupported
+from corral.core.messages import without_images
 from corral.core.request import Chat, Completion
 from corral.engine.chat.template import Template
 from corral.engine.client.worker import Worker
 
 # Hardly any text has this many characters per token.
 _LONG_TOKEN = 16
+_DROPS_IMAGES = "This model's chat template drops images in that role."
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class Prompter:
 
     async def turn(self, chat: Chat) -> Prompt:
         """For the assistant's whole turn, parsed by the engine."""
+        chat = await self._with_shown_images(chat)
         body, text = await self.template.for_turn(chat)
         if images := _images(chat):
             return Prompt(
@@ -54,6 +57,7 @@ class Prompter:
 
     async def answer(self, chat: Chat, calls: str = "") -> Prompt:
         """For the answer alone, or the rest of `calls`, as plain text. Any reasoning is closed."""
+        chat = await self._with_shown_images(chat)
         body, text = await self.template.for_answer(chat, calls)
         vocabulary, turn = self._worker.vocabulary, (await self.template.abilities()).turn
         ends = frozenset(() if calls else vocabulary.special_in(turn.answer_end).values())
@@ -81,6 +85,17 @@ class Prompter:
         start, _ = await worker.wrapping()
         return Prompt(start + [t for m, side in zip(marks, sides, strict=True) for t in (m, *side)])
 
+    async def _with_shown_images(self, chat: Chat) -> Chat:
+        """Many templates take images from the user alone, and not in a tool's result."""
+        if not any(message.images and message.role != "user" for message in chat.messages):
+            return chat
+        (_, text), abilities = await self.template.for_turn(chat), await self.template.abilities()
+        if text.count(abilities.image_marker) == len(_images(chat)):
+            return chat
+        refusal = Unsupported(_DROPS_IMAGES, "messages")
+        messages = without_images(chat.messages, lambda m, _: None if m.role == "user" else refusal)
+        return replace(chat, messages=messages)
+
     async def _tokenize(self, pieces: list[str]) -> list[int]:
         limit = self._worker.plan.context_limit
         # Megabytes take the tokenizer many seconds, so see first whether the start alone is over.
@@ -100,7 +115,7 @@ class Prompter:
         """Exact in number for one image, and in total for several."""
         marker = (await self.template.abilities()).image_marker
         if text.count(marker) != len(images):
-            raise Unsupported("This model's chat template drops images in that role.", "messages")
+            raise Unsupported(_DROPS_IMAGES, "messages")
         total = (await self._worker.call("/v1/chat/completions/input_tokens", body))["input_tokens"]
         counted = await self._tokenize((await self.template.render(body)).split(marker))
         share, extra = divmod(total - len(counted), len(images))

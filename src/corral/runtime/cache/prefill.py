@@ -3,6 +3,9 @@
 A prefix that another slot holds is shared, and one that a snapshot holds is restored. One that
 another request is reading is waited for. The rest is read in steps, one prompt at a time. The steps
 stop where prompts fork, and are short enough to let other requests in.
+
+Rounding depends on where a token's cells lie and on what shares its batch. So a seeded request that
+finds the worker idle makes both the same each time, whether or not its prompt is cached.
 """
 
 from __future__ import annotations
@@ -70,18 +73,27 @@ class Prefiller:
         self._forks_passed = 0
         # The slots that are generating, and whether each could do with drafts.
         self._writers: dict[Slot, bool] = {}
+        # The slot whose cells start the KV cache, with no other slot's among or after them.
+        self._packed: Slot | None = None
 
     async def prepare(self, slot: Slot, ticket: Ticket, prompt: Prompt, *, reuse: bool) -> int:
         """Returns how many tokens it read, as opposed to found. The last few are left unread."""
         self._readers.append(reader := _Reader(slot, ticket, prompt))
         try:
             self.costs.note_prompt(ticket.prompt)
+            repeats = self._repeats(reader)
+            if not repeats or self._packed is not slot:
+                self._packed = None
+            elif ticket.resumed:
+                return 0
             await self.snapshots.preserve(slot, kept=reader.position)
             if ticket.alone:
                 if slot.contents.scope != ticket.prompt.scope:
                     await self.parking.clear_all(slot)
                 return 0
             await self._share(reader)
+            if repeats:
+                return await self._read_repeatably(reader, reuse=reuse)
             await self.parking.clear_way(reader.unread, ticket.granted - len(ticket.prompt))
             await self.parking.make_room(slot)
             if reader.unread <= self.costs.few_tokens:
@@ -95,6 +107,7 @@ class Prefiller:
 
     async def vacate(self, slot: Slot, ticket: Ticket) -> None:
         """For a prompt that must be read from its start."""
+        self._packed = None
         await self.snapshots.preserve(slot)
         await (self.parking.clear_all(slot) if ticket.alone else self.parking.make_room(slot))
 
@@ -109,7 +122,7 @@ class Prefiller:
     ) -> None:
         """Read the rest of the prompt, and write."""
         # Drafts have no logprobs, and change the shape of a batch, and with it the rounding.
-        self._writers[slot] = controls.logprobs is None and not ticket.alone
+        self._writers[slot] = controls.logprobs is None and not (ticket.alone or self._packed)
         self._switch_drafts()
         try:
             await slot.generate(ticket.prompt, prompt, controls, state, listen)
@@ -117,6 +130,50 @@ class Prefiller:
             del self._writers[slot]
             self._switch_drafts()
             self._changed.notify()
+
+    def _repeats(self, reader: _Reader) -> bool:
+        ticket = reader.ticket
+        if ticket.resumed:
+            return self._packed is reader.slot and reader.unread <= self.worker.plan.batch
+        is_idle = len(self.scheduler.tickets) == 1 and not self.arriving()
+        return ticket.seeded and not ticket.alone and is_idle
+
+    async def _read_repeatably(self, reader: _Reader, *, reuse: bool) -> int:
+        """Ends in the state that the same request will start from once its prompt is cached."""
+        slot, wanted, snapshots = reader.slot, reader.ticket.prompt, self.snapshots
+        is_short, has_checkpoints = len(wanted) <= _TILE, self.worker.plan.checkpoints
+        if is_short or not self._packed:
+            self._packed = slot
+            # A restore puts the cells at the start.
+            if snapshots.unsaved(slot) and self.costs.save_pays(reader.position, slot.length):
+                await snapshots.save(slot)
+            await self.parking.clear_all(slot)
+        if is_short or (reuse and has_checkpoints and await self._restore_all_but_last(reader)):
+            return 0
+        known = await self._find(reader) if reuse else []
+        if not has_checkpoints and slot.contents.serves(wanted) == len(wanted) - 1:
+            return 0
+        count = 0 if reader.prompt.images else await self._read(reader, known, reuse=reuse)
+        if not has_checkpoints:
+            # The engine will read the last token again by itself, as it does for a cached prompt.
+            return count + await slot.read_whole(wanted, reader.prompt)
+        if not reader.prompt.images:
+            count += await slot.read(wanted.scope, reader.prompt.tokens[:-1])
+            await snapshots.save(slot, Kind.TURN)
+            # A sliding window's cells come back in other places.
+            if self.worker.plan.state_size.window:
+                await self._restore_all_but_last(reader)
+        return count
+
+    async def _restore_all_but_last(self, reader: _Reader) -> bool:
+        """The prompt but for its last token, whatever that costs. From a longer state, a recurrent
+        model would go back to a checkpoint, and read on in other batches."""
+        wanted = reader.ticket.prompt
+        for snapshot in await self.snapshots.near(wanted, 0):
+            if len(snapshot.state) == snapshot.state.serves(wanted) == len(wanted) - 1:
+                await self.snapshots.restore(reader.slot, snapshot)
+                return reader.slot.length == len(snapshot.state)
+        return False
 
     def _switch_drafts(self) -> None:
         """They pay only while a decode step has time to spare, which more replies use up."""
@@ -208,7 +265,9 @@ class Prefiller:
             # Going back to a checkpoint just to save it there would take the one before it.
             start = sure + (bool(self.worker.plan.checkpoints) and slot.length > sure)
             fork = min((at for at in forks if at >= start and at > anchored), default=None)
-            end = min(reader.position + self._step(), fork or len(wanted))
+            # A step's usual length follows the speed that was last measured.
+            step = self.worker.plan.batch if self._packed else self._step()
+            end = min(reader.position + step, fork or len(wanted))
             if not fork and len(wanted) - end < _TILE:
                 return count
             started = time.monotonic()

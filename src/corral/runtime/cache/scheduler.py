@@ -38,6 +38,8 @@ class Ticket:
     """A call cannot be resumed once it has begun."""
     alone: bool = False
     """Whether it must have the worker to itself."""
+    seeded: bool = False
+    """Whether it should repeat, if it happens to have the worker to itself."""
     resumed: bool = False
     """Its reply has had a turn already, so it pauses only those that went ahead of it."""
     granted: int = 0

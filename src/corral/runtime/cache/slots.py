@@ -35,6 +35,8 @@ class Slot:
         self.number = number
         self.scales: tuple[float, ...] = ()
         """Of the adapters, for its present holder."""
+        self.on_progress: Callable[[Generation], None] | None = None
+        """Tells its present holder how far a prompt has been read."""
         self.cells = 0
         """About how many tokens of the KV cache it takes."""
         self.saved = 0
@@ -79,6 +81,12 @@ class Slot:
         """Hold exactly `tokens`. Returns how many of them had to be read."""
         state = Generation()
         await self.generate(State(scope, pack(tokens)), Prompt(tokens), _READ_ONLY, state, _go_on)
+        return state.read_tokens - state.cached_tokens
+
+    async def read_whole(self, wanted: State, prompt: Prompt) -> int:
+        """Like `read`, for a prompt that may have images."""
+        state = Generation()
+        await self.generate(wanted, replace(prompt, parsed=False), _READ_ONLY, state, _go_on)
         return state.read_tokens - state.cached_tokens
 
     async def score(
@@ -167,6 +175,7 @@ class Slot:
         wanted = replace(wanted, stops=self._checkpoints(kept, len(wanted)))
         await self._truncate(kept)
         self._step, first_token = (wanted, state), None
+        state.on_progress = self.on_progress
         self.cells = max(self.cells, 1)
 
         def timed(state: Generation) -> bool:

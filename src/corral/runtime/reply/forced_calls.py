@@ -13,7 +13,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from corral.core.errors import InvalidReply
+from corral.core import notices
+from corral.core.errors import InvalidReply, InvalidRequest
 from corral.core.messages import ToolCall
 from corral.core.request import Chat, Choices
 from corral.core.syntax import JSON, Syntax
@@ -73,7 +74,9 @@ class ForcedCalls:
         arguments = self._output.calls[-1].raw_arguments
         if fault := await asyncio.to_thread(self._tools[call.name].check, arguments):
             message = f"The model's arguments for {call.name} are invalid: {fault}"
-            raise InvalidReply(message, arguments)
+            if self._tools[call.name].is_strict or not _is_object(self._output.calls[-1]):
+                raise InvalidReply(message, arguments)
+            notices.notify("tool", f"A call to {call.name} breaks a part of its schema.")
 
     def _heads(self, id: str) -> dict[str, str]:
         """Each tool's head, up to where its name has ended."""
@@ -228,6 +231,14 @@ class ForcedCalls:
     def _leads(self, markups: Iterable[str]) -> tuple[str, ...]:
         leads = (self._vocabulary.before_control(_lead(markup)) for markup in markups)
         return tuple(dict.fromkeys(filter(None, leads)))
+
+
+def _is_object(call: ToolCall) -> bool:
+    try:
+        _ = call.arguments
+    except InvalidRequest:
+        return False
+    return True
 
 
 def _lead(markup: str) -> str:

@@ -11,8 +11,10 @@ from corral.core.events import Accepted, Chunk, Emit, Event, FinishReason
 from corral.core.request import Chat
 from corral.core.tasks import run_all
 from corral.runtime.reply.chat_turn import ChatTurn
+from corral.runtime.reply.length_check import LengthCheck
+from corral.runtime.reply.line_limits import LineLimits
 from corral.runtime.reply.output import Output
-from corral.runtime.reply.rendering import trimmed
+from corral.runtime.reply.rendering import trimmed, turn_starts
 from corral.runtime.reply.slot_lease import SlotLease
 from corral.runtime.reply.steps import OutOfTokens, Steps
 from corral.runtime.request.prepare import Job
@@ -25,17 +27,21 @@ async def generate(pool: Pool, job: Job, emit: Emit) -> None:
         sampling = job.request.sampling.model_copy(update={"max_tokens": 1})
         job = replace(job, request=replace(job.request, sampling=sampling))
         emit = _without_output(emit)
+    chat = job.request.prompt if isinstance(job.request.prompt, Chat) else None
+    has_old_turns = bool(chat and len(turn_starts(chat.messages)) > 1)
     try:
-        await _write_all(pool, job, emit)
+        await _write_all(pool, job, emit, can_trim=has_old_turns and bool(chat and chat.trim))
     except PromptTooLong as error:
-        chat = job.request.prompt
-        if not (isinstance(chat, Chat) and chat.trim):
+        if not (chat and has_old_turns):
             raise
+        if not chat.trim:
+            message = f"{error} The setting truncate would drop a chat's oldest turns instead."
+            raise PromptTooLong(message, error.tokens, error.limit) from None
         await _write_all(pool, await trimmed(pool, job, chat, error.limit), emit)
 
 
-async def _write_all(pool: Pool, job: Job, emit: Emit) -> None:
-    accepted = False
+async def _write_all(pool: Pool, job: Job, emit: Emit, *, can_trim: bool = False) -> None:
+    accepted, length = False, LengthCheck(job, can_trim=can_trim)
 
     def accept(prompt_tokens: int) -> None:
         nonlocal accepted
@@ -43,16 +49,22 @@ async def _write_all(pool: Pool, job: Job, emit: Emit) -> None:
             accepted = True
             emit(Accepted(prompt_tokens))
 
-    await run_all([_write_one(pool, job, index, accept, emit) for index in range(job.request.n)])
+    indexes = range(job.request.n)
+    await run_all([_write_one(pool, job, index, length, accept, emit) for index in indexes])
 
 
 async def _write_one(
-    pool: Pool, job: Job, index: int, accept: Callable[[int], None], emit: Emit
+    pool: Pool, job: Job, index: int, length: LengthCheck, accept: Callable[[int], None], emit: Emit
 ) -> None:
     prompt, binding = job.request.prompt, job.binding
-    output = Output(index, job.request.sampling.stop or (), emit)
+    lines = (
+        LineLimits()
+        if isinstance(prompt, Chat)
+        else LineLimits(prompt.min_indent, prompt.max_seconds)
+    )
+    output = Output(index, job.request.sampling.stop or (), lines, emit)
     reason: FinishReason
-    async with SlotLease(pool, job, index) as lease:
+    async with SlotLease(pool, job, index, length, emit) as lease:
         steps = Steps(job, lease, output, index, accept)
         try:
             if isinstance(prompt, Chat):
@@ -61,7 +73,7 @@ async def _write_one(
                 await steps.answer(
                     lambda prompter: prompter.completion(prompt, output.text), binding
                 )
-            reason = "tool_calls" if output.calls else "stop"
+            reason = "tool_calls" if output.calls else "length" if output.is_cut else "stop"
         except OutOfTokens:
             reason = "length"
     # The engine's grammars can fail open, so the outcome is checked too.

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from corral.core.events import Chunk, Emit, FinishReason, Timings, Token, ToolCallDelta, Usage
 from corral.core.messages import ToolCall
+from corral.runtime.reply.line_limits import LineLimits
 from corral.runtime.reply.stops import StopMatcher
 
 
@@ -18,8 +19,9 @@ def new_call_id() -> str:
 
 
 class Output:
-    def __init__(self, index: int, stops: Iterable[str], emit: Emit) -> None:
+    def __init__(self, index: int, stops: Iterable[str], lines: LineLimits, emit: Emit) -> None:
         self._index = index
+        self._lines = lines
         self._stops = StopMatcher(stops)
         self._emit = emit
         self._started = time.perf_counter()
@@ -42,6 +44,11 @@ class Output:
     def stop(self) -> str | None:
         return self._stops.matched
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether a limit on its lines ended it."""
+        return self._lines.reached and not self.stop
+
     def mark_first_token(self) -> None:
         self._first_token = self._first_token or time.perf_counter()
 
@@ -51,14 +58,14 @@ class Output:
         self._emit(Chunk(reasoning=text, index=self._index))
 
     def add_text(self, text: str, tokens: tuple[Token, ...] = ()) -> bool:
-        """False once a stop string has matched."""
+        """False once a stop string has matched, or a limit on lines is reached."""
         shown = ""
-        if text:
+        if text := self._lines.feed(text):
             self._texts.append(text)
             shown = self._stops.feed(text)
         if shown or tokens:
             self._emit(Chunk(shown, tokens=tokens, index=self._index))
-        return not self._stops.matched
+        return not (self._stops.matched or self._lines.reached)
 
     def add_prompt_tokens(self, tokens: tuple[Token, ...]) -> None:
         self._emit(Chunk(prompt_tokens=tokens, index=self._index))

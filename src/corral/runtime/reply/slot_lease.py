@@ -9,8 +9,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self, TypeAlias, TypeVar
 
-from corral.core.errors import EngineError, PromptTooLong
-from corral.core.events import Token
+from corral.core.errors import EngineError
+from corral.core.events import Emit, Prefilled, Token
 from corral.engine.chat.template import Abilities
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
@@ -18,6 +18,7 @@ from corral.engine.client.worker import Worker
 from corral.runtime.cache.prefixes import State, pack
 from corral.runtime.cache.scheduler import Ticket, due_after
 from corral.runtime.cache.slots import Slot
+from corral.runtime.reply.length_check import LengthCheck
 from corral.runtime.request.prepare import Job
 from corral.runtime.workers.loaded_model import LoadedModel
 from corral.runtime.workers.pool import Pool
@@ -44,7 +45,16 @@ class ReplyRoom:
 
 
 class SlotLease:
-    def __init__(self, pool: Pool, job: Job, index: int = 0) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        job: Job,
+        index: int = 0,
+        length: LengthCheck | None = None,
+        emit: Emit | None = None,
+    ) -> None:
+        self._length = length or LengthCheck(job)
+        self._emit = emit if job.request.progress else None
         self._pool = pool
         self._job = job
         self._index = index
@@ -102,11 +112,8 @@ class SlotLease:
 
     async def fitting(self, render: Render) -> Prompt:
         """The prompt, if some context can hold it."""
-        prompt = await self.ask(render)
-        if (count := len(prompt.tokens)) >= (limit := (await self.worker()).plan.context_limit):
-            message = f"The prompt is too long: {count} tokens, where the limit is {limit}."
-            raise PromptTooLong(message, count, limit)
-        return prompt
+        limit = (await self.worker()).plan.context_limit
+        return await self._length.fitting(lambda: self.ask(render), limit)
 
     async def reserve(
         self, render: Render, room: ReplyRoom, on_fit: Callable[[Prompt], None]
@@ -128,12 +135,14 @@ class SlotLease:
     ) -> None:
         loaded, slot, ticket = self._holding
         prefiller = loaded.cache.prefiller
-        self.read_tokens += await prefiller.prepare(
-            slot, ticket, prompt, reuse=not self._is_private
-        )
+        slot.on_progress, self._emit = self._reporter(len(prompt.tokens)), None
         try:
+            self.read_tokens += await prefiller.prepare(
+                slot, ticket, prompt, reuse=not self._is_private
+            )
             await prefiller.generate(slot, ticket, prompt, controls, state, listener)
         finally:
+            slot.on_progress = None
             self.read_tokens += state.read_tokens - state.cached_tokens
         loaded.worker.has_served = True
 
@@ -153,6 +162,24 @@ class SlotLease:
     async def held_tokens(self) -> list[int]:
         return await self._holding[1].held_tokens()
 
+    def _reporter(self, total: int) -> Callable[[Generation], None] | None:
+        """The engine counts each step of a prefill by itself, and the caller wants the whole."""
+        if not (emit := self._emit):
+            return None
+        started = time.perf_counter()
+        last: Prefilled | None = None
+
+        def report(step: Generation) -> None:
+            nonlocal last
+            if not last or step.read_tokens > last.done:
+                cached, seconds = (
+                    last.cached if last else step.cached_tokens,
+                    time.perf_counter() - started,
+                )
+                emit(last := Prefilled(self._index, total, cached, step.read_tokens, seconds))
+
+        return report
+
     @property
     def _holding(self) -> tuple[LoadedModel, Slot, Ticket]:
         assert self._loaded
@@ -167,7 +194,8 @@ class SlotLease:
             self._loaded = await self._held.enter_async_context(lease)
             self.load_seconds += time.perf_counter() - started
             biased = self._job.request.sampling.logit_bias or {}
-            self._loaded.worker.vocabulary.check(list(biased), "logit_bias")
+            ids = [token for token in biased if isinstance(token, int)]
+            self._loaded.worker.vocabulary.check(ids, "logit_bias")
         return self._loaded
 
     async def _take_slot(self, loaded: LoadedModel, prompt: Prompt, room: ReplyRoom) -> bool:
@@ -186,6 +214,7 @@ class SlotLease:
             pausable=room.pausable,
             may_call_tools=bool(self._job.tools),
             alone=self._job.request.repeatable,
+            seeded=self._job.request.sampling.seed is not None and self._job.request.n == 1,
             resumed=bool(earlier and earlier.granted),
         )
         if self._slot and loaded.scheduler.renew(self._slot, ticket):

@@ -150,7 +150,9 @@ class Steps:
         await self._generate(
             prompt, replace(controls, max_tokens=cap + 1, logprobs=alternatives), state, listen
         )
-        is_cut = not output.stop and (state.generated_tokens > cap or state.ended == "limit")
+        is_cut = not (output.stop or output.is_cut) and (
+            state.generated_tokens > cap or state.ended == "limit"
+        )
         # A step goes on from its last whole character.
         goes_on = paused or (is_cut and has_more and recorder.count > 0)
         total = recorder.count if goes_on else min(state.generated_tokens, cap)

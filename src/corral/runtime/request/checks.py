@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from corral.core import limits
 from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
-from corral.core.request import Chat, Completion, NamedTool, Request
+from corral.core.request import Chat, Completion, NamedTool, Request, usable_tools
 from corral.core.units import format_bytes
 from corral.gguf.header import Header
 from corral.gguf.traits import Mode, mode_of
@@ -53,7 +52,7 @@ def _check_count(name: str, value: object, least: int, most: int) -> None:
 
 
 def _check_completion(completion: Completion) -> None:
-    if not completion.prefix and not completion.suffix:
+    if not completion.prefix and completion.suffix is None:
         raise InvalidRequest("The prompt is empty.", "prompt")
     if completion.suffix is not None and not isinstance(completion.prefix, str):
         raise Unsupported("suffix needs a prompt of text, not of token ids.", "suffix")
@@ -108,13 +107,7 @@ def _check_tools(request: Request, chat: Chat) -> None:
     names = [tool.name for tool in chat.tools]
     if len(names) > limits.TOOLS:
         raise InvalidRequest(f"There are {len(names)} tools; the limit is {limits.TOOLS}.", "tools")
-    for name in names:
-        if not re.fullmatch(r"[\w.:/-]{1,128}", name):
-            raise InvalidRequest(
-                f"The tool name {name[:200]!r} should be 1 to 128 letters, digits or _.:/-", "tools"
-            )
-        if names.count(name) > 1:
-            raise InvalidRequest(f"Two tools are named {name}.", "tools")
+    usable_tools(chat.tools)
     check_size(sum(len(tool.description) for tool in chat.tools))
     choice = chat.tool_choice
     if isinstance(choice, NamedTool) and choice.name not in names:

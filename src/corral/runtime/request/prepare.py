@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.messages import Message, Role
+from corral.core.messages import Image, Message, Role, without_images
 from corral.core.reasoning import Reasoning
-from corral.core.request import Chat, Request
+from corral.core.request import Chat, Request, Tool
+from corral.core.sampling import Sampling
 from corral.core.settings import Settings
 from corral.engine.process.launch import Files
 from corral.runtime.request.checks import check_mode
@@ -19,6 +22,10 @@ from corral.store.package import Package
 
 if TYPE_CHECKING:
     from corral.grammar import Binding, Parameters
+
+# The infill sampler compares each pair of tokens that reach it, and holds up every slot meanwhile.
+_INFILL_TOKENS, _USUAL_TOP_K = 256, 40
+_NAMED_OMISSIONS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,23 +45,64 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     if chat:
         chat = replace(chat, messages=_with_opening(spec.model.package, chat.messages))
         chat = _with_reasoning(chat, spec.settings.reasoning)
+        chat = replace(chat, trim=spec.settings.truncate if chat.trim is None else chat.trim)
     if chat and chat.tool_choice == "none":
         # A model that sees tools may write a call whatever it is told.
         chat = replace(chat, tools=())
     if chat and any(message.images for message in chat.messages):
-        if not files.projector:
-            raise Unsupported(f"{spec.name} has no projector, so it cannot see images.", "images")
-        from corral.runtime.request.images import with_plain_images
-
-        chat = await asyncio.to_thread(with_plain_images, chat, settings)
+        if files.projector:
+            chat = await _with_usable_images(chat, settings)
+        else:
+            name = Path(spec.name).name if Path(spec.name).is_absolute() else spec.name
+            blind = Unsupported(f"{name} has no projector, so it cannot see images.", "images")
+            chat = replace(chat, messages=without_images(chat.messages, lambda *_: blind))
     sampling = request.sampling.over(spec.settings)
-    if request.constraint or (chat and chat.tools):
+    if is_bound := bool(request.constraint or (chat and chat.tools)):
         sampling = sampling.model_copy(update={"ignore_eos": None})
+    sampling = _with_safe_infill(sampling, is_bound)
     request = replace(request, prompt=chat or request.prompt, sampling=sampling)
     job = Job(spec, request, _scales(files, request.adapters))
-    if request.constraint or (chat and chat.tools):
-        return await asyncio.to_thread(_with_grammars, job)
-    return job
+    return await asyncio.to_thread(_with_grammars, job) if is_bound else job
+
+
+async def _decoded(chat: Chat, settings: Settings) -> Chat:
+    from corral.runtime.request.images import with_plain_images
+
+    return await asyncio.to_thread(with_plain_images, chat, settings)
+
+
+async def _with_usable_images(chat: Chat, settings: Settings) -> Chat:
+    """If one cannot be fetched or decoded, each is tried alone to find it."""
+    try:
+        return await _decoded(chat, settings)
+    except InvalidRequest:
+        if not notices.lenient():
+            raise
+    refusals: dict[Image, InvalidRequest] = {}
+    for image in dict.fromkeys(image for message in chat.messages for image in message.images):
+        try:
+            await _decoded(Chat((Message("user", (image,)),)), settings)
+        except InvalidRequest as error:
+            refusals[image] = error
+    messages = without_images(chat.messages, lambda _, image: refusals.get(image))
+    return await _decoded(replace(chat, messages=messages), settings)
+
+
+def _with_safe_infill(sampling: Sampling, is_bound: bool) -> Sampling:
+    """That sampler may also choose to end the reply where a grammar forbids it, which aborts."""
+    samplers = sampling.samplers or ()
+    if "infill" not in samplers:
+        return sampling
+    top_k = _USUAL_TOP_K if sampling.top_k is None else sampling.top_k
+    is_narrow = "top_k" in samplers[: samplers.index("infill")] and 0 < top_k <= _INFILL_TOKENS
+    if is_narrow and not is_bound:
+        return sampling.model_copy(update={"top_k": top_k})
+    cause = (
+        f"The sampler infill must come after a top_k of 1 to {_INFILL_TOKENS}, and cannot go with "
+        "a constraint or tools."
+    )
+    notices.tolerate(Unsupported(cause, "samplers"), "field", f"{cause} It was left out.")
+    return sampling.model_copy(update={"samplers": tuple(s for s in samplers if s != "infill")})
 
 
 def _with_opening(package: Package, messages: tuple[Message, ...]) -> tuple[Message, ...]:
@@ -76,21 +124,41 @@ def _with_reasoning(chat: Chat, setting: Reasoning | None) -> Chat:
 
 
 def _with_grammars(job: Job) -> Job:
-    from corral.engine.chat.tool_schemas import native_parameters
-    from corral.grammar import bind, read_parameters
+    from corral.grammar import bind
 
     request, tools = job.request, {}
     if isinstance(chat := request.prompt, Chat):
         shown = []
         for tool in chat.tools:
-            if tool.parameters.get("type", "object") != "object":
-                raise InvalidRequest(f"The parameters of {tool.name} should be an object.", "tools")
-            safe = native_parameters({"type": "object", **tool.parameters})
-            shown.append(replace(tool, parameters=safe))
-            tools[tool.name] = read_parameters(tool.name, tool.parameters)
+            safe, tools[tool.name] = _read_schema(tool)
+            shown.append(safe)
         request = replace(request, prompt=replace(chat, tools=tuple(shown)))
     binding = bind(request.constraint) if request.constraint else None
     return replace(job, request=request, binding=binding, tools=tools)
+
+
+def _read_schema(tool: Tool) -> tuple[Tool, Parameters]:
+    """The tool as the engine may see it, and what its calls must satisfy."""
+    from corral.engine.chat.tool_schemas import native_parameters
+    from corral.grammar import read_parameters
+
+    strict = tool.strict or not notices.lenient()
+    kinds = tool.parameters.get("type") or "object"
+    schema, omissions = {"type": "object", **tool.parameters} | {"type": "object"}, []
+    try:
+        if "object" not in (str(k).lower() for k in (kinds if type(kinds) is list else [kinds])):
+            raise InvalidRequest(f"The parameters of {tool.name} should be an object.", "tools")
+        safe = native_parameters(schema)
+    except InvalidRequest as error:
+        if strict:
+            raise
+        schema, omissions = {"type": "object"}, [f"the whole schema. {error}".rstrip(".")]
+        safe = native_parameters(schema)
+    parameters = read_parameters(tool.name, schema, strict=strict)
+    if omissions := omissions or parameters.omissions:
+        named = omissions[:_NAMED_OMISSIONS] + ["and more"] * (len(omissions) > _NAMED_OMISSIONS)
+        notices.notify("tool", f"Not enforced for the tool {tool.name}: {'; '.join(named)}.")
+    return replace(tool, parameters=safe), parameters
 
 
 def _scales(files: Files, wanted: Mapping[str, float] | None) -> tuple[float, ...]:

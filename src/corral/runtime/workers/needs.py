@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from corral.core import notices
 from corral.planner.plan import Plan
 from corral.runtime import gpu_hints
 from corral.runtime.spec import Spec
-
-log = logging.getLogger("corral")
 
 # A need lapses after this long, or this many times the load's own time, so reloads stay rare.
 _LAPSE_SECONDS = 60
@@ -32,7 +30,6 @@ class Needs:
         self._plan, self._usual, self._preferences, self._clock = plan, usual, preferences, clock
         self._lapse_seconds = max(_LAPSE_SECONDS, _LAPSE_LOADS * load_seconds)
         self._context_at = self._preferences_at = clock()
-        self._has_warned = False
 
     def note_context(self, context: int) -> None:
         if not self._usual.covers(context):
@@ -41,13 +38,15 @@ class Needs:
     def note_preferences(self, spec: Spec) -> None:
         if spec.preferences == self._preferences:
             self._preferences_at = self._clock()
-        elif not (self._has_warned or self._meets(spec.preferences)):
-            self._has_warned = True
-            log.warning(
-                "%s keeps its worker for other requests, so one that asked for %s runs without. "
-                "To make that last, use `corral config`.",
-                spec.name,
-                ", ".join(f"{name}={value}" for name, value in spec.preferences.items()),
+
+    def tell_unmet(self, spec: Spec) -> None:
+        """Call it in the request's own task, since a worker is handed over in another's."""
+        wanted = spec.preferences.items() if spec.preferences != self._preferences else ()
+        if unmet := [f"{name}={value}" for name, value in wanted if not self._meets({name: value})]:
+            notices.notify(
+                "load",
+                "The model keeps its worker for other requests, so one that asked for "
+                f"{', '.join(unmet)} runs without. To make that last, use `corral config`.",
             )
 
     def context_has_lapsed(self, context: int) -> bool:

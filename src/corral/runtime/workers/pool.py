@@ -68,6 +68,7 @@ class Pool:
         """A worker that covers `context`."""
         loaded, user = await self._acquire(spec, context)
         try:
+            loaded.needs.tell_unmet(spec)
             yield loaded
         finally:
             self._release(loaded, user)

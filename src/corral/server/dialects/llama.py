@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 from starlette.responses import Response
 
 import corral
-from corral.core.errors import PromptTooLong
-from corral.core.events import Chunk, Event, Token
+from corral.core.errors import PromptTooLong, Unavailable
+from corral.core.events import Chunk, Event, Prefilled, Token
 from corral.core.reply import Reply, collect
 from corral.core.request import Completion, Request
 from corral.core.sampling import Integer, llama_name
@@ -19,8 +19,8 @@ from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, as_batch
 from corral.server.dialects.openai.wire import logprobs_of
-from corral.server.dialects.options import Options, check_batch, read_prompts
-from corral.server.http.bodies import Body
+from corral.server.dialects.options import Options, check_batch, progress_of, read_prompts
+from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.http.problems import Problem
 from corral.server.service import shown
@@ -51,9 +51,18 @@ dialect = Dialect("llama-server", _error_response)
 
 
 class WritingBody(Options):
+    # llama-server has no such limit either. llama.vim sends 1 with prompts that it wants read.
+    ONLY: ClassVar[Neutral] = Options.ONLY | {"t_max_prompt_ms": (-1, 0)}
+
+    n_indent: Integer = Field(default=0, ge=0)
+    t_max_predict_ms: Integer = Field(default=-1, ge=-1, lt=2**63)
     n_probs: Integer = 0
     return_tokens: bool = False
     response_fields: list[str] = Field(default_factory=list)
+
+    def completion(self, prefix: str | tuple[int, ...], suffix: str | None = None) -> Completion:
+        seconds = self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None
+        return Completion(prefix, suffix, self.n_indent, seconds)
 
 
 class CompletionBody(WritingBody):
@@ -61,6 +70,8 @@ class CompletionBody(WritingBody):
 
 
 class Extra(Body):
+    IGNORED = frozenset({"time"})
+
     filename: str = ""
     text: str
 
@@ -104,7 +115,7 @@ class TextsBody(ModelBody):
 @dialect.route("POST", "/completion", "/completions")
 async def completion(call: Call, body: CompletionBody) -> Any:
     """Continue a text, token ids, a mix of both, or a list of prompts."""
-    spec, prompt = call.service.find(body.model), body.prompt
+    spec, prompt = body.spec(call.service), body.prompt
     if isinstance(prompt, list) and {type(part) for part in prompt} == {str, int}:
         parts, prompt = prompt, []
         for at, part in enumerate(parts):
@@ -112,15 +123,15 @@ async def completion(call: Call, body: CompletionBody) -> Any:
             prompt += (
                 [part] if type(part) is int else await tokenize(spec, part, add_special=not at)
             )
-    return await _answer(call, spec, body, [Completion(each) for each in read_prompts(prompt)])
+    return await _answer(call, spec, body, list(map(body.completion, read_prompts(prompt))))
 
 
 @dialect.route("POST", "/infill")
 async def infill(call: Call, body: InfillBody) -> Any:
     """Fill the gap between two texts."""
     others = "".join(f"{extra.filename}\n{extra.text}\n\n" for extra in body.input_extra)
-    prompt = Completion(others + body.input_prefix + body.prompt, body.input_suffix)
-    return await _answer(call, call.service.find(body.model), body, [prompt])
+    prompt = body.completion(others + body.input_prefix + body.prompt, body.input_suffix)
+    return await _answer(call, body.spec(call.service), body, [prompt])
 
 
 async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Completion]) -> Any:
@@ -147,6 +158,8 @@ async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Compl
                 if event.finish_reason:
                     fields = result(fields, requests[at], *collect(chunks.pop(event.index)))
                 write(sse(fields))
+            elif isinstance(event, Prefilled):
+                write(sse(piece(at * body.n + event.index, Chunk()) | progress_of(event)))
 
         await call.service.generate(spec, requests[at], emit)
 
@@ -186,7 +199,7 @@ async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, str]:
 @dialect.route("POST", "/apply-template")
 async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
     """The prompt that a conversation becomes."""
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     return {"prompt": (await call.service.runtime.render(spec, body.chat_request(spec))).text}
 
 
@@ -224,6 +237,21 @@ async def props(call: Call) -> dict[str, Any]:
         "modalities": {"vision": files.projector is not None, "audio": False},
         "build_info": f"corral-{corral.__version__}",
     }
+
+
+@dialect.route("GET", "/slots", local=True)
+async def slots(call: Call) -> list[dict[str, Any]]:
+    """The slots of the default model, or of `model` in the query. It has none until it loads."""
+    query = call.http.query_params
+    worker = call.service.runtime.status().of(call.service.find(query.get("model")))
+    if not worker:
+        return []
+    if query.get("fail_on_no_slot") and worker.busy_slots >= worker.slots:
+        raise Unavailable("No slot is free.")
+    return [
+        {"id": at, "n_ctx": worker.context, "is_processing": at < worker.busy_slots}
+        for at in range(worker.slots)
+    ]
 
 
 @dialect.route("GET", "/lora-adapters")

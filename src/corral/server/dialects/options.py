@@ -4,16 +4,40 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
-from corral.core import limits
-from corral.core.errors import InvalidRequest
+from corral.core import limits, notices
+from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.events import Prefilled
 from corral.core.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
-from corral.core.sampling import UNBOUNDED, Integer, Number, Sampling, llama_name
+from corral.core.sampling import (
+    UNBOUNDED,
+    BiasedText,
+    Integer,
+    Number,
+    Sampling,
+    llama_name,
+    sampler_named,
+)
+from corral.core.settings import Duration
 from corral.runtime.spec import Spec
 from corral.server.http.bodies import Body, Neutral, read_sampling
+from corral.server.service import Service
 
 _NEVER = -100
+# llama-server also takes the order of its samplers as a word of these letters.
+_LETTERS = {
+    "e": "penalties",
+    "d": "dry",
+    "s": "top_n_sigma",
+    "k": "top_k",
+    "y": "typical_p",
+    "p": "top_p",
+    "m": "min_p",
+    "x": "xtc",
+    "t": "temperature",
+    "i": "infill",
+}
 
 
 class Lora(Body):
@@ -29,27 +53,38 @@ class TemplateVariables(Body):
     enable_thinking: bool | None = None
 
 
-class Options(Body):
-    # These tune the engine's caches and drafts, or a sampler that `ONLY` keeps off.
-    IGNORED = frozenset(
-        {
-            *("id_slot", "n_keep", "n_discard", "n_cache_reuse", "speculative"),
-            *("timings_per_token", "return_progress", "dynatemp_exponent", "xtc_threshold"),
-            *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
-            *("mirostat_tau", "mirostat_eta"),
-        }
-    )
-    ONLY: ClassVar[Neutral] = {
-        "mirostat": (0,),
-        "dry_multiplier": (0,),
-        "xtc_probability": (0,),
-        "dynatemp_range": (0,),
-        "top_n_sigma": (-1, 0),
-        "min_keep": (0, 1),
-        "post_sampling_probs": (False,),
-    }
+class Templated(Body):
+    """Apps put the switch for reasoning among the template's variables, or beside them."""
+
+    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
+    enable_thinking: bool | None = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        variables = dict(self.chat_template_kwargs)
+        if variables["enable_thinking"] is None:
+            variables["enable_thinking"] = self.enable_thinking
+        return variables
+
+
+class ModelChoice(Body):
+    """Apps that know Ollama send its `keep_alive` on every route."""
 
     model: str | None = None
+    keep_alive: Duration | None = None
+
+    def spec(self, service: Service) -> Spec:
+        lasting = {} if self.keep_alive is None else {"keep_alive": self.keep_alive}
+        return service.find(self.model, lasting)
+
+
+class Options(ModelChoice):
+    # These tune the engine's caches and drafts.
+    IGNORED = frozenset(
+        {"id_slot", "n_keep", "n_discard", "n_cache_reuse", "speculative", "timings_per_token"}
+    )
+    ONLY: ClassVar[Neutral] = {"min_keep": (0, 1), "post_sampling_probs": (False,)}
+
     stream: bool = False
     n: Integer = 1
     max_tokens: Integer | None = None
@@ -64,7 +99,23 @@ class Options(Body):
     repeat_last_n: Integer | None = None
     frequency_penalty: Number | None = None
     presence_penalty: Number | None = None
-    logit_bias: dict[str, Number | bool] | list[tuple[int, Number | bool]] | None = None
+    dry_multiplier: Number | None = None
+    dry_base: Number | None = None
+    dry_allowed_length: Integer | None = None
+    dry_penalty_last_n: Integer | None = None
+    dry_sequence_breakers: list[str] | str | None = None
+    xtc_probability: Number | None = None
+    xtc_threshold: Number | None = None
+    top_n_sigma: Number | None = None
+    dynatemp_range: Number | None = None
+    dynatemp_exponent: Number | None = None
+    mirostat: Integer | None = None
+    mirostat_tau: Number | None = None
+    mirostat_eta: Number | None = None
+    samplers: list[str] | str | None = None
+    logit_bias: dict[str, Number | bool] | list[tuple[int | BiasedText, Number | bool]] | None = (
+        None
+    )
     seed: Integer | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
@@ -74,6 +125,7 @@ class Options(Body):
     cache_prompt: bool = True
     cache: bool = True
     repeatable: bool = False
+    return_progress: bool = False
 
     def request(
         self,
@@ -87,9 +139,14 @@ class Options(Body):
         given = [c for c in (constraint, schema, self.grammar and Gbnf(self.grammar)) if c]
         if len(given) > 1:
             raise InvalidRequest("Give one of response_format, json_schema and grammar.", "grammar")
+        sampling = self._sampling()
+        has_tools = isinstance(prompt, Chat) and prompt.tools and prompt.tool_choice != "none"
+        if sampling.ignore_eos and (given or has_tools) and (lenient := notices.lenient()):
+            lenient.add("field", "ignore_eos was ignored: a constraint or a tool call must end.")
+            sampling = sampling.model_copy(update={"ignore_eos": None})
         return Request(
             prompt,
-            self._sampling(),
+            sampling,
             given[0] if given else None,
             self.n,
             logprobs,
@@ -97,6 +154,7 @@ class Options(Body):
             self._adapters(spec),
             self.cache and self.cache_prompt,
             self.repeatable,
+            self.return_progress and self.stream,
         )
 
     def _sampling(self) -> Sampling:
@@ -112,9 +170,18 @@ class Options(Body):
         if self.logit_bias is not None:
             biases = dict(self.logit_bias).items()
             values["logit_bias"] = {id: _NEVER if bias is False else bias for id, bias in biases}
+        if self.samplers is not None:
+            values["samplers"] = _known_samplers(self.samplers)
+        # Both stand for the default, in llama-server.
+        if self.dry_base is not None and self.dry_base < 1:
+            del values["dry_base"]
         if self.stop == "":
             del values["stop"]
-        return read_sampling(values, spellings)
+        sampling = read_sampling(values, spellings)
+        if isinstance(self.logit_bias, list):
+            # Here digits in quotes are text, where as an object's key they are an id.
+            return sampling.model_copy(update={"logit_bias": values["logit_bias"]})
+        return sampling
 
     def _adapters(self, spec: Spec) -> dict[str, float] | None:
         if self.lora is None:
@@ -123,6 +190,29 @@ class Options(Body):
         if not all(0 <= item.id < len(names) for item in self.lora):
             raise InvalidRequest("lora names an id that /lora-adapters does not list.", "lora")
         return {names[item.id]: item.scale for item in self.lora}
+
+
+def _known_samplers(given: list[str] | str) -> list[str]:
+    names = [_LETTERS.get(letter, letter) for letter in given] if isinstance(given, str) else given
+    for name in dict.fromkeys(names):
+        if not sampler_named(name):
+            refusal = Unsupported(f"The sampler {name[:100]} is not supported.", "samplers")
+            notices.ignore(f"samplers.{name[:100]}", refusal)
+    return list(filter(sampler_named, names))
+
+
+def logprobs_for(chat: Chat, alternatives: int | None) -> int | None:
+    """The engine has none for a reply that it searches for tool calls."""
+    has_tools = chat.tools and chat.tool_choice != "none"
+    if alternatives is not None and has_tools and (lenient := notices.lenient()):
+        lenient.add("field", "logprobs was ignored: it cannot go with tools.")
+        return None
+    return alternatives
+
+
+def progress_of(event: Prefilled) -> dict[str, Any]:
+    counts = {"total": event.total, "cache": event.cached, "processed": event.done}
+    return {"prompt_progress": counts | {"time_ms": round(event.seconds * 1000)}}
 
 
 def read_prompts(prompt: Any) -> list[str | tuple[int, ...]]:

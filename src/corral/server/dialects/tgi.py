@@ -99,7 +99,8 @@ class Parameters(Body):
         """In TGI, a sampler that is not named is off."""
         values = {"temperature": int(self.samples), "top_k": 0, "top_p": 1, "min_p": 0}
         values |= self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        if self.samples:
+        # A seed rules out drafts, so one is drawn only for a caller who will be told of it.
+        if self.samples and (self.details or self.decoder_input_details):
             values.setdefault("seed", secrets.randbits(31))
         return read_sampling(
             values | {"max_tokens": self.max_new_tokens}, {"max_tokens": "max_new_tokens"}

@@ -11,11 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from corral.core.notices import Notices, collecting
 from corral.runtime.streams import batches
 from corral.server.http import routes
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import Call, Route, Stream, Write, json_response
 from corral.server.http.reading import as_body, read_fields
+from corral.server.notices import Unsent, as_headers, is_strict
 from corral.server.service import Service
 
 # The key under which a stream's first ASGI message carries its `error_event`.
@@ -29,6 +31,10 @@ class App:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with collecting(Notices()) as notices:
+            await self._exchange(scope, receive, send, notices)
+
+    async def _exchange(self, scope: Scope, receive: Receive, send: Send, notices: Notices) -> None:
         call, route = Call(Request(scope, receive), self._service, routes.DIALECTS), None
 
         async def counted(message: Message) -> None:
@@ -39,6 +45,11 @@ class App:
 
         try:
             *others, route = routes.match(call.http)
+            # The private routes stand in for the library.
+            is_private = route.dialect not in routes.DIALECTS
+            notices.strict = is_private or is_strict(
+                call.http.headers, call.service.settings.strict
+            )
             body = []
             if route.shape:
                 fields = await read_fields(call.http, self._service.settings)
@@ -50,16 +61,20 @@ class App:
             dialect = route.dialect if route else routes.dialect_of(call.http)
             await dialect.refuse(self._service.problem(error))(scope, receive, counted)
             return
-        answering = self._answer(route, call, body, counted)
+        unsent = self._service.notices.unsent(route.path, notices)
+        answering = self._answer(route, call, body, unsent, counted)
         await (answering if route.uploads else while_connected(answering, receive))
 
-    async def _answer(self, route: Route, call: Call, body: list[Body], send: Send) -> None:
+    async def _answer(
+        self, route: Route, call: Call, body: list[Body], unsent: Unsent, send: Send
+    ) -> None:
         try:
             result = await route.handler(call, *body)
             if isinstance(result, Stream):
-                await self._stream(result, call, send)
+                await self._stream(result, call, unsent, send)
                 return
             response = result if isinstance(result, Response) else json_response(result)
+            response.headers.update(as_headers(unsent()))
         except ClientDisconnect:
             return
         except Exception as error:
@@ -67,7 +82,7 @@ class App:
         response.headers.update(call.headers)
         await response(call.http.scope, call.http.receive, send)
 
-    async def _stream(self, stream: Stream, call: Call, send: Send) -> None:
+    async def _stream(self, stream: Stream, call: Call, unsent: Unsent, send: Send) -> None:
         started, ending = False, b""
         beating = _with_heartbeat(stream, self._service.settings.heartbeat)
         try:
@@ -75,8 +90,11 @@ class App:
                 async for batch in written:
                     if not started:
                         started = True
+                        call.headers.update(as_headers(unsent()))
                         await send(_opening(stream, call))
-                    content = b"".join(batch)
+                    # A heartbeat can open the stream while the model still loads.
+                    late = unsent()
+                    content = (stream.telling(late) if late else b"") + b"".join(batch)
                     await send({"type": "http.response.body", "body": content, "more_body": True})
         except Exception as error:
             if not started:

@@ -1,15 +1,19 @@
-"""The types of requests' bodies, which honour or refuse each field."""
+"""The types of requests' bodies, which honour or name each field."""
 
 from __future__ import annotations
 
+import functools
 import json
+import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.sampling import Sampling
+from corral.core.unknown_fields import pass_over
 from corral.core.validation import validated
 
 Neutral: TypeAlias = dict[str, tuple[object, ...]]
@@ -19,11 +23,14 @@ def _document(schema: dict[str, Any], shape: type[Body]) -> None:
     for name in sorted(shape.IGNORED):
         schema["properties"][name] = {"description": "Accepted. It cannot change the answer."}
     for name, values in shape.ONLY.items():
-        schema["properties"][name] = {"enum": [*values, None]}
+        schema["properties"][name] = {
+            "description": "Corral cannot honour any other value, and says so.",
+            "enum": [*values, None],
+        }
 
 
 class Body(BaseModel):
-    """An unknown field is refused by name, and a null is an absent field."""
+    """An unknown field is named, in a notice or a refusal. A null is an absent field."""
 
     model_config = ConfigDict(
         extra="forbid", protected_namespaces=(), defer_build=True, json_schema_extra=_document
@@ -37,18 +44,45 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        kept = {}
-        for name, value in fields.items():
-            if value is None or name in cls.IGNORED:
-                continue
-            if name not in cls.ONLY:
-                kept[name] = value
-            elif value not in cls.ONLY[name]:
-                neutral = json.dumps(cls.ONLY[name][0])
-                raise Unsupported(f"{name} is not supported, except as {neutral}.", name)
-        return kept
+        return _sifted(cls, fields, "")
+
+
+def _sifted(shape: type[Body], fields: Any, within: str) -> Any:
+    """Only the fields that are read. It descends itself, so as to know the path of the others."""
+    if not isinstance(fields, dict):
+        return fields
+    known, kept = _fields_of(shape), {}
+    for name, value in fields.items():
+        if value is None or name in shape.IGNORED:
+            continue
+        if name in shape.ONLY:
+            if value not in shape.ONLY[name]:
+                cause = f"{name} is not supported, except as {json.dumps(shape.ONLY[name][0])}."
+                notices.ignore(within + name, Unsupported(cause, name))
+        elif inner := known.get(name):
+            path = f"{within}{name}."
+            if isinstance(value, list):
+                kept[name] = [_sifted(inner, item, path) for item in value]
+            else:
+                kept[name] = _sifted(inner, value, path)
+        elif name in known or shape.model_config.get("extra") != "forbid":
+            kept[name] = value
+        else:
+            pass_over(name, value, known, within)
+    return kept
+
+
+@functools.cache
+def _fields_of(shape: type[Body]) -> dict[str, type[Body] | None]:
+    """Their names in a request, each with the type of the bodies within it."""
+    hints = typing.get_type_hints(shape)
+    return {f.alias or name: _body_in(hints[name]) for name, f in shape.model_fields.items()}
+
+
+def _body_in(hint: Any) -> type[Body] | None:
+    if isinstance(hint, type) and issubclass(hint, Body):
+        return hint
+    return next(filter(None, map(_body_in, typing.get_args(hint))), None)
 
 
 def read_sampling(values: Mapping[str, Any], spellings: Mapping[str, str]) -> Sampling:

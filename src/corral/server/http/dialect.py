@@ -19,6 +19,7 @@ Write: TypeAlias = Callable[[bytes], None]
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 NDJSON = "application/x-ndjson"
+_SSE = "text/event-stream"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +38,16 @@ class Stream:
 
     work: Callable[[Write], Coroutine[Any, Any, object]]
     error_event: Callable[[Problem], bytes]
-    media_type: str = "text/event-stream"
+    media_type: str = _SSE
     heartbeat: Callable[[], bytes] = lambda: b": keep-alive\n\n"
     """What clients skip. It is sent during a silence, so that no proxy gives up."""
+    late_notices: Callable[[list[str]], bytes] | None = None
+    """What clients skip, for notices that come after the headers. Server-sent events need none."""
+
+    def telling(self, notices: list[str]) -> bytes:
+        if self.late_notices:
+            return self.late_notices(notices)
+        return b": notices " + dumps(notices) + b"\n\n" if self.media_type == _SSE else b""
 
 
 @dataclass(frozen=True, slots=True)

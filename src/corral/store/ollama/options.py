@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from corral.core import notices
 from corral.core.config import fault_in
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.sampling import UNBOUNDED, Sampling, llama_name
+from corral.core.sampling import UNBOUNDED, llama_name
+from corral.core.unknown_fields import pass_over
 from corral.core.validation import suggest
 from corral.store.package import Package
 
-_NOT_IN_OLLAMA = {"logit_bias", "ignore_eos", "max_tokens"}
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "penalty_window"),
+    *("mirostat", "mirostat_tau", "mirostat_eta"),
+)
 SETTINGS = {
-    **{llama_name(name): name for name in Sampling.model_fields if name not in _NOT_IN_OLLAMA},
+    **{llama_name(name): name for name in _SAMPLING},
     "num_predict": "max_tokens",
     "num_batch": "batch",
     "num_thread": "threads",
@@ -22,11 +28,9 @@ SETTINGS = {
     "use_mmap": "mmap",
     "use_mlock": "mlock",
 }
-# These steer a context shift or Mirostat, which never happen here, or mean nothing even to Ollama.
+# These steer a context shift, which never happens here, or mean nothing even to Ollama.
 _IDLE = {
     "num_keep",
-    "mirostat_tau",
-    "mirostat_eta",
     "penalize_newline",
     "f16_kv",
     "low_vram",
@@ -34,7 +38,7 @@ _IDLE = {
     "numa",
 }
 # The value at which each does nothing.
-_ONLY = {"mirostat": 0, "tfs_z": 1, "vocab_only": False, "embedding_only": False}
+_ONLY = {"tfs_z": 1, "vocab_only": False, "embedding_only": False}
 # The least value that does not stand for "choose for me".
 _LEAST = {"seed": 0, "num_predict": 1, "num_gpu": 0, "num_thread": 1, "num_batch": 1, "main_gpu": 1}
 
@@ -44,7 +48,7 @@ def read_options(options: Mapping[str, Any]) -> Package:
     settings, context = {}, 0
     for name, value in options.items():
         is_number = type(value) in (int, float)
-        if value is None or name in _IDLE or (name in _ONLY and value == _ONLY[name]):
+        if _asks_nothing(name, value):
             continue
         if name == "num_ctx":
             if not is_number or abs(value) > 2**31:
@@ -60,6 +64,21 @@ def read_options(options: Mapping[str, Any]) -> Package:
                 raise InvalidRequest(fault.replace(SETTINGS[name], name, 1), name)
             settings[SETTINGS[name]] = value
     return Package(settings=settings, context=context)
+
+
+def read_request_options(options: Mapping[str, Any], field: str) -> Package:
+    """The same for those in a request's `field`, where a notice may name what is left out."""
+    if not notices.lenient():
+        return read_options(options)
+    known = [*SETTINGS, "num_ctx"]
+    for name, value in options.items():
+        if name not in known and not _asks_nothing(name, value):
+            pass_over(name, value, known, f"{field}.")
+    return read_options({name: options[name] for name in known if name in options})
+
+
+def _asks_nothing(name: str, value: object) -> bool:
+    return value is None or name in _IDLE or (name in _ONLY and value == _ONLY[name])
 
 
 def read_published_options(options: Mapping[str, Any]) -> Package:

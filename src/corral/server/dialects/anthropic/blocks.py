@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from corral.core.errors import InvalidRequest, Unsupported
+from corral.core.messages import Unreadable
 
 # Claude Code opens its system prompt with this, and changes it on every request.
 _BILLING_STAMP = re.compile(r"\A\s*x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*")
@@ -74,8 +75,11 @@ def _part(block: object, where: str) -> object:
             return text
         case {"type": "image", "source": {"data": str(source)} | {"url": str(source)}}:
             return {"type": "image", "image": source}
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return f"The tool {name} is available."
     kind = block.get("type") if isinstance(block, dict) else None
-    raise Unsupported(f"{where} has a {kind!r:.100} block that is malformed or unsupported.", where)
+    cause = f"{where} has a {kind!r:.100} block that is malformed or unsupported."
+    return Unreadable.of(kind, Unsupported(cause, where))
 
 
 def _spaced(parts: list[Any]) -> list[Any]:

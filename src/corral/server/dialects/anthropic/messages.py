@@ -11,16 +11,26 @@ from pydantic import Field
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
-from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
+from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.core.events import Accepted, Chunk, Event, Usage
 from corral.core.messages import read_messages
 from corral.core.reasoning import Reasoning, read_effort
 from corral.core.reply import Reply
-from corral.core.request import Chat, JsonSchema, NamedTool, Request, Tool, ToolChoice, read_tool
+from corral.core.request import (
+    Chat,
+    JsonSchema,
+    NamedTool,
+    Request,
+    Tool,
+    ToolChoice,
+    is_foreign,
+    read_tool,
+    usable_tools,
+)
 from corral.core.sampling import Integer, Number
 from corral.runtime.spec import Spec
 from corral.server.dialects.anthropic.blocks import as_messages
-from corral.server.dialects.options import TemplateVariables
+from corral.server.dialects.options import ModelChoice, Templated
 from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.http.dialect import Call, Dialect, Stream, Write, dumps, json_response, named_sse
 from corral.server.http.problems import Problem
@@ -42,7 +52,8 @@ def _error(problem: Problem) -> dict[str, str]:
     error, message = problem.error, problem.message
     # Agents compact their history when they read these very words.
     if isinstance(error, PromptTooLong) and error.limit:
-        message = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum"
+        counts = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum"
+        message = ". ".join([counts, *message.split(". ", 1)[1:]])
     return {"type": _ERRORS.get(problem.status, usual), "message": message}
 
 
@@ -79,11 +90,10 @@ class ContextManagement(Body):
     ONLY: ClassVar[Neutral] = {"edits": ([], [{"type": "clear_thinking_20251015", "keep": "all"}])}
 
 
-class MessagesBody(Body):
+class MessagesBody(ModelChoice, Templated):
     IGNORED = frozenset({"metadata", "service_tier", "cache_control", "inference_geo", "speed"})
     ONLY: ClassVar[Neutral] = {"mcp_servers": ([],)}
 
-    model: str | None = None
     messages: list[dict[str, Any]]
     system: str | list[Any] | None = None
     max_tokens: Integer | None = None
@@ -95,7 +105,6 @@ class MessagesBody(Body):
     tools: list[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Choice = Field(default_factory=Choice)
     thinking: Thinking | None = None
-    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None
     context_management: ContextManagement | None = None
@@ -109,12 +118,12 @@ class MessagesBody(Body):
         modes: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
         chat = Chat(
             read_messages(as_messages(self.system, self.messages), paths=False),
-            tuple(map(_tool, self.tools)),
+            usable_tools(_tool(item) for item in self.tools if not is_foreign(item, "custom")),
             modes.get(choice.type) or NamedTool(choice.name),
             not choice.disable_parallel_tool_use,
             self._reasoning(spec),
             reasoning_optional=True,
-            template_variables=dict(self.chat_template_kwargs),
+            template_variables=self.template_variables,
         )
         values = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
         sampling = read_sampling(values | {"stop": self.stop_sequences}, {"stop": "stop_sequences"})
@@ -123,7 +132,7 @@ class MessagesBody(Body):
 
     def _reasoning(self, spec: Spec) -> Reasoning | None:
         if not self.thinking:
-            is_chosen = spec.settings.reasoning or self.chat_template_kwargs.enable_thinking
+            is_chosen = spec.settings.reasoning or self.template_variables["enable_thinking"]
             return None if is_chosen else False
         if self.thinking.type == "disabled":
             return False
@@ -133,12 +142,7 @@ class MessagesBody(Body):
 
 
 def _tool(item: dict[str, Any]) -> Tool:
-    if item.get("type") not in (None, "custom"):
-        raise Unsupported(
-            f"Tools of type {item['type']!r:.100} are Anthropic's own, and are not supported.",
-            "tools",
-        )
-    named = {key: item.get(key) for key in ("name", "description")}
+    named = {key: item.get(key) for key in ("name", "description", "strict")}
     if examples := item.get("input_examples"):
         named["description"] = f"{named['description'] or ''}\nExamples: {dumps(examples).decode()}"
     return read_tool(named | {"parameters": item.get("input_schema")})
@@ -183,7 +187,7 @@ class _Blocks:
 @dialect.route("POST", "/v1/messages")
 async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
     """Answer a conversation."""
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     request = body.request(spec)
     head = {
         "id": f"msg_{secrets.token_hex(12)}",
@@ -200,6 +204,7 @@ async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
                 empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
                 usage = _usage(Usage(event.prompt_tokens))
                 write(named_sse("message_start", message={**head, **empty, "usage": usage}))
+            if not isinstance(event, Chunk):
                 return
             blocks.add(event)
             if event.usage:
@@ -223,7 +228,7 @@ async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
 @dialect.route("POST", "/v1/messages/count_tokens")
 async def count_tokens(call: Call, body: MessagesBody) -> dict[str, int]:
     """Count the tokens of a conversation's prompt."""
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     prompt = await call.service.runtime.render(spec, body.request(spec))
     return {"input_tokens": len(prompt.tokens)}
 

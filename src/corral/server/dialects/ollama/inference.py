@@ -8,24 +8,26 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, model_validator
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.events import Chunk, Event
 from corral.core.messages import Message, read_messages
 from corral.core.reasoning import read_effort
 from corral.core.reply import Reply, collect
-from corral.core.request import Chat, Completion, JsonSchema, Request, read_tool
+from corral.core.request import Chat, Completion, JsonSchema, Request, read_tools
 from corral.core.sampling import Integer
 from corral.core.settings import Duration
 from corral.runtime.spec import Spec
 from corral.server.dialects.ollama import context
 from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.dialects.openai.wire import logprobs_of
+from corral.server.dialects.options import logprobs_for
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, line
 from corral.server.service import Service, shown
-from corral.store.ollama.options import read_options
+from corral.store.ollama.options import read_request_options
 
 _NANOSECONDS = 10**9
 
@@ -35,8 +37,21 @@ class ModelBody(Body):
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: Duration | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_keep_alive_outside(cls, fields: Any) -> Any:
+        """Some apps put it among the options."""
+        match fields:
+            case {"options": {"keep_alive": inner, **options}}:
+                outer = fields.get("keep_alive")
+                return fields | {
+                    "options": options,
+                    "keep_alive": inner if outer is None else outer,
+                }
+        return fields
+
     def spec(self, service: Service) -> Spec:
-        package = read_options(self.options)
+        package = read_request_options(self.options, "options")
         lasting = {} if self.keep_alive is None else {"keep_alive": self.keep_alive}
         spec = service.find(self.model, lasting, package.settings)
         return replace(spec, context=package.context or spec.context)
@@ -48,7 +63,7 @@ class WritingBody(ModelBody):
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | str | None = None
-    truncate: bool = False
+    truncate: bool | None = None
     logprobs: bool = False
     top_logprobs: Integer = 0
     render_only: bool = Field(default=False, alias="_debug_render_only")
@@ -59,10 +74,11 @@ class WritingBody(ModelBody):
 
     def request(self, prompt: Chat | Completion) -> Request:
         schema = self.format if isinstance(self.format, dict) else {"type": "object"}
+        logprobs = self.top_logprobs if self.logprobs else None
         return Request(
             prompt,
             constraint=None if self.format == "" else JsonSchema(schema),
-            logprobs=self.top_logprobs if self.logprobs else None,
+            logprobs=logprobs_for(prompt, logprobs) if isinstance(prompt, Chat) else logprobs,
         )
 
 
@@ -149,9 +165,11 @@ async def generate(call: Call, body: GenerateBody) -> dict[str, Any] | Stream:
     )
     if not (body.prompt or body.suffix or body.images):
         return await exchange.load_or_unload()
-    if body.template and body.template.replace(" ", "") != "{{.Prompt}}":
-        raise Unsupported("template is not supported. Use raw, or create a model.", "template")
-    if body.raw or body.suffix or body.template:
+    is_bare = body.template.replace(" ", "") == "{{.Prompt}}"
+    if body.template and not is_bare:
+        cause = "template is not supported. Use raw, or create a model."
+        notices.ignore("template", Unsupported(cause, "template"))
+    if body.raw or body.suffix or is_bare:
         for name in ("system", "context", "images", "think"):
             if getattr(body, name):
                 raise InvalidRequest(f"{name} cannot go with raw, suffix or template.", name)
@@ -180,7 +198,7 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     if not body.messages:
         return await exchange.load_or_unload()
     prompt = body.chat([_renamed(message) for message in body.messages])
-    tools = tuple(map(read_tool, body.tools))
+    tools = read_tools(body.tools)
     prompt = replace(prompt, messages=_with_call_ids(prompt.messages), tools=tools)
     return await exchange.answer(body.request(prompt))
 

@@ -24,7 +24,7 @@ from corral.store import making
 from corral.store.files import require_space
 from corral.store.oci.names import Digest
 from corral.store.ollama.modelfile import check_role
-from corral.store.ollama.options import read_options
+from corral.store.ollama.options import read_request_options
 from corral.store.ollama.templates.choice import Prompting, is_jinja
 from corral.store.package import Package
 
@@ -63,7 +63,7 @@ class CreateBody(NamedBody):
     def package(self) -> Package:
         licenses = [self.license] if isinstance(self.license, str) else self.license
         return replace(
-            read_options(self.parameters),
+            read_request_options(self.parameters, "parameters"),
             template=self.template if is_jinja(self.template) else None,
             system=self.system or None,
             messages=tuple((check_role(each.role), each.content) for each in self.messages),

@@ -29,6 +29,14 @@ def _error_response(problem: Problem) -> Response:
 dialect = Dialect("Ollama", _error_response)
 
 
-def lines(work: Callable[[Write], Coroutine[Any, Any, None]], idle: Callable[[], object]) -> Stream:
+def lines(
+    work: Callable[[Write], Coroutine[Any, Any, None]], idle: Callable[[], dict[str, Any]]
+) -> Stream:
     """This format has no comments, so a heartbeat is `idle`, an object that adds nothing."""
-    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: line(idle()))
+    return Stream(
+        work,
+        lambda problem: line(_error(problem)),
+        NDJSON,
+        lambda: line(idle()),
+        lambda notices: line(idle() | {"notices": notices}),
+    )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from corral.core.errors import InvalidRequest
-from corral.core.events import Accepted, Chunk, Event, Usage
+from corral.core.events import Accepted, Chunk, Event, Prefilled, Usage
 from corral.core.messages import read_messages
 from corral.core.reasoning import read_effort
 from corral.core.reply import Reply, total_usage
@@ -20,12 +20,12 @@ from corral.core.request import (
     Regex,
     Request,
     ToolChoice,
-    read_tool,
+    read_tools,
 )
 from corral.core.sampling import Integer
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai import wire
-from corral.server.dialects.options import Options, TemplateVariables
+from corral.server.dialects.options import Options, Templated, logprobs_for, progress_of
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
@@ -60,7 +60,7 @@ class ResponseFormat(Body):
         raise InvalidRequest(f"response_format {self.type} needs {wanted}.", "response_format")
 
 
-class ChatBody(Options):
+class ChatBody(Options, Templated):
     IGNORED = Options.IGNORED | wire.BOOKKEEPING | {"metadata", "store", "prediction"}
     ONLY: ClassVar[Neutral] = Options.ONLY | {
         "modalities": (["text"],),
@@ -79,7 +79,6 @@ class ChatBody(Options):
     logprobs: bool = False
     top_logprobs: Integer = 0
     reasoning_effort: str | None = None
-    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
 
     def chat_request(self, spec: Spec) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -87,15 +86,16 @@ class ChatBody(Options):
         effort = self.reasoning_effort
         chat = Chat(
             read_messages(self.messages, paths=False),
-            tuple(map(read_tool, self.tools)),
+            read_tools(self.tools),
             self._tool_choice(),
             self.parallel_tool_calls,
             read_effort(effort, "reasoning_effort") if effort else None,
             reasoning_optional=True,
-            template_variables=dict(self.chat_template_kwargs),
+            template_variables=self.template_variables,
         )
         constraint = self.response_format.constraint() if self.response_format else None
-        return self.request(spec, chat, constraint, self.top_logprobs if self.logprobs else None)
+        logprobs = logprobs_for(chat, self.top_logprobs if self.logprobs else None)
+        return self.request(spec, chat, constraint, logprobs)
 
     def _tool_choice(self) -> ToolChoice:
         match self.tool_choice:
@@ -111,7 +111,7 @@ class ChatBody(Options):
 @wire.dialect.route("POST", "/v1/chat/completions", "/chat/completions")
 async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     """Answer a conversation."""
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     request = body.chat_request(spec)
     head = {
         "id": wire.new_id("chatcmpl-"),
@@ -130,6 +130,10 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
                     choice = {"index": index, "delta": opening, "finish_reason": None}
                     write(sse({**head, "choices": [choice]}))
                 return
+            if isinstance(event, Prefilled):
+                waiting = _delta(Chunk(index=event.index))
+                write(sse({**head, "choices": [waiting], **progress_of(event)}))
+                return
             write(sse({**head, "choices": [_delta(event)]}))
             if event.usage:
                 usages.append(event.usage)
@@ -145,6 +149,14 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     choices = [_choice(index, reply, body.logprobs) for index, reply in enumerate(replies)]
     usage = wire.usage_of([total_usage([reply.usage for reply in replies])])
     return {**head, "choices": choices, "usage": usage}
+
+
+@wire.dialect.route("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
+async def input_tokens(call: Call, body: ChatBody) -> dict[str, Any]:
+    """Count the tokens of a conversation's prompt."""
+    spec = body.spec(call.service)
+    prompt = await call.service.runtime.render(spec, body.chat_request(spec))
+    return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
 
 def _choice(index: int, reply: Reply, logprobs: bool) -> dict[str, Any]:

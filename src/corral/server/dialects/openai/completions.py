@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from corral.core.errors import Unsupported
-from corral.core.events import Chunk, Event, Token, Usage
+from corral.core.events import Chunk, Event, Prefilled, Token, Usage
 from corral.core.reply import total_usage
 from corral.core.request import Completion
 from corral.core.sampling import Integer
 from corral.core.tasks import run_all
 from corral.server.dialects.openai import wire
-from corral.server.dialects.options import Options, check_batch, read_prompts
+from corral.server.dialects.options import Options, check_batch, progress_of, read_prompts
 from corral.server.http.bodies import Neutral
 from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
@@ -50,6 +50,9 @@ class _Choice:
         self._reason = chunk.finish_reason
         return self._shape(text, tokens, offset)
 
+    def idle(self) -> dict[str, Any]:
+        return self._shape("", (), self._offset)
+
     def whole(self) -> dict[str, Any]:
         return self._shape("".join(self._texts), self._tokens, 0)
 
@@ -66,7 +69,7 @@ class _Choice:
 @wire.dialect.route("POST", "/v1/completions")
 async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stream:
     """Continue one or more texts."""
-    service, spec, prompts = call.service, call.service.find(body.model), read_prompts(body.prompt)
+    service, spec, prompts = call.service, body.spec(call.service), read_prompts(body.prompt)
     check_batch(len(prompts), body.n)
     if body.echo and body.suffix:
         raise Unsupported("echo cannot go with suffix.", "echo")
@@ -91,9 +94,11 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
 
         def emit(event: Event) -> None:
             if isinstance(event, Chunk):
-                show(choices[at * body.n + event.index].add(event))
+                show({"choices": [choices[at * body.n + event.index].add(event)]})
                 if event.usage:
                     usages.append(event.usage)
+            elif isinstance(event, Prefilled):
+                show({"choices": [choices[at * body.n + event.index].idle()], **progress_of(event)})
 
         await service.generate(spec, requests[at], emit)
         return total_usage(usages)
@@ -102,7 +107,7 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
         return wire.usage_of(await run_all([answer(at, show) for at in range(len(prompts))]))
 
     async def work(write: Write) -> None:
-        usage = await answer_all(lambda piece: write(sse({**head, "choices": [piece]})))
+        usage = await answer_all(lambda piece: write(sse(head | piece)))
         if body.stream_options and body.stream_options.include_usage:
             write(sse({**head, "choices": [], "usage": usage}))
         write(wire.DONE)

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.request import Tool, read_tool
+from corral.core.messages import Unreadable
+from corral.core.request import Tool, is_foreign, read_tool
 
 # OpenAI runs these on its own machines. Agents offer them unasked, so they are left out, and a
 # header says so.
@@ -41,7 +43,7 @@ def read_tools(tools: Sequence[Any], namespace: str | None = None) -> Iterator[O
                 yield from read_tools(inner, name)
             case {"type": "custom", "name": str(name)}:
                 yield _custom(item, name, namespace)
-            case _:
+            case _ if not is_foreign(item, "function"):
                 tool = read_tool(item)
                 yield Offered(
                     replace(tool, name=full_name(tool.name, namespace)), tool.name, namespace
@@ -62,7 +64,7 @@ def _custom(item: dict[str, Any], name: str, namespace: str | None) -> Offered:
         case _:
             raise InvalidRequest("A custom tool's format should be text or a grammar.", "tools")
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    tool = Tool(full_name(name, namespace), description.strip(), parameters)
+    tool = Tool(full_name(name, namespace), description.strip(), parameters, "pattern" in text)
     return Offered(tool, name, namespace, True, lark)
 
 
@@ -92,9 +94,9 @@ def as_messages(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
                 result = {"role": "tool", "tool_call_id": item.get("call_id")}
                 messages.append(result | {"content": _parts(item.get("output"), where)})
             case other:
-                raise Unsupported(
-                    f"{where} has type {other!r:.100}, which is not supported.", where
-                )
+                cause = f"has type {other!r:.100}, which is not supported."
+                refusal = Unsupported(f"{where} {cause}", where)
+                notices.tolerate(refusal, "content", f"An input item was left out: it {cause}")
     return messages
 
 
@@ -122,8 +124,9 @@ def _part(part: object, where: str) -> object:
         case {"type": "input_image", "image_url": str(url)}:
             return {"type": "image_url", "image_url": url}
     kind = part.get("type") if isinstance(part, dict) else None
-    raise Unsupported(
+    refusal = Unsupported(
         f"{where} has a part of type {kind!r:.100}. Only text, and an input_image with an "
         "image_url, are supported.",
         where,
     )
+    return Unreadable.of(kind, refusal)

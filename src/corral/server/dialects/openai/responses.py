@@ -10,15 +10,16 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
 from corral.core.events import Accepted, Chunk, Event
 from corral.core.messages import read_messages
 from corral.core.reasoning import read_effort
-from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice
+from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice, usable_tools
 from corral.core.sampling import Integer, Number
 from corral.server.dialects.openai import items, wire
 from corral.server.dialects.openai.output import Output
-from corral.server.dialects.options import TemplateVariables
+from corral.server.dialects.options import ModelChoice, Templated, logprobs_for
 from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.http.dialect import Call, Stream, Write, named_sse
 from corral.server.http.problems import HttpError, Problem
@@ -52,11 +53,10 @@ class Reasoning(Body):
     effort: str | None = None
 
 
-class ResponseBody(Body):
+class ResponseBody(ModelChoice, Templated):
     IGNORED = wire.BOOKKEEPING | {"stream_options", "client_metadata", "max_tool_calls"}
     ONLY: ClassVar[Neutral] = {"background": (False,)}
 
-    model: str | None = None
     input: str | list[dict[str, Any]] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -72,7 +72,6 @@ class ResponseBody(Body):
     parallel_tool_calls: bool = True
     text: Text = Field(default_factory=Text)
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, Any] = Field(default_factory=dict)
 
@@ -82,16 +81,17 @@ class _Exchange:
 
     def __init__(self, call: Call, body: ResponseBody) -> None:
         self._service, self._body = call.service, body
-        self.spec = call.service.find(body.model)
+        self.spec = body.spec(call.service)
         earlier = body.previous_response_id
         history = _recall(call.service, earlier, "previous_response_id") if earlier else None
         self._input = history["input"] + history["response"]["output"] if history else []
         given = body.input
         self._input += [{"role": "user", "content": given}] if isinstance(given, str) else given
         if hosted := set(filter(None, map(items.hosted_kind, body.tools))):
-            call.headers["x-corral-tools-left-out"] = ", ".join(sorted(hosted))
+            call.headers["x-corral-tools-left-out"] = names = ", ".join(sorted(hosted))
+            notices.notify("tool", f"Tools that only OpenAI can run were left out: {names}.")
         offered = list(items.read_tools([t for t in body.tools if not items.hosted_kind(t)]))
-        self._tools = {each.tool.name: each for each in offered}
+        self._tools = {each.tool.name: each for each in reversed(offered)}
         self.request = self._request(offered)
         self.response: dict[str, Any] = {
             "id": wire.new_id("resp_"),
@@ -115,7 +115,7 @@ class _Exchange:
             if isinstance(event, Accepted):
                 announce("response.created", response=response)
                 announce("response.in_progress", response=response)
-            else:
+            elif isinstance(event, Chunk):
                 output.add(last := event)
 
         await self._service.generate(self.spec, self.request, emit)
@@ -145,13 +145,13 @@ class _Exchange:
         effort = body.reasoning.effort
         chat = Chat(
             read_messages(opening + items.as_messages(self._input), paths=False),
-            tuple(each.tool for each in offered),
+            usable_tools(each.tool for each in offered),
             _tool_choice(body.tool_choice),
             body.parallel_tool_calls,
             read_effort(effort, "reasoning.effort") if effort else None,
             reasoning_optional=True,
-            trim=body.truncation == "auto",
-            template_variables=dict(body.chat_template_kwargs),
+            trim=body.truncation == "auto" if "truncation" in body.model_fields_set else None,
+            template_variables=body.template_variables,
         )
         sampling = read_sampling(
             {"temperature": body.temperature, "top_p": body.top_p}
@@ -163,7 +163,7 @@ class _Exchange:
         schema = {"type": "object"} if wanted.document is None else wanted.document
         request = Request(chat, sampling, None if wanted.type == "text" else JsonSchema(schema))
         if body.top_logprobs or _WITH_LOGPROBS in body.include:
-            return replace(request, logprobs=body.top_logprobs or 0)
+            return replace(request, logprobs=logprobs_for(chat, body.top_logprobs or 0))
         return request
 
 
