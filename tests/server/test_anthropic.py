@@ -2,10 +2,11 @@ import anthropic
 import pytest
 
 from tests.helpers import SMOL
-from tests.server.samples import PLACE, QUESTION, TOO_LONG, WEATHER, Place
+from tests.server.samples import PLACE, QUESTION, STRICT, TOO_LONG, WEATHER, Place
 
 ASK = {"model": SMOL, "messages": QUESTION, "max_tokens": 7, "extra_body": {"temperature": 0}}
 TOOL = {"name": "weather", "description": "The weather in a city.", "input_schema": PLACE}
+BASH = {"type": "bash_20250124", "name": "bash"}
 
 
 def streamed(claude, **ask):
@@ -101,7 +102,7 @@ def test_models(claude):
     [
         ({"model": "nothing"}, "not_found_error", "nothing"),
         ({"messages": TOO_LONG}, "invalid_request_error", "prompt is too long: 9031 tokens > 8191"),
-        ({"tools": [{"type": "bash_20250124", "name": "b"}]}, "invalid_request_error", "bash_2025"),
+        ({"tools": [BASH], "extra_headers": STRICT}, "invalid_request_error", "bash_2025"),
         ({"stop_sequences": [""]}, "invalid_request_error", "stop_sequences"),
     ],
 )

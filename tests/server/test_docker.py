@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tests.helpers import SMOL, wait_until
-from tests.server.samples import QUESTION
+from tests.server.samples import QUESTION, STRICT
 
 
 def running(http):
@@ -55,10 +55,13 @@ def test_configure_takes_typed_settings_and_preloads(http):
     assert http.delete("/models/tuned").status_code == 200
 
 
-def test_engine_flags_are_refused(http):
+def test_engine_flags_are_never_taken(http):
     body = {"model": "tiny", "runtime-flags": ["--log-file", "a"]}
-    response = http.post("/engines/_configure", json=body)
+    response = http.post("/engines/_configure", json=body, headers=STRICT)
     assert (response.status_code, response.text.split()[0]) == (400, "runtime-flags")
+    assert (
+        "runtime-flags" in http.post("/engines/_configure", json=body).headers["x-corral-notices"]
+    )
 
 
 def test_status_and_disk_use(http):

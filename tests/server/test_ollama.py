@@ -7,7 +7,7 @@ import pytest
 
 from corral.store.oci.names import Digest
 from tests.helpers import FRANCE, MINILM, SMOL, program, wait_until
-from tests.server.samples import PLACE, QUESTION, SHOWN_HOW, TOO_LONG, Place, weather
+from tests.server.samples import PLACE, QUESTION, SHOWN_HOW, STRICT, TOO_LONG, Place, weather
 from tests.store.ollama_models import write_model
 from tests.tiny import tiny_model
 
@@ -57,11 +57,11 @@ def test_a_tool_call_arrives_whole(llama, stream):
     assert weather(**calls[0].function.arguments) == "Sunny in Paris"
 
 
-def test_think(llama):
+def test_think(llama, server):
     assert llama.chat("thinker", QUESTION, think=True, options=GREEDY).message.thinking
     assert not llama.chat("thinker", QUESTION, think=False, options=GREEDY).message.thinking
     with pytest.raises(ollama.ResponseError, match="does not support thinking"):
-        llama.chat(SMOL, QUESTION, think=True)
+        ollama.Client(server.url, headers=STRICT).chat(SMOL, QUESTION, think=True)
 
 
 def test_a_long_chat_is_trimmed_only_on_request(http):
@@ -131,7 +131,7 @@ def test_a_model_is_uploaded_pushed_removed_and_pulled(llama, http, registry, tm
     [
         ({"model": "nothing"}, 404, "not found"),
         ({"options": {"temperature": "hot"}}, 400, "temperature"),
-        ({"options": {"mirostat": 1}}, 400, "mirostat"),
+        ({"options": {"mirostat": 3}}, 400, "mirostat"),
         ({"keep_alive": "soon"}, 400, "keep_alive"),
         ({"template": "{{ .System }}"}, 400, "template"),
         ({"shift": True}, 400, "shift"),
@@ -140,7 +140,9 @@ def test_a_model_is_uploaded_pushed_removed_and_pulled(llama, http, registry, tm
     ],
 )
 def test_a_mistake(http, change, status, cause):
-    response = http.post("/api/generate", json={"model": SMOL, "prompt": "Hi"} | change)
+    response = http.post(
+        "/api/generate", json={"model": SMOL, "prompt": "Hi"} | change, headers=STRICT
+    )
     assert (response.status_code, cause in response.json()["error"]) == (status, True)
 
 

@@ -12,7 +12,7 @@ import corral
 from corral.core.errors import InvalidModel
 from corral.server.http.problems import Problem
 from tests.helpers import SMOL, failing, serving, succeeding, wait_until
-from tests.server.samples import QUESTION
+from tests.server.samples import QUESTION, STRICT, notices
 from tests.tiny import tiny_model
 
 
@@ -85,8 +85,9 @@ def test_a_remote_caller_cannot_name_a_path(home, http, gpt, tmp_path):
     }.items():
         assert "names no model" in http.post(route, json=body).text
     for key in ("template", "adapters", "projector", "draft"):
-        ask = {"model": SMOL, "prompt": "a", "options": {key: path}}
-        assert http.post("/api/generate", json=ask).status_code == 400
+        ask = {"model": SMOL, "prompt": "a", "options": {key: path, "num_predict": 1}}
+        assert http.post("/api/generate", json=ask, headers=STRICT).status_code == 400
+        assert f"unsupported: options.{key}" in notices(http.post("/api/generate", json=ask))
 
 
 def test_a_remote_caller_sees_no_path(own_home, tmp_path):

@@ -6,7 +6,7 @@ import text_generation
 from text_generation.types import Grammar
 
 from tests.helpers import SMOL
-from tests.server.samples import FUNCTION, PLACE, QUESTION, WEATHER, Place
+from tests.server.samples import FUNCTION, PLACE, QUESTION, STRICT, WEATHER, Place
 
 START = "The capital of France is"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -90,6 +90,7 @@ def test_tokens_are_placed_in_the_text(http):
 @pytest.mark.parametrize(
     ("ask", "cause"), [({"prompt": "word " * 9000}, "too long"), ({"watermark": True}, "watermark")]
 )
-def test_a_mistake(tgi, method, ask, cause):
+def test_a_mistake(server, method, ask, cause):
+    tgi = text_generation.Client(server.url, headers=STRICT, timeout=120)
     with pytest.raises(text_generation.errors.ValidationError, match=cause):
         list(getattr(tgi, method)(**{"prompt": START} | ask))

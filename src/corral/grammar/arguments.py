@@ -34,10 +34,12 @@ class Parameters:
         self._subject = f"tools ({name})"
         self.is_strict = is_strict
         self.omissions: list[str] = []
-        if is_strict:
+        try:
             self._root = schema.read(json.loads(document), Budget())
             bind_nodes((self._root,), Budget())
-        else:
+        except (InvalidRequest, RecursionError):
+            if is_strict:
+                raise
             self._root, self.omissions = loosened(json.loads(document))
         self._bind = functools.lru_cache(_CACHED)(self._bound)
         variants = Variants(Budget()).of((self._root,))

@@ -18,7 +18,7 @@ from corral.grammar.compiler import obstacles_in
 from corral.grammar.schema import TYPES, Keywords, Node, Reader, refuse_loops
 
 # A schema that is too large as a whole is tried down to each of these depths.
-_DEPTHS = (math.inf, 4, 2)
+_DEPTHS = (math.inf, 4, 2, 1)
 _ROUNDS = 8
 # Without the first, the second would apply to more than it should.
 _DEPENDENTS = {
@@ -55,7 +55,7 @@ class _GenerousReader(Reader):
             for schema, node in level:
                 if depth > self._depth:
                     schema = {"type": schema.get("type")}
-                    self._omit(node, f"all but the types below level {self._depth - 1}")
+                    self._omit(node, f"all but the type at {node.path}")
                 Keywords(self, self._readable(_mended(schema), node), node).read()
         refuse_loops(self.nodes.values())
         return root
@@ -74,7 +74,12 @@ class _GenerousReader(Reader):
             if not obstacles:
                 lark.accepted_by_engine(grammar)
                 return True
-            if not [nodes for nodes, kind in obstacles if self._clear(nodes, kind, root)]:
+            cleared: set[tuple[Node, str]] = set()
+            for nodes, kind in obstacles:
+                # One keyword can be behind several obstacles.
+                if not any((node, kind) in cleared for node in nodes):
+                    cleared |= {(node, kind) for node in self._clear(nodes, kind, root)}
+            if not cleared:
                 break
         return False
 
@@ -107,14 +112,15 @@ class _GenerousReader(Reader):
             return False
         return True
 
-    def _clear(self, nodes: tuple[Node, ...], kind: str, root: Node) -> bool:
-        """Takes from `nodes` the first keyword that may keep values of that kind from compiling."""
+    def _clear(self, nodes: tuple[Node, ...], kind: str, root: Node) -> list[Node]:
+        """Takes out the first keyword that may keep values of that kind from compiling, and
+        returns those of `nodes` that had it."""
         for keyword in (*_SUSPECTS.get(kind, ()), "type"):
             if cleared := [node for node in nodes if _take_out(node, keyword, kind, root)]:
                 for node in cleared:
                     self._omit(node, f"{keyword} at {node.path}")
-                return True
-        return False
+                return cleared
+        return []
 
     def _drop_negations(self) -> None:
         """A looser schema under `not` or `oneOf` would rule out more than it should."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Image, Message
 from corral.core.reasoning import EFFORTS
@@ -157,7 +158,8 @@ class Template:
     async def _reasoning_fields(self, chat: Chat) -> dict[str, Any]:
         abilities, wanted = await self.abilities(), chat.reasoning
         if wanted and not (abilities.reasons or chat.reasoning_optional):
-            raise Unsupported("This model's chat template has no reasoning.", "reasoning")
+            refusal = Unsupported("This model's chat template has no reasoning.", "reasoning")
+            notices.tolerate(refusal, "field", f"{refusal} It answered without.")
         variables = {} if wanted is None else abilities.turn.switched(on=bool(wanted))
         budget = None if isinstance(wanted, bool | str) else wanted
         if isinstance(wanted, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,7 +63,11 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     sampling = _with_safe_infill(sampling, is_bound)
     request = replace(request, prompt=chat or request.prompt, sampling=sampling)
     job = Job(spec, request, _scales(files, request.adapters))
-    return await asyncio.to_thread(_with_grammars, job) if is_bound else job
+    abandoned = threading.Event()
+    try:
+        return await asyncio.to_thread(_with_grammars, job, abandoned) if is_bound else job
+    finally:
+        abandoned.set()
 
 
 async def _decoded(chat: Chat, settings: Settings) -> Chat:
@@ -78,13 +83,14 @@ async def _with_usable_images(chat: Chat, settings: Settings) -> Chat:
     except InvalidRequest:
         if not notices.lenient():
             raise
-    refusals: dict[Image, InvalidRequest] = {}
-    for image in dict.fromkeys(image for message in chat.messages for image in message.images):
+    messages, refusals = chat.messages, dict[Image, InvalidRequest]()
+    # The newest first, since a fault there ends the request.
+    for image in dict.fromkeys(image for message in messages[::-1] for image in message.images):
         try:
             await _decoded(Chat((Message("user", (image,)),)), settings)
         except InvalidRequest as error:
             refusals[image] = error
-    messages = without_images(chat.messages, lambda _, image: refusals.get(image))
+            messages = without_images(messages, lambda _, each: refusals.get(each))
     return await _decoded(replace(chat, messages=messages), settings)
 
 
@@ -123,13 +129,16 @@ def _with_reasoning(chat: Chat, setting: Reasoning | None) -> Chat:
     return chat
 
 
-def _with_grammars(job: Job) -> Job:
+def _with_grammars(job: Job, abandoned: threading.Event) -> Job:
+    """Each tool can take a second or more, so it stops once nobody waits."""
     from corral.grammar import bind
 
     request, tools = job.request, {}
     if isinstance(chat := request.prompt, Chat):
         shown = []
         for tool in chat.tools:
+            if abandoned.is_set():
+                return job
             safe, tools[tool.name] = _read_schema(tool)
             shown.append(safe)
         request = replace(request, prompt=replace(chat, tools=tuple(shown)))

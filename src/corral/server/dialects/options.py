@@ -135,7 +135,9 @@ class Options(ModelChoice):
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
     ) -> Request:
-        schema = None if self.json_schema is None else JsonSchema(self.json_schema)
+        # An app's form sends both fields, with an empty one for "none".
+        is_blank = self.json_schema == {} and self.grammar is not None
+        schema = None if self.json_schema is None or is_blank else JsonSchema(self.json_schema)
         given = [c for c in (constraint, schema, self.grammar and Gbnf(self.grammar)) if c]
         if len(given) > 1:
             raise InvalidRequest("Give one of response_format, json_schema and grammar.", "grammar")

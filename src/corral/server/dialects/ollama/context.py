@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from dataclasses import replace
 
+from corral.core import notices
 from corral.core.errors import Unavailable, Unsupported
 from corral.core.messages import Message
 from corral.core.request import Chat, Completion, Request
@@ -23,8 +24,11 @@ def lingering(spec: Spec) -> Spec:
 async def resumed(runtime: Runtime, spec: Spec, context: list[int], chat: Chat) -> Completion:
     """`context`, then what the template puts between the end of a reply and the next one."""
     *system, question = chat.messages
-    if question.images or chat.reasoning:
-        raise Unsupported("context cannot go with images or think. Use /api/chat.", "context")
+    clash = Unsupported("context cannot go with images or think. Use /api/chat.", "context")
+    if question.images:
+        raise clash
+    if chat.reasoning:
+        notices.tolerate(clash, "field", "think cannot go with context. It was ignored.")
     so_far, mark = await runtime.detokenize(spec, context), secrets.token_hex(8)
     news = [message for message in system if message.text not in so_far]
     turns = (Message("user", ("Hello",)), Message("assistant", (mark,)), *news, question)

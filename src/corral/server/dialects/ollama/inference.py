@@ -172,7 +172,11 @@ async def generate(call: Call, body: GenerateBody) -> dict[str, Any] | Stream:
     if body.raw or body.suffix or is_bare:
         for name in ("system", "context", "images", "think"):
             if getattr(body, name):
-                raise InvalidRequest(f"{name} cannot go with raw, suffix or template.", name)
+                clash = InvalidRequest(f"{name} cannot go with raw, suffix or template.", name)
+                # An answer that overlooked them would be to another question.
+                if name in ("context", "images"):
+                    raise clash
+                notices.tolerate(clash, "field", f"{clash} It was ignored.")
         return await exchange.answer(body.request(Completion(body.prompt, body.suffix or None)))
     system = [{"role": "system", "content": body.system}] if body.system else []
     chat = body.chat([*system, {"role": "user", "content": body.prompt, "images": body.images}])

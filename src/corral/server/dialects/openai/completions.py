@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from corral.core import notices
 from corral.core.errors import Unsupported
 from corral.core.events import Chunk, Event, Prefilled, Token, Usage
 from corral.core.reply import total_usage
@@ -72,7 +73,9 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
     service, spec, prompts = call.service, body.spec(call.service), read_prompts(body.prompt)
     check_batch(len(prompts), body.n)
     if body.echo and body.suffix:
-        raise Unsupported("echo cannot go with suffix.", "echo")
+        clash = Unsupported("echo cannot go with suffix.", "echo")
+        notices.tolerate(clash, "field", f"{clash} It was ignored.")
+        body.echo = False
     scored = body.logprobs if body.echo else None
     requests = [
         body.request(spec, Completion(prompt, body.suffix or None), None, body.logprobs, scored)
