@@ -2,7 +2,7 @@ import pytest
 
 from tests import gguf_files
 from tests.helpers import MINILM, SMOL
-from tests.server.samples import events
+from tests.server.samples import QUESTION, events
 from tests.tiny import tiny_model
 
 ASK = {"prompt": "1, 2, 3,", "temperature": 0, "n_predict": 6}
@@ -26,6 +26,16 @@ def test_each_form_of_prompt(http):
     assert list(plain) == ask["response_fields"]
     assert http.post("/completion", json=ask | {"prompt": [*ids, " 3,"]}).json() == plain
     assert http.post("/completion", json=ask | {"prompt": [ids, ASK["prompt"]]}).json()[1] == plain
+    assert http.post("/completion", json=ask | {"prompt": ["a", [*ids, " 3,"]]}).json()[1] == plain
+
+
+def test_a_chat_reports_its_speed(http):
+    ask = {"messages": QUESTION, "max_tokens": 3, "ignore_eos": True}
+    plain = http.post("/chat/completions", json=ask).json()
+    last = events(http.post("/chat/completions", json=ask | {"stream": True}))[-1]
+    for timings in (plain["timings"], last["timings"]):
+        assert timings["cache_n"] + timings["prompt_n"] == plain["usage"]["prompt_tokens"]
+        assert (timings["predicted_n"], timings["predicted_per_second"] > 0) == (3, True)
 
 
 def test_n_predict_0_only_reads(http):

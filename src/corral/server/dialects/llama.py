@@ -19,7 +19,13 @@ from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, as_batch
 from corral.server.dialects.openai.wire import logprobs_of
-from corral.server.dialects.options import Options, check_batch, progress_of, read_prompts
+from corral.server.dialects.options import (
+    Options,
+    check_batch,
+    progress_of,
+    read_prompts,
+    timings_of,
+)
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.http.problems import Problem
@@ -115,15 +121,22 @@ class TextsBody(ModelBody):
 @dialect.route("POST", "/completion", "/completions")
 async def completion(call: Call, body: CompletionBody) -> Any:
     """Continue a text, token ids, a mix of both, or a list of prompts."""
-    spec, prompt = body.spec(call.service), body.prompt
-    if isinstance(prompt, list) and {type(part) for part in prompt} == {str, int}:
-        parts, prompt = prompt, []
-        for at, part in enumerate(parts):
-            tokenize = call.service.runtime.tokenize
-            prompt += (
-                [part] if type(part) is int else await tokenize(spec, part, add_special=not at)
-            )
-    return await _answer(call, spec, body, list(map(body.completion, read_prompts(prompt))))
+    spec = body.spec(call.service)
+
+    async def joined(prompt: Any) -> Any:
+        """A mix of texts and ids, as ids."""
+        if not (isinstance(prompt, list) and set(map(type, prompt)) == {str, int}):
+            return prompt
+        ids, tokenize = [], call.service.runtime.tokenize
+        for at, part in enumerate(prompt):
+            ids += [part] if type(part) is int else await tokenize(spec, part, add_special=not at)
+        return ids
+
+    given = await joined(body.prompt)
+    if isinstance(given, list) and list in map(type, given):
+        check_batch(len(given), body.n)
+        given = [await joined(prompt) for prompt in given]
+    return await _answer(call, spec, body, list(map(body.completion, read_prompts(given))))
 
 
 @dialect.route("POST", "/infill")
@@ -290,17 +303,6 @@ def _settings(spec: Spec, request: Request) -> dict[str, Any]:
 
 def _outcome(spec: Spec, request: Request, reply: Reply) -> dict[str, Any]:
     usage = reply.usage
-    timings: dict[str, float] = {"cache_n": usage.cached_tokens}
-    for phase, count, seconds in (
-        ("prompt", usage.prompt_tokens - usage.cached_tokens, reply.timings.prompt_seconds),
-        ("predicted", usage.completion_tokens, reply.timings.generation_seconds),
-    ):
-        timings |= {
-            f"{phase}_n": count,
-            f"{phase}_ms": seconds * 1000,
-            f"{phase}_per_token_ms": seconds * 1000 / count if count else 0,
-            f"{phase}_per_second": count / seconds if seconds else 0,
-        }
     assert isinstance(request.prompt, Completion)
     ended = "word" if reply.stop else "eos"
     return {
@@ -311,10 +313,10 @@ def _outcome(spec: Spec, request: Request, reply: Reply) -> dict[str, Any]:
         "tokens_evaluated": usage.prompt_tokens,
         "tokens_cached": usage.cached_tokens,
         "truncated": False,
+        "has_new_line": "\n" in reply.text,
         "prompt": request.prompt.prefix,
         "generation_settings": _settings(spec, request),
-        "timings": timings,
-    }
+    } | timings_of(usage, reply.timings)
 
 
 def _picked(fields: dict[str, Any], paths: list[str]) -> dict[str, Any]:

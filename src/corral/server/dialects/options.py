@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from corral.core import limits, notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.events import Prefilled
+from corral.core.events import Prefilled, Timings, Usage
 from corral.core.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
 from corral.core.sampling import (
     UNBOUNDED,
@@ -80,10 +80,12 @@ class ModelChoice(Body):
 
 class Options(ModelChoice):
     # These tune the engine's caches and drafts.
-    IGNORED = frozenset(
-        {"id_slot", "n_keep", "n_discard", "n_cache_reuse", "speculative", "timings_per_token"}
-    )
-    ONLY: ClassVar[Neutral] = {"min_keep": (0, 1), "post_sampling_probs": (False,)}
+    IGNORED = frozenset({"id_slot", "n_keep", "n_discard", "n_cache_reuse", "speculative"})
+    ONLY: ClassVar[Neutral] = {
+        "min_keep": (0, 1),
+        "post_sampling_probs": (False,),
+        "timings_per_token": (False,),
+    }
 
     stream: bool = False
     n: Integer = 1
@@ -215,6 +217,22 @@ def logprobs_for(chat: Chat, alternatives: int | None) -> int | None:
 def progress_of(event: Prefilled) -> dict[str, Any]:
     counts = {"total": event.total, "cache": event.cached, "processed": event.done}
     return {"prompt_progress": counts | {"time_ms": round(event.seconds * 1000)}}
+
+
+def timings_of(usage: Usage, timings: Timings) -> dict[str, Any]:
+    """As llama-server reports them. Apps show a reply's speed from these."""
+    fields: dict[str, float] = {"cache_n": usage.cached_tokens}
+    for phase, count, seconds in (
+        ("prompt", usage.prompt_tokens - usage.cached_tokens, timings.prompt_seconds),
+        ("predicted", usage.completion_tokens, timings.generation_seconds),
+    ):
+        fields |= {
+            f"{phase}_n": count,
+            f"{phase}_ms": seconds * 1000,
+            f"{phase}_per_token_ms": seconds * 1000 / count if count else 0,
+            f"{phase}_per_second": count / seconds if seconds else 0,
+        }
+    return {"timings": fields}
 
 
 def read_prompts(prompt: Any) -> list[str | tuple[int, ...]]:

@@ -25,7 +25,7 @@ from corral.core.request import (
 from corral.core.sampling import Integer
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai import wire
-from corral.server.dialects.options import Options, Templated, logprobs_for, progress_of
+from corral.server.dialects.options import Options, Templated, logprobs_for, progress_of, timings_of
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, sse
 from corral.server.service import shown
@@ -122,6 +122,7 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
 
     async def work(write: Write) -> None:
         usages: list[Usage] = []
+        speed: dict[str, Any] = {}
 
         def emit(event: Event) -> None:
             if isinstance(event, Accepted):
@@ -134,13 +135,15 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
                 waiting = _delta(Chunk(index=event.index))
                 write(sse({**head, "choices": [waiting], **progress_of(event)}))
                 return
-            write(sse({**head, "choices": [_delta(event)]}))
-            if event.usage:
+            if event.usage and event.timings:
                 usages.append(event.usage)
+                speed.update(timings_of(event.usage, event.timings))
+            write(sse({**head, "choices": [_delta(event)], **(speed if event.usage else {})}))
 
         await call.service.generate(spec, request, emit)
         if body.stream_options and body.stream_options.include_usage:
-            write(sse({**head, "choices": [], "usage": wire.usage_of([total_usage(usages)])}))
+            usage = wire.usage_of([total_usage(usages)])
+            write(sse({**head, "choices": [], "usage": usage, **speed}))
         write(wire.DONE)
 
     if body.stream:
@@ -148,7 +151,8 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     replies = await call.service.replies(spec, request)
     choices = [_choice(index, reply, body.logprobs) for index, reply in enumerate(replies)]
     usage = wire.usage_of([total_usage([reply.usage for reply in replies])])
-    return {**head, "choices": choices, "usage": usage}
+    speed = timings_of(replies[0].usage, replies[0].timings)
+    return {**head, "choices": choices, "usage": usage, **speed}
 
 
 @wire.dialect.route("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
