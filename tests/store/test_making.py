@@ -57,7 +57,7 @@ def test_a_modelfile_reads_alike_however_it_was_saved(tiny, tmp_path, way):
         ("PARAMETR top_k 1", "Did you mean PARAMETER"),
         ("PARAMETER temperature hot", "temperature"),
         ("PARAMETER repeat_penalty -1", "repeat_penalty should"),
-        ("PARAMETER mirostat 2", "mirostat is not supported"),
+        ("PARAMETER tfs_z 2", "tfs_z is not supported"),
         ("PARAMETER top_k", "lacks its value"),
         ('TEMPLATE "{{ if .Prompt }}"', "neither Jinja nor a valid Go template"),
         ("RENDERER", "lacks its value"),

@@ -146,14 +146,14 @@ def test_ollamas_layers_all_count(library, tiny, tmp_path):
         "template": b"{{ range .Messages }}<|im_start|>{{ .Role }} {{ .Content }}<|im_end|>"
         b"{{ end }}<|im_start|>",
         "system": b"Be brief.",
-        "params": {"num_predict": 3, "temperature": 0, "mirostat": 2, "stop": ["<|im_end|>"]},
+        "params": {"num_predict": 3, "temperature": 0, "tfs_z": 2, "stop": ["<|im_end|>"]},
         "messages": [{"role": "user", "content": "One"}, {"role": "assistant", "content": "Two"}],
     }
     library.publish(
         "library/tiny:1b", [(OLLAMA + kind, content) for kind, content in layers.items()]
     )
     notes = succeeding("pull", "tiny:1b").stderr
-    assert "mirostat is not supported" in notes
+    assert "tfs_z is not supported" in notes
     with corral.load("TINY:1B", slots=1) as model:
         assert model.chat("Hi").usage.completion_tokens == 3
         assert len(model._async._handle.spec.files().adapters) == 1

@@ -118,7 +118,7 @@ class _GenerousReader(Reader):
         for keyword in (*_SUSPECTS.get(kind, ()), "type"):
             if cleared := [node for node in nodes if _take_out(node, keyword, kind, root)]:
                 for node in cleared:
-                    self._omit(node, f"{keyword} at {node.path}")
+                    self._omit(node, f"{_IN_WORDS.get(keyword, keyword)} at {node.path}")
                 return cleared
         return []
 
@@ -149,6 +149,12 @@ _SUSPECTS = {
     "array": ("uniqueItems", "length", "prefixItems"),
     "object": ("length", "propertyNames", "properties"),
     "value": ("oneOf", "not", "enum", "required"),
+}
+# Each of these stands for several keywords.
+_IN_WORDS = {
+    "length": "the limits on length",
+    "range": "the range",
+    "propertyNames": "the rules for names",
 }
 
 
