@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
+from urllib.parse import parse_qs, unquote
 
 from corral.core.errors import InvalidRequest, ModelNotFound
 from corral.store.oci.names import DOCKER_HUB, Reference
@@ -15,19 +16,32 @@ OLLAMA_HOST = "registry.ollama.ai"
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _TAG = r"\w[\w.-]{0,127}"
-_HUB_PREFIX = re.compile(r"hf://|(?:https?://)?(?:hf\.co|huggingface\.co)/", re.IGNORECASE)
+_HUB_PREFIX = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _REPOSITORY = re.compile(
     rf"(?P<repository>{_PART}/{_PART})/?"
     rf"(?:@(?P<revision>{_PART}(?:/{_PART})*))?(?::(?P<tag>{_TAG}))?",
     re.ASCII,
 )
-# The second spelling of a revision is that of an address in a browser.
+_REVISION = rf"refs/\w+/\w+|{_PART}"
 _HUB_FILE = re.compile(
-    rf"(?P<repository>{_PART}/{_PART})(?:(?:@|/blob/|/resolve/)(?P<revision>refs/\w+/\w+|{_PART}))?"
-    r"/(?P<file>[^:?\x00-\x1f]{1,500}\.(?i:gguf))(?:\?download=true)?",
+    rf"(?P<repository>{_PART}/{_PART})(?:@(?P<revision>{_REVISION}))?"
+    rf"/(?P<file>[^:?\x00-\x1f]{{1,500}}\.(?i:gguf))(?::(?P<tag>{_TAG}))?",
     re.ASCII,
 )
-_OLLAMA_PREFIX = re.compile(r"ollama://|(?:https://)?(?:registry\.ollama\.ai|ollama\.com)/", re.I)
+# A repository's pages, as a browser's address bar has them.
+_HUB_PAGE = re.compile(
+    rf"(?P<repository>{_PART}/{_PART})(?:/(?:discussions|settings)(?:/\w*)*"
+    rf"|/(?P<view>tree|blob|resolve|raw|blame|commits?)(?:/(?P<revision>{_REVISION}))?"
+    r"(?:/(?P<path>[^:]*))?)?/?",
+    re.ASCII,
+)
+_OLLAMA_PREFIX = re.compile(
+    r"ollama://|(?:https?://)?(?:registry\.ollama\.ai|(?:www\.)?ollama\.com)/", re.IGNORECASE
+)
+_OLLAMA_PAGE = re.compile(r"([^/?#]+/[^/?#]+?|[^/?#]+?)(?:/tags|/blobs/\w+)?/?(?:[?#].*)?")
+_DOCKER_PAGE = re.compile(
+    r"(?:https?://)?hub\.docker\.com/r/([^/?#]+/[^/?#]+)(?:/tags)?/?(?:[?#].*)?", re.IGNORECASE
+)
 _OLLAMA = re.compile(rf"(?:(\w[\w-]{{0,79}})/)?(\w[\w.-]{{0,79}})(?::({_TAG}))?", re.ASCII)
 _REGISTRY_START = re.compile(r"(?:ai|localhost|[^/]*[.:][^/]*)/", re.IGNORECASE)
 # After a colon, a file's name is a repository's tag.
@@ -107,7 +121,8 @@ StoredReference: TypeAlias = Name | FolderReference
 def parse_reference(text: str) -> StoredReference | Path:
     """Something that exists on disk wins over a name with no prefix."""
     text = text.strip()
-    if not text or "\0" in text or _HUB_PREFIX.match(text) or _OLLAMA_PREFIX.match(text):
+    has_prefix = any(start.match(text) for start in (_HUB_PREFIX, _OLLAMA_PREFIX, _DOCKER_PAGE))
+    if not text or "\0" in text or has_prefix:
         return parse_name(text)
     whole = os.path.expanduser(text)  # noqa: PTH111 - Path's own raises on an unknown user.
     if os.path.isdir(whole):  # noqa: PTH112 - Path's own raises on an over-long name.
@@ -127,13 +142,16 @@ def parse_name(text: str) -> Name:
     text = text.strip()
     found: Name | None = None
     if prefix := _HUB_PREFIX.match(text):
-        found = _on_hub(text[prefix.end() :])
+        found = _on_hub(_hub_page(text[prefix.end() :]))
     elif prefix := _OLLAMA_PREFIX.match(text):
-        found = _on_ollama(text[prefix.end() :])
+        page = _OLLAMA_PAGE.fullmatch(text, prefix.end())
+        found = _on_ollama(unquote(page[1])) if page else None
+    elif page := _DOCKER_PAGE.fullmatch(text):
+        found = _in_registry(f"{DOCKER_HUB}/{page[1]}")
     elif not _PATH_START.match(text) and not _GGUF_PATH.fullmatch(text):
         parse = _in_registry if _REGISTRY_START.match(text) else _on_hub
         found = parse(text) if "/" in text else _on_ollama(text)
-    if found is None or ".." in text:
+    if found is None or ".." in unquote(text):
         # What stands before an @ may be a password.
         shown = re.sub(r"[^/]*:[^/]*@", "", text[:200])
         raise ModelNotFound(
@@ -149,16 +167,35 @@ def as_ollamas(text: str) -> RegistryReference | None:
     return _on_ollama(text.strip()) if "/" in text and not _REGISTRY_START.match(text) else None
 
 
+def _hub_page(text: str) -> str:
+    """What the address of a page names, as a reference. Any other text stays as it is."""
+    # A quantisation may be typed after a pasted address.
+    tagged = re.fullmatch(rf"(.*)(:{_TAG})", text, re.ASCII)
+    address, tag = tagged.groups() if tagged else (text, "")
+    place, _, query = address.partition("#")[0].partition("?")
+    if not (page := _HUB_PAGE.fullmatch(unquote(place))):
+        return text
+    start = f"{page['repository']}@{page['revision'] or 'main'}"
+    path = parse_qs(query).get("show_file_info", [page["path"] or ""])[0].rstrip("/")
+    if path.lower().endswith(".gguf"):
+        return f"{start}/{path}{tag}"
+    if page["view"] == "tree" and page["path"] and not tag:
+        # Large quantisations each have a folder, which answers to its name as a tag.
+        tag = ":" + page["path"].rstrip("/").rpartition("/")[2]
+    return start + tag
+
+
 def _on_hub(text: str) -> HubReference | None:
     match = _HUB_FILE.fullmatch(text) or _REPOSITORY.fullmatch(text)
     if not match or "--" in match["repository"]:
         return None
     parts = match.groupdict()
-    tag = (parts.get("tag") or "latest").upper()
+    tag = (parts["tag"] or "latest").upper()
     revision = match["revision"] or "main"
-    return HubReference(
-        match["repository"], revision, None if tag == "LATEST" else tag, parts.get("file")
-    )
+    if tag == "LATEST":
+        return HubReference(match["repository"], revision, file=parts.get("file"))
+    # After a file, a tag asks for another quantisation from the same repository.
+    return HubReference(match["repository"], revision, tag)
 
 
 def _on_ollama(text: str) -> RegistryReference | None:
