@@ -73,5 +73,5 @@ async def openapi(call: Call) -> dict[str, Any]:
 
 @functools.cache
 def _console_files() -> dict[str, bytes]:
-    folder = resources.files("corral.server") / "console"
+    folder = resources.files("corral.server") / "console" / "static"
     return {file.name: file.read_bytes() for file in folder.iterdir()}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ from corral.core.tasks import watched
 from corral.library.options import chat_request, completion_request
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
 from corral.server.chunks import encode_chunk
+from corral.server.console import inventory
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, json_response, line
 from corral.server.http.problems import Problem, without_paths
@@ -28,11 +31,15 @@ def _error(problem: Problem) -> dict[str, Any]:
     return fields | counts
 
 
-def _error_response(problem: Problem) -> Response:
+def error_response(problem: Problem) -> Response:
     return json_response(_error(problem), problem.status)
 
 
-dialect = Dialect("private", _error_response)
+def lines(work: Callable[[Write], Coroutine[Any, Any, object]]) -> Stream:
+    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
+
+
+dialect = Dialect("private", error_response)
 
 
 class GenerateBody(Body):
@@ -50,7 +57,7 @@ class TextsBody(Body):
     truncate: bool = False
 
 
-class FitBody(Body):
+class NamedBody(Body):
     model: str
 
 
@@ -68,7 +75,7 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 
         await call.service.generate(spec, request, emit)
 
-    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
+    return lines(work)
 
 
 @dialect.route("POST", "/_corral/load")
@@ -105,7 +112,7 @@ async def tokenize(call: Call, body: TextsBody) -> list[int]:
 
 
 @dialect.route("POST", "/_corral/fit", local=True)
-async def fit(call: Call, body: FitBody) -> dict[str, Any]:
+async def fit(call: Call, body: NamedBody) -> dict[str, Any]:
     """How a model would load, before it is pulled."""
     plan = partial(call.service.runtime.sizing.fit, body.model, {}, paths=False)
     found = await watched(plan, silent)
@@ -114,11 +121,12 @@ async def fit(call: Call, body: FitBody) -> dict[str, Any]:
 
 @dialect.route("GET", "/_corral/status", local=True)
 async def status(call: Call) -> dict[str, Any]:
-    """What the console's live view shows."""
+    """What this machine is doing. The console asks every second."""
     service = call.service
-    loaded = service.runtime.status().models
     return {
-        "loaded": [asdict(m.worker) | {"model": shown(m.spec.name)} for m in loaded],
+        "loaded": inventory.loaded(service),
+        "pulls": service.pulls.listed(),
+        "troubles": service.troubles(),
         "queued": service.runtime.intake.queued,
         "tokens": service.metrics.totals(),
         "ram": {"total_bytes": total_ram_bytes(), "free_bytes": free_ram_bytes()},
@@ -127,8 +135,5 @@ async def status(call: Call) -> dict[str, Any]:
 
 @dialect.route("GET", "/_corral/models")
 async def models(call: Call) -> list[dict[str, Any]]:
-    """The models, the default one first."""
-    return [
-        {"name": shown(model.name), "size_bytes": model.size_bytes, **asdict(model.summary())}
-        for model in call.service.models()
-    ]
+    """The models, the default one first and the damaged ones last."""
+    return await asyncio.to_thread(inventory.stored, call.service)

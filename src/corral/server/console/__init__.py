@@ -1,0 +1,1 @@
+"""The web console: its page in `static/`, and the work that the server does for it."""

@@ -1,0 +1,121 @@
+// What surrounds the messages: the choice of model, the settings and the message box.
+
+import { attachmentsOf, modelOf, runOf, sees, setDraft, update } from "./chats.js";
+import { byId, h, patch } from "./dom.js";
+import { attach } from "./images.js";
+import * as list from "./list-view.js";
+import * as log from "./log-view.js";
+import { send, stop } from "./replies.js";
+import { chatModels, workerOf } from "./server.js";
+import { changed, fault, state } from "./state.js";
+import { problem, quiet, removableImages } from "./widgets.js";
+
+const [input, picker, settings] = ["message", "model", "settings"].map(byId);
+let shownOptions = null;
+
+export function draw() {
+  const { chat } = state;
+  const model = modelOf(chat);
+  drawPicker(model);
+  drawSettings();
+  drawComposer(model);
+  list.draw();
+  log.draw();
+  byId("drop").hidden = !state.isDragging;
+}
+
+function drawPicker(model) {
+  const option = (value, label = value) => h("option", { key: value, value }, label);
+  const absent = state.chat.messages.length ? `${state.chat.model} (not here)` : "No model";
+  patch(picker, !model && option("", state.link === "connecting" ? "…" : absent), chatModels().map(({ name }) => option(name)));
+  if (picker.value !== (model?.name ?? "")) picker.value = model?.name ?? "";
+}
+
+function drawSettings() {
+  settings.hidden = !state.showsSettings;
+  byId("show-settings").ariaExpanded = String(state.showsSettings);
+  // The form is left alone while its own values are the chat's, so that "0." can become "0.5".
+  if (shownOptions === state.chat.options) return;
+  shownOptions = state.chat.options;
+  for (const field of settings.elements) field.value = shownOptions[field.name] ?? "";
+}
+
+function readSettings() {
+  const read = { system: String, reasoning: (value) => value === "true" };
+  const given = [...new FormData(settings)].filter(([, value]) => value !== "");
+  shownOptions = Object.fromEntries(given.map(([name, value]) => [name, (read[name] ?? Number)(value)]));
+  update(state.chat, { options: shownOptions });
+}
+
+function drawComposer(model) {
+  const { chat } = state;
+  const images = attachmentsOf(chat);
+  const remove = (at) => update(chat, { attachments: chat.attachments.toSpliced(at - images.length, 1) });
+  if (input.value !== state.draft) input.value = state.draft;
+  byId("attach").hidden = !sees(model);
+  patch(byId("send"), runOf(chat) ? "Stop" : "Send");
+  patch(byId("attachments"), removableImages(images, remove));
+  const slowdown = workerOf(model?.name)?.slowdown;
+  patch(
+    byId("chat-notes"),
+    problem(state.faults.chat),
+    state.wantsModel && !model && state.link === "up" && problem("Choose a model first, or add one under Models."),
+    images.length > 0 && model && !sees(model) && quiet("This model cannot see images, so it will get only the text."),
+    slowdown && quiet(slowdown),
+  );
+}
+
+input.oninput = () => setDraft(state.chat, input.value);
+input.onpaste = ({ clipboardData }) => {
+  // Text that is copied from an office program comes with a picture of itself.
+  if (clipboardData.files.length && !clipboardData.types.includes("text/plain")) attach([...clipboardData.files]);
+};
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  send();
+};
+byId("send").onclick = ({ detail }) => {
+  // The first click of two has turned Send into Stop, or the reverse.
+  if (detail > 1) return;
+  if (runOf(state.chat)) stop();
+  else send();
+  if (matchMedia("(pointer: fine)").matches) input.focus();
+};
+picker.onchange = () => {
+  fault("chat", null);
+  update(state.chat, { model: picker.value || state.chat.model, start: 0 });
+};
+settings.oninput = readSettings;
+settings.onsubmit = (event) => event.preventDefault();
+byId("show-settings").onclick = () => changed({ showsSettings: !state.showsSettings });
+byId("attach").onclick = () => byId("files").click();
+byId("files").onchange = ({ target }) => {
+  attach([...target.files]);
+  target.value = "";
+};
+
+addEventListener("keydown", (event) => {
+  if (state.view !== "chat" || event.isComposing || byId("key-dialog").open) return;
+  if (event.key === "Escape") {
+    if (state.renaming || state.editing || state.showsChats) changed({ renaming: null, editing: null, showsChats: false });
+    else stop();
+  } else if (event.key === "Enter" && !event.shiftKey && event.target.matches("#message, #edited")) {
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
+});
+
+// Wherever a file is dropped, the browser must not leave the page to show it.
+const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+addEventListener("dragover", (event) => {
+  if (!hasFiles(event)) return;
+  event.preventDefault();
+  if (!state.isDragging) changed({ isDragging: true });
+});
+addEventListener("dragleave", (event) => event.relatedTarget || changed({ isDragging: false }));
+addEventListener("drop", (event) => {
+  if (!hasFiles(event)) return;
+  event.preventDefault();
+  changed({ isDragging: false });
+  if (state.view === "chat") attach([...event.dataTransfer.files]);
+});

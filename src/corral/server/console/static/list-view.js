@@ -1,0 +1,54 @@
+// The list of chats.
+
+import { download, messagesOf, newestFirst, open, remove, runOf, startNew, titleOf, update } from "./chats.js";
+import { byId, h, patch } from "./dom.js";
+import { changed, state } from "./state.js";
+import { button, quiet } from "./widgets.js";
+
+export function draw() {
+  const chats = newestFirst().filter((chat) => messagesOf(chat).length);
+  patch(byId("chats"), chats.length ? chats.map(row) : h("li", null, quiet("Your chats will be listed here.")));
+  byId("sidebar").classList.toggle("open", state.showsChats);
+  byId("show-chats").ariaExpanded = String(state.showsChats);
+}
+
+function row(chat) {
+  const [title, isOpen] = [titleOf(chat), chat === state.chat];
+  const props = { key: chat.id, "aria-current": isOpen && "true", "aria-busy": runOf(chat) && "true" };
+  if (state.renaming === chat) return h("li", props, nameField(chat));
+  const rename = async () => {
+    await changed({ renaming: chat });
+    byId("chat-name").select();
+  };
+  const small = { class: "small" };
+  return h(
+    "li",
+    props,
+    button(title, () => open(chat), { class: "title", title }),
+    isOpen &&
+      h(
+        "div",
+        { class: "tools" },
+        button("Rename", rename, small),
+        button("Export", () => download(chat), small),
+        button("Delete", () => confirm(`Delete “${title}”?`) && remove(chat), small),
+      ),
+  );
+}
+
+function nameField(chat) {
+  const onblur = ({ target }) => {
+    if (state.renaming !== chat) return;
+    changed({ renaming: null });
+    update(chat, { title: target.value.trim() });
+  };
+  const onkeydown = (event) => event.key === "Enter" && !event.isComposing && event.target.blur();
+  return h("input", { id: "chat-name", "aria-label": "Chat name", value: titleOf(chat), maxlength: 200, onblur, onkeydown });
+}
+
+byId("show-chats").onclick = () => changed({ showsChats: !state.showsChats });
+byId("shade").onclick = () => changed({ showsChats: false });
+byId("new-chat").onclick = async () => {
+  await startNew();
+  byId("message").focus();
+};

@@ -1,0 +1,57 @@
+// Small parts that several views use.
+
+import { h } from "./dom.js";
+import { act } from "./server.js";
+import { fault, state } from "./state.js";
+
+export const quiet = (...parts) => h("p", { class: "quiet" }, parts.filter(Boolean).join(" · "));
+export const problem = (message) => message && h("p", { class: "fault", role: "alert" }, message);
+export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+export const button = (label, onclick, props) => h("button", { type: "button", onclick, ...props }, label);
+
+export function bytes(amount) {
+  const mebibytes = amount / 2 ** 20;
+  return mebibytes < 1024 ? `${Math.ceil(mebibytes)} MiB` : `${(mebibytes / 1024).toFixed(1)} GiB`;
+}
+
+export function bar(parts, whole) {
+  return h("div", { class: "bar" }, parts.map((part) => h("span", { style: `width: ${(100 * part) / whole}%` })));
+}
+
+// A button that asks something of the server. One that is really disabled would lose the focus.
+export function action(label, subject, work, props) {
+  const name = `${label} ${subject}`;
+  const marks = { "aria-label": name, "aria-disabled": state.pending.has(name) && "true" };
+  return button(label, () => act(name, work), { ...marks, ...props });
+}
+
+export function copyButton(label, text) {
+  const onclick = async ({ currentTarget }) => {
+    try {
+      await copy(text());
+      currentTarget.toggleAttribute("data-copied", true);
+      setTimeout(() => currentTarget.removeAttribute("data-copied"), 1500);
+    } catch {
+      fault("chat", "The browser did not allow copying. Select the text instead.");
+    }
+  };
+  return button("Copy", onclick, { class: "small", "aria-label": label });
+}
+
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that is served without TLS to another machine has only the old way.
+  document.oncopy = (event) => {
+    event.preventDefault();
+    event.clipboardData.setData("text/plain", text);
+  };
+  const isDone = document.execCommand("copy");
+  document.oncopy = null;
+  if (!isDone) throw new Error();
+}
+
+export function removableImages(sources, remove) {
+  const image = (src, at) =>
+    h("li", null, h("img", { src, alt: "Attached image" }), button("×", () => remove(at), { "aria-label": "Remove image" }));
+  return sources.length > 0 && h("ul", { class: "images" }, sources.map(image));
+}

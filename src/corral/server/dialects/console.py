@@ -1,0 +1,96 @@
+"""The routes that only the console calls. Like the other private ones, they may change."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any, cast
+
+from pydantic import Field
+
+from corral.core.events import Chunk, Event
+from corral.library.options import ChatOptions, chat_request
+from corral.runtime.streams import batches
+from corral.runtime.suggestions import Suggestion, suggest
+from corral.server.chunks import encode_chunk
+from corral.server.console import markdown
+from corral.server.dialects.private import NamedBody, error_response, lines
+from corral.server.http.bodies import Body
+from corral.server.http.dialect import Call, Dialect, Stream, Write, line
+
+_FRAME_SECONDS = 0.04
+# Rendering competes with the model for cores, so a dear frame is followed by a longer pause.
+_PAUSE_PER_CPU_SECOND = 10
+_LONGEST_PAUSE_SECONDS = 2
+
+dialect = Dialect("console", error_response)
+
+
+class ChatBody(NamedBody):
+    messages: list[Any]
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class MarkdownBody(Body):
+    texts: list[str]
+
+
+@dialect.route("POST", "/_corral/chat")
+async def chat(call: Call, body: ChatBody) -> Stream:
+    """A reply in frames. Each has the new text, and the `blocks` that follow those `kept`."""
+    spec = call.service.find(body.model)
+    request = chat_request(body.messages, cast(ChatOptions, body.options), paths=False)
+
+    async def work(write: Write) -> None:
+        text = markdown.GrowingText()
+        async with aclosing(batches(partial(call.service.generate, spec, request))) as arriving:
+            async for events in arriving:
+                frame, cpu_seconds = await asyncio.to_thread(_frame, text, events)
+                write(line(frame))
+                if "finish_reason" not in frame:
+                    pause = max(_FRAME_SECONDS, cpu_seconds * _PAUSE_PER_CPU_SECOND)
+                    await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+
+    return lines(work)
+
+
+def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[str, Any], float]:
+    started, chunks = time.thread_time(), [event for event in events if isinstance(event, Chunk)]
+    frame = encode_chunk(chunks[-1]) if chunks else {}
+    frame["text"] = "".join(chunk.text for chunk in chunks)
+    frame["reasoning"] = "".join(chunk.reasoning for chunk in chunks)
+    frame["kept"], frame["blocks"] = text.add(frame["text"])
+    return frame, time.thread_time() - started
+
+
+@dialect.route("POST", "/_corral/markdown")
+async def render(call: Call, body: MarkdownBody) -> list[list[markdown.Node]]:
+    """The blocks of each text, for a chat that is opened again."""
+    return await asyncio.to_thread(lambda: [markdown.render(text) for text in body.texts])
+
+
+@dialect.route("GET", "/_corral/suggestions", local=True)
+async def suggestions(call: Call) -> list[Suggestion]:
+    """Good models for this machine, by job."""
+    return await asyncio.to_thread(suggest, call.service.runtime.sizing)
+
+
+@dialect.route("POST", "/_corral/pull", local=True)
+async def pull(call: Call, body: NamedBody) -> None:
+    """Begin a pull, which `/_corral/status` then lists."""
+    call.service.pulls.start(body.model)
+
+
+@dialect.route("POST", "/_corral/pull/cancel", local=True)
+async def cancel_pull(call: Call, body: NamedBody) -> None:
+    """Stop a pull. What it has fetched is kept for the next."""
+    await call.service.pulls.cancel(body.model)
+
+
+@dialect.route("POST", "/_corral/pull/dismiss", local=True)
+async def dismiss_pull(call: Call, body: NamedBody) -> None:
+    """Take a pull that has ended off the list."""
+    call.service.pulls.dismiss(body.model)
