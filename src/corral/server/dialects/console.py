@@ -15,11 +15,10 @@ from corral.core.events import Chunk, Event
 from corral.library.options import ChatOptions, chat_request
 from corral.runtime.streams import batches
 from corral.runtime.suggestions import Suggestion, suggest
-from corral.server.chunks import encode_chunk
 from corral.server.console import markdown
-from corral.server.dialects.private import NamedBody, error_response, lines
+from corral.server.dialects.private import error_line, error_response
 from corral.server.http.bodies import Body
-from corral.server.http.dialect import Call, Dialect, Stream, Write, line
+from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, line
 
 _FRAME_SECONDS = 0.04
 # Rendering competes with the model for cores, so a dear frame is followed by a longer pause.
@@ -27,6 +26,10 @@ _PAUSE_PER_CPU_SECOND = 10
 _LONGEST_PAUSE_SECONDS = 2
 
 dialect = Dialect("console", error_response)
+
+
+class NamedBody(Body):
+    model: str
 
 
 class ChatBody(NamedBody):
@@ -54,12 +57,14 @@ async def chat(call: Call, body: ChatBody) -> Stream:
                     pause = max(_FRAME_SECONDS, cpu_seconds * _PAUSE_PER_CPU_SECOND)
                     await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
 
-    return lines(work)
+    return Stream(work, error_line, NDJSON, lambda: b"\n")
 
 
 def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[str, Any], float]:
     started, chunks = time.thread_time(), [event for event in events if isinstance(event, Chunk)]
-    frame = encode_chunk(chunks[-1]) if chunks else {}
+    frame: dict[str, Any] = {}
+    if chunks and (last := chunks[-1]).finish_reason:
+        frame = {"finish_reason": last.finish_reason, "usage": last.usage, "timings": last.timings}
     frame["text"] = "".join(chunk.text for chunk in chunks)
     frame["reasoning"] = "".join(chunk.reasoning for chunk in chunks)
     frame["kept"], frame["blocks"] = text.add(frame["text"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -31,12 +30,12 @@ def _error(problem: Problem) -> dict[str, Any]:
     return fields | counts
 
 
+def error_line(problem: Problem) -> bytes:
+    return line(_error(problem))
+
+
 def error_response(problem: Problem) -> Response:
     return json_response(_error(problem), problem.status)
-
-
-def lines(work: Callable[[Write], Coroutine[Any, Any, object]]) -> Stream:
-    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
 
 
 dialect = Dialect("private", error_response)
@@ -57,7 +56,7 @@ class TextsBody(Body):
     truncate: bool = False
 
 
-class NamedBody(Body):
+class FitBody(Body):
     model: str
 
 
@@ -75,7 +74,7 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 
         await call.service.generate(spec, request, emit)
 
-    return lines(work)
+    return Stream(work, error_line, NDJSON, lambda: b"\n")
 
 
 @dialect.route("POST", "/_corral/load")
@@ -112,7 +111,7 @@ async def tokenize(call: Call, body: TextsBody) -> list[int]:
 
 
 @dialect.route("POST", "/_corral/fit", local=True)
-async def fit(call: Call, body: NamedBody) -> dict[str, Any]:
+async def fit(call: Call, body: FitBody) -> dict[str, Any]:
     """How a model would load, before it is pulled."""
     plan = partial(call.service.runtime.sizing.fit, body.model, {}, paths=False)
     found = await watched(plan, silent)
