@@ -19,6 +19,7 @@ from corral.core.tasks import watched
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
 from corral.server.archive import Archive
+from corral.server.console.pulls import Pulls
 from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
 from corral.store import making
@@ -59,6 +60,7 @@ class Service:
         self.archive: Archive | None = Archive()
         self.configured: dict[str, dict[str, Any]] = {}
         """Settings that callers gave to models, by name. They last until the server stops."""
+        self.pulls = Pulls(runtime, self.problem)
         self._keep_alive = keep_alive
         self._loading: set[asyncio.Task[None]] = set()
         self._secrets = {default: shown(default)} if default else {}
