@@ -64,7 +64,7 @@ class Config:
         """The values that are set, as they were written: for one model, or for all."""
         self._refresh()
         values = self._shared | self._by_model.get((model or "").lower(), {}) | self._above
-        return _only(ModelSettings, values) if model else values
+        return _only(ModelSettings, values) if model is not None else values
 
     def _refresh(self) -> None:
         try:
