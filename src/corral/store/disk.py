@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from corral.core.errors import StorageError
@@ -79,9 +79,9 @@ class Disk:
                 if model := self._load(path):
                     yield model
                 elif path.exists():
-                    logger.warning("%s is damaged. `corral prune` removes it.", path)
+                    _warn_once(f"{path} is damaged. `corral prune` removes it.")
             except StorageError as error:
-                logger.warning("%s", error)
+                _warn_once(str(error))
 
     def path_of(self, layer: Layer) -> Path:
         return Path(layer.path) if layer.path else self.blob_path(str(layer.digest))
@@ -284,6 +284,12 @@ class Disk:
 
     def _manifest_paths(self) -> Iterator[Path]:
         return (self.root / "manifests").glob("*.json")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """An open console lists the models every second."""
+    logger.warning("%s", message)
 
 
 def _inode(path: Path) -> tuple[int, int] | None:
