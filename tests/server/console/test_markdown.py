@@ -57,6 +57,13 @@ def test_nested_lists():
     )
 
 
+def test_two_spaces_nest_under_a_number():
+    assert shown("1. a\n  - b\n  - c\n2. d\n  ```\n  e\n  ```\nf") == (
+        "<ol><li><p>a</p><ul><li><p>b</p></li><li><p>c</p></li></ul></li></ol>"
+        "<ol start=2><li><p>d</p><pre language=>e</pre></li></ol><p>f</p>"
+    )
+
+
 def indented(margin, text):
     return "\n".join(margin + line for line in text.split("\n"))
 
@@ -79,6 +86,9 @@ FENCES = {
     "in a quote": (indented("> ", f"```py\n{CODE}\n```"), "py", CODE),
     "indented": (indented("  ", "```\na\n  b\n```"), "", "a\n  b"),
     "by indentation alone": (indented("    ", CODE), "", CODE),
+    "a formula": ("So:\n$$\na\n=\n- b\n$$\nDone", "latex", "$$\na\n=\n- b\n$$"),
+    "a formula in a list": ("- So:\n  \\[\n  + b\n  \\]\n- c", "latex", "\\[\n+ b\n\\]"),
+    "an unclosed formula": ("$$\na\n\nb", "latex", "$$\na"),
     "with CRLF": ("```py\r\na\r\nb\r\n```\r\n", "py", "a\nb"),
 }
 
@@ -113,10 +123,13 @@ def test_highlighting_never_changes_code(code, language):
         "(a+b)**2 - x[0]**2, 2*3*4",
         "f(*args, **kwargs) in __init__.py of snake_case_name",
         r"\(a_1 * b_1\), \[ \{x\} \] and $$x^*y^*$$",
+        r"$x^*$ and $y^*$ in $\{a\}$",
+        r"C:\Users\me\.config, \\host\share and \d+\.\d+",
         '<img src="x" onerror="alert(1)"><b>bold</b>',
         "[a](javascript:alert(1)) [b](/api/tags) ![c](data:image/png;base64,AA) [d](//host/e)",
         "[1]: https://example.org/source",
         "one line\nand the next",
+        "*long* " * 40_000,
         ">" * 300 + " deep",
         "*" * 600 + "deep" + "*" * 600,
     ],
@@ -134,11 +147,19 @@ def test_inline_marks():
     )
 
 
+def test_prices_are_no_formula_and_escapes_still_work():
+    assert shown(r"$5 or **$6**/**$7**, `$a` `b$` \*c\* 1\.") == (
+        "<p>$5 or <strong>$6</strong>/<strong>$7</strong>, "
+        "<code>$a</code> <code>b$</code> *c* 1.</p>"
+    )
+
+
 PIECES = ["a", "1", ". ", "- ", "> ", "# ", "  ", "    ", "```", "**", "|", "a|b\n", "-|-\n", "="]
+PIECES += ["1. a\n", "$$", "\\", "-", "\r", *"\n" * 6]
 
 
 @settings(max_examples=300)
-@given(st.lists(st.sampled_from([*PIECES, "-", "\r", *"\n" * 6]), max_size=30), st.integers(1, 5))
+@given(st.lists(st.sampled_from(PIECES), max_size=30), st.integers(1, 5))
 def test_a_text_that_arrives_in_pieces_renders_as_the_whole(pieces, size):
     text, growing, blocks = "".join(pieces), GrowingText(), []
     for at in range(0, len(text), size):

@@ -1,8 +1,4 @@
-"""A reply's Markdown as trees of plain data. The page builds nodes from them, and parses nothing.
-
-The dialect is CommonMark with GitHub's tables and strikethrough. It departs from that only where
-the standard would change or drop something that a model wrote.
-"""
+"""A reply's Markdown as trees of plain data. The page builds nodes from them, parsing nothing."""
 
 from __future__ import annotations
 
@@ -10,23 +6,20 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, table
-from markdown_it.rules_block.table import escapedSplit, getLine
-from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 
 from corral.server.console.highlighting import highlight
+from corral.server.console.parser import Parser
 
 # Text, or an element as JsonML has it: [tag, attributes, *children].
 Node: TypeAlias = str | list[Any]
 
 # The parser drops what is nested deeper than its limit, so such a block is shown as it was written.
 _DEEPEST = 40
+# Parsing cannot be interrupted, so a longer text stays plain.
+_LONGEST_TEXT = 250_000
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
-_OPERAND = re.compile(r"[A-Za-z0-9)\]]")
-_FORMULA = re.compile(r"\\\(.{1,2000}?\\\)|\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$", re.DOTALL)
+_PARSER = Parser()
 
 
 class _TooDeep(Exception):
@@ -55,18 +48,24 @@ class GrowingText:
         return kept, [tree for _, tree in blocks]
 
 
-def _blocks(text: str) -> list[tuple[int, Node]]:
+def _blocks(text: str) -> list[tuple[int, Any]]:
     """Each with the number of its first line."""
-    tokens = _PARSER.parse(text)
+    if len(text) > _LONGEST_TEXT:
+        return [(0, ["p", {}, text])]
+    tokens, lines = _PARSER.parse(text), _LINE.findall(text)
     spans = [(at, token.map) for at, token in enumerate(tokens) if token.map and not token.level]
     ends = [at for at, _ in spans[1:]] + [len(tokens)]
-    blocks: list[tuple[int, Node]] = []
+    blocks: list[tuple[int, Any]] = []
     for (at, (first, last)), end in zip(spans, ends, strict=False):
         try:
             (tree,) = _trees(tokens[at:end])
         except _TooDeep:
-            tree = ["p", {}, "".join(_LINE.findall(text)[first:last]).strip()]
-        blocks.append((first, tree))
+            tree = ["p", {}, "".join(lines[first:last]).strip()]
+        # Under "1.", the standard asks for three spaces. Models often write two.
+        if blocks and (before := blocks[-1][1])[0] == "ol" and lines[first].startswith("  "):
+            before[-1].append(tree)
+        else:
+            blocks.append((first, tree))
     return blocks
 
 
@@ -108,57 +107,3 @@ def _leaves(token: Token) -> list[Node]:
         case "hr":
             return [["hr", {}]]
     return [token.content] if token.content else []
-
-
-def _emphasis(state: StateInline, silent: bool) -> bool:
-    """None begins in `a**2 + b**2` or at `__init__`."""
-    start, count = state.pos, len(state.delimiters)
-    found = emphasis.tokenize(state, silent)
-    if state.src.startswith("__", start) or _OPERAND.match(state.src[start - 1 : start]):
-        for delimiter in state.delimiters[count:]:
-            delimiter.open = False
-    return found
-
-
-def _formula(state: StateInline, silent: bool) -> bool:
-    """LaTeX stays as it was written, with its backslashes."""
-    if not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
-        return False
-    if not silent:
-        state.pending += found[0]
-    state.pos = found.end()
-    return True
-
-
-def _table(state: StateBlock, first: int, last: int, silent: bool) -> bool:
-    """A row with more cells than the head has keeps them, in its last."""
-    count = len(state.tokens)
-    found = table(state, first, last, silent)
-    cells: list[Token] = []
-    for token in state.tokens[count:]:
-        if token.type == "inline":
-            cells.append(token)
-        elif token.type == "tr_close" and (span := cells[0].map):
-            written = escapedSplit(getLine(state, span[0]).strip().removeprefix("|"))
-            if any(written[len(cells) :]):
-                cells[-1].content = "|".join(written[len(cells) - 1 :]).removesuffix("|").strip()
-            cells = []
-    return found
-
-
-class _Parser(MarkdownIt):
-    def __init__(self) -> None:
-        super().__init__("js-default", {"html": False})
-        # A link's definition would vanish from the text, and models list their sources so.
-        self.disable("reference")
-        self.block.ruler.at("table", _table, {"alt": ["paragraph"]})
-        self.inline.ruler.at("emphasis", _emphasis)
-        self.inline.ruler.before("escape", "formula", _formula)
-        # The rules are compiled at their first use, which threads must not race for.
-        self.parse("> a\n- b")
-
-    def validateLink(self, url: str) -> bool:
-        return bool(_ADDRESS.match(url))
-
-
-_PARSER = _Parser()

@@ -74,7 +74,7 @@ def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[st
 @dialect.route("POST", "/_corral/markdown")
 async def render(call: Call, body: MarkdownBody) -> list[list[markdown.Node]]:
     """The blocks of each text, for a chat that is opened again."""
-    return await asyncio.to_thread(lambda: [markdown.render(text) for text in body.texts])
+    return [await asyncio.to_thread(markdown.render, text) for text in body.texts]
 
 
 @dialect.route("GET", "/_corral/suggestions", local=True)
