@@ -12,6 +12,8 @@ import { problem, quiet, removableImages } from "./widgets.js";
 
 const [input, picker, settings] = ["message", "model", "settings"].map(byId);
 let shownOptions = null;
+// A keyboard on a screen has no Shift-Enter, and covers the reply while the box has the focus.
+const isTouched = () => matchMedia("(pointer: coarse)").matches;
 
 export function draw() {
   const { chat } = state;
@@ -79,7 +81,7 @@ byId("send").onclick = ({ detail }) => {
   if (detail > 1) return;
   if (runOf(state.chat)) stop();
   else send();
-  if (matchMedia("(pointer: fine)").matches) input.focus();
+  if (!isTouched()) input.focus();
 };
 picker.onchange = () => {
   fault("chat", null);
@@ -99,7 +101,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape") {
     if (state.renaming || state.editing || state.showsChats) changed({ renaming: null, editing: null, showsChats: false });
     else stop();
-  } else if (event.key === "Enter" && !event.shiftKey && event.target.matches("#message, #edited")) {
+  } else if (event.key === "Enter" && !event.shiftKey && !isTouched() && event.target.matches("#message, #edited")) {
     event.preventDefault();
     event.target.form.requestSubmit();
   }

@@ -4,7 +4,7 @@ import { selectionIn } from "./dom.js";
 
 const NEAR_PIXELS = 8;
 
-export function follower(scroller, content) {
+export function follower(scroller, content, isWanted) {
   let [follows, top] = [true, 0];
 
   // Only a move upwards ends it. Being short of the end may just mean that the sizes changed.
@@ -15,7 +15,7 @@ export function follower(scroller, content) {
   }
 
   function catchUp() {
-    if (follows && !selectionIn(scroller)) scroller.scrollTop = scroller.scrollHeight;
+    if (follows && isWanted() && !selectionIn(scroller)) scroller.scrollTop = scroller.scrollHeight;
     top = scroller.scrollTop;
   }
 
@@ -24,10 +24,12 @@ export function follower(scroller, content) {
   sizes.observe(scroller);
   sizes.observe(content);
 
-  return (change, { toEnd }) => {
+  // `jump` is "start" or "end", for content that is new.
+  return (change, jump) => {
     look();
     change();
-    follows ||= toEnd;
+    if (jump) follows = jump === "end";
+    if (jump === "start") scroller.scrollTop = 0;
     catchUp();
   };
 }

@@ -10,6 +10,7 @@ export function draw() {
   for (const id of ["rate", "slots", "queue", "hits"]) patch(byId(id), values[id] ?? "–");
   const top = Math.max(...rates, 1);
   const points = status ? rates.map((rate, at) => `${at},${20 - (20 * rate) / top}`) : [];
+  patch(byId("peak"), status && `peak ${Math.max(...rates).toFixed(0)}`);
   byId("trend").setAttribute("points", points.join(" "));
   patch(byId("troubles"), status?.troubles.map(problem));
   patch(byId("memory"), status ? memory(status) : unknown());
@@ -55,7 +56,7 @@ function row({ model, pid, own, ram_bytes, vram_bytes, context, slots, busy_slot
 }
 
 function notices({ notices = [] }) {
-  if (!notices.length) return h("li", null, quiet("None. A field of an app's request that Corral does not honour is listed here."));
+  if (!notices.length) return h("li", null, quiet("None. When an app asks for something that Corral cannot honour, it is listed here."));
   return notices.map(({ message, route, count: times, last_seen }) =>
     h(
       "li",

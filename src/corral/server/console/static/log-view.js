@@ -16,7 +16,7 @@ const ENDINGS = {
   length: "Cut at the model's limit",
 };
 
-const following = follower(byId("log"), byId("messages"));
+const following = follower(byId("log"), byId("messages"), () => state.chat && messagesOf(state.chat).length > 0);
 let last = {};
 
 export function draw() {
@@ -27,10 +27,12 @@ export function draw() {
     at > 0 && at === start && h("p", { class: "cut" }, "The chat outgrew the model's context, so it no longer sees the messages above."),
     message.role === "user" ? question(message, at, run) : reply(message, at, run),
   ]);
-  const toEnd = chat !== last.chat || Boolean(run && run !== last.run);
-  last = { chat, run };
+  // A pull that begins in an empty chat is listed at its top.
+  const subject = messages.length ? run : state.status?.pulls[0]?.reference;
+  const isNew = chat !== last.chat || (subject && subject !== last.subject);
+  last = { chat, subject };
   const change = () => patch(byId("messages"), messages.length ? views : welcome());
-  following(change, { toEnd });
+  following(change, isNew && (messages.length ? "end" : "start"));
   fetchMissing(messages);
 }
 
@@ -97,7 +99,7 @@ function reply(message, at, run) {
   const { content, reasoning, ending, model } = message;
   const isRunning = run?.reply === message;
   const isLast = at === state.chat.messages.length - 1;
-  const waiting = state.status && !workerOf(model) ? "Loading the model…" : "Reading…";
+  const waiting = state.status && !workerOf(model)?.own ? "Loading the model…" : "Reading…";
   return h(
     "article",
     { key: `${state.chat.id} ${at}`, class: "assistant", "aria-label": model, "aria-busy": String(isRunning) },

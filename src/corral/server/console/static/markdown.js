@@ -26,7 +26,7 @@ export function markdown(reply) {
 let isFetching = false;
 
 export async function fetchMissing(messages) {
-  const stored = messages.filter((each) => each.role === "assistant" && !blocksByReply.has(each));
+  const stored = messages.filter((each) => each.role === "assistant" && each.content && !blocksByReply.has(each));
   const texts = stored.map(({ content }) => content);
   const missing = texts.filter((text) => !blocksByText.has(text));
   if (!missing.length || isFetching || state.link !== "up") return;

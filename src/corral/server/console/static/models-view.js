@@ -5,7 +5,7 @@ import { byId, h, patch } from "./dom.js";
 import { pulls, startPull, suggestions } from "./pulls-view.js";
 import { messageOf, refresh, workerOf } from "./server.js";
 import { changed, state } from "./state.js";
-import { action, bar, bytes, count, problem, quiet } from "./widgets.js";
+import { action, bar, bytes, card, count, problem, quiet } from "./widgets.js";
 
 export function draw() {
   const { models, link, isCluster } = state;
@@ -23,16 +23,14 @@ function row(model) {
   const [worker, canRun] = [workerOf(name), abilities.length > 0];
   const size = parameters < 1e9 ? `${Math.ceil(parameters / 1e6)}M` : `${(parameters / 1e9).toFixed(1)}B`;
   const loaded = worker && (worker.own ? "loaded" : "loaded by another program");
-  const about = h(
-    "div",
-    { class: "wide" },
+  const about = [
     h("strong", null, name),
     (loaded || !canRun) && h("span", { class: "tag" }, loaded || "damaged"),
     canRun && quiet(size, quantisation, bytes(size_bytes), abilities.join(", ")),
     worker && quiet(`Runs on: ${worker.device}`),
     worker?.slowdown && h("p", { class: "warning" }, worker.slowdown),
     model.problem && h("p", { class: "fault" }, model.problem),
-  );
+  ];
   const remove = async () => confirm(`Remove ${name}?`) && call("api/delete", { model: name }, { method: "DELETE" });
   const actions = [
     canRun && !worker?.own && action("Load", name, () => call("_corral/load", { model: name })),
@@ -40,42 +38,46 @@ function row(model) {
     model.problem && model.can_pull && action("Pull again", name, () => startPull(name), { key: "pull" }),
     model.can_remove && action("Remove", name, remove, { key: "remove" }),
   ];
-  return h("li", { key: name, class: "card row" }, about, !state.isCluster && actions);
+  return card(name, about, !state.isCluster && actions);
 }
 
-function fitView({ reference, fit, error }) {
+function fitView(check) {
+  const { reference, fit, error, tag = "" } = check;
   if (error) return problem(error);
   if (!fit) return quiet(`Reading the header of ${reference}…`);
-  const plan = `${fit.model} fits: ${count(fit.slots, "slot")}, with a context of ${count(fit.context, "token")}.`;
-  const pull = (name) => async () => {
+  const name = tag ? `${fit.model.replace(/:[^/]*$/, "")}:${tag}` : fit.model;
+  const { fits, reason, slots, context, devices } = tag ? fit.quantisations[tag] : fit;
+  const plan = `${name} fits: ${count(slots, "slot")}, with a context of ${count(context, "token")}.`;
+  const pull = async () => {
     await startPull(name);
-    if (state.fit?.fit === fit) changed({ fit: null });
+    if (state.fit === check) changed({ fit: null });
   };
-  const others = Object.entries(fit.quantisations).filter(([, other]) => other.fits);
-  const base = fit.model.replace(/:[^/]*$/, "");
-  const other = ([tag, { ram_bytes, vram_bytes }]) =>
-    action(`${tag}, needs ${bytes(ram_bytes + vram_bytes)}`, `of memory: pull ${base}:${tag}`, pull(`${base}:${tag}`));
+  // What does not fit now may once other programs have closed. The server refuses what never could.
   return h(
     "div",
     { class: "card" },
-    h("p", { class: !fit.fits && "fault" }, fit.reason ?? plan),
-    fit.devices.map(deviceView),
-    h(
-      "div",
-      { class: "row" },
-      fit.fits && action("Pull", fit.model, pull(fit.model), { class: "primary" }),
-      others.length > (fit.fits ? 1 : 0) && others.map(other),
-    ),
+    h("p", { class: !fits && "fault" }, reason ?? plan),
+    devices.map(deviceView),
+    h("div", { class: "row" }, quantisations(check), action("Pull", name, pull, { class: fits && "primary" })),
   );
 }
 
-function deviceView({ name, free_bytes, weights_bytes, kv_bytes, compute_bytes }) {
-  const parts = [weights_bytes, kv_bytes, compute_bytes];
-  const [weights, kv, compute] = parts.map(bytes);
-  const total = parts.reduce((sum, part) => sum + part);
+function quantisations(check) {
+  const option = ([tag, { fits, ram_bytes, vram_bytes }]) =>
+    h("option", { key: tag, value: tag }, `${tag}: ${fits ? `takes ${bytes(ram_bytes + vram_bytes)}` : "does not fit"}`);
+  const onchange = ({ target }) => changed({ fit: Object.assign(check, { tag: target.value }) });
+  const options = Object.entries(check.fit.quantisations).map(option);
+  const usual = h("option", { value: "" }, "Default quantisation");
+  return options.length > 1 && h("select", { "aria-label": "Quantisation", onchange }, usual, options);
+}
+
+function deviceView({ name, free_bytes, weights_bytes, kv_bytes, compute_bytes, snapshot_bytes }) {
+  const uses = { weights: weights_bytes, "KV cache": kv_bytes, compute: compute_bytes, "prefix cache": snapshot_bytes };
+  const total = Object.values(uses).reduce((sum, part) => sum + part);
+  const parts = Object.entries(uses).map(([use, amount]) => amount && `${use} ${bytes(amount)}`);
   return [
-    bar(parts, Math.max(total, free_bytes)),
-    quiet(`${name}: ${bytes(total)} of ${bytes(free_bytes)} free`, `weights ${weights}`, `KV ${kv}`, `compute ${compute}`),
+    bar(Object.values(uses), Math.max(total, free_bytes)),
+    quiet(`${name}: ${bytes(total)} of the ${bytes(free_bytes)} that is free`, ...parts),
   ];
 }
 

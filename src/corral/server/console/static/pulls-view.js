@@ -3,14 +3,13 @@
 import { call } from "./api.js";
 import { h } from "./dom.js";
 import { changed, state } from "./state.js";
-import { action, button, bytes, problem, quiet } from "./widgets.js";
+import { action, button, bytes, card, problem, quiet } from "./widgets.js";
 
 const JOBS = { chat: "Chat", code: "Code", quick: "Quick answers", embed: "Embeddings", rerank: "Reranking" };
 
 export const startPull = (model) => call("_corral/pull", { model });
 const isStored = (name) => state.models.some((model) => model.name.toLowerCase() === name.toLowerCase());
-const card = (key, ...parts) => h("li", { key, class: "card row" }, parts);
-const about = (name, ...parts) => h("div", { class: "wide" }, h("strong", null, name), parts);
+const about = (name, ...parts) => [h("strong", null, name), parts];
 
 export function pulls() {
   if (!state.status) return null;

@@ -4,14 +4,17 @@ import { h } from "./dom.js";
 import { act } from "./server.js";
 import { fault, state } from "./state.js";
 
-export const quiet = (...parts) => h("p", { class: "quiet" }, parts.filter(Boolean).join(" · "));
+export const quiet = (...parts) => h("p", { class: "quiet" }, parts.filter(Boolean).join("\u00a0· "));
 export const problem = (message) => message && h("p", { class: "fault", role: "alert" }, message);
 export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 export const button = (label, onclick, props) => h("button", { type: "button", onclick, ...props }, label);
 
+export const card = (key, about, ...actions) =>
+  h("li", { key, class: "card row" }, h("div", { class: "wide" }, about), h("div", { class: "row" }, actions));
+
 export function bytes(amount) {
   const mebibytes = amount / 2 ** 20;
-  return mebibytes < 1024 ? `${Math.ceil(mebibytes)} MiB` : `${(mebibytes / 1024).toFixed(1)} GiB`;
+  return mebibytes < 1024 ? `${Math.ceil(mebibytes)}\u00a0MiB` : `${(mebibytes / 1024).toFixed(1)}\u00a0GiB`;
 }
 
 export function bar(parts, whole) {
