@@ -223,6 +223,13 @@ def test_the_live_view_sees_a_reply_run_and_stop(page, server, endless):
     expect(page.locator("#slots")).to_have_text(re.compile("^0 of"))
 
 
+def test_a_long_message_shows_how_far_it_has_been_read(page, server, endless):
+    chat(page, server, endless)
+    expect(send(page, "a" * 100_000)).to_contain_text(re.compile(r"Reading the chat… [1-9]\d?%"))
+    page.keyboard.press("Escape")
+    expect(box(page)).to_have_value("a" * 100_000)
+
+
 def test_edit_and_regenerate_replace_nothing_until_the_model_answers(page, server):
     chat(page, server, "tiny")
     dictate(page, "First")

@@ -85,6 +85,21 @@ def test_chats_are_listed_renamed_exported_and_deleted_in_every_tab(page, server
     expect(titles(page)).to_have_text(["Second chat"])
 
 
+def test_two_tabs_do_not_write_to_one_chat_at_once(page, server, endless):
+    chat(page, server, endless)
+    expect(send(page, "One")).to_contain_text(re.compile("[a-z]{20}"))
+    (other := page.context.new_page()).goto(server.url)
+    expect(picker(other)).to_have_value(endless)
+    send(other, "Two")
+    expect(other.get_by_role("alert")).to_contain_text("Another tab is writing")
+    expect(box(other)).to_have_value("Two")
+    button(page, "Stop").click()
+    expect(other.locator(".assistant")).to_contain_text("Stopped")
+    dictate(other, "Yes")
+    ask(other, "Two")
+    expect(page.locator(".user p")).to_have_text(["One", "Two"])
+
+
 def test_the_first_format_opens_and_a_newer_one_is_left_alone(page, server):
     chat(page, server, "tiny")
     page.evaluate(

@@ -9,6 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 import corral
+from corral.engine.process.scratch import Scratch
+from corral.runtime.workers import status_files
+from corral.runtime.workers.status_files import Status
 from corral.store import making
 from corral.store.store import Store
 from tests.helpers import free_port, serving, wait_until
@@ -229,22 +232,41 @@ def test_a_server_that_stops_and_comes_back_with_a_key(page, place, store, hub, 
         expect(button(page, "Load acme/cut")).to_be_visible()
 
 
-def test_slowdowns_and_notices_are_shown(page, server, store, weights):
+def test_it_says_where_a_model_runs_and_why_it_is_slow(page, server, store, weights, place):
     making.create(store, "slow", store.get(str(weights["llama"])))
-    httpx2.post(f"{server.url}/api/generate", json={"model": "slow"}, timeout=60)
-    status, slowdown = httpx2.get(f"{server.url}/_corral/status").json(), "The GPU is full."
-    status["loaded"] = [worker | {"slowdown": slowdown} for worker in status["loaded"]]
-    notice = {"message": "<b>x</b> was ignored.", "route": "/api/chat", "count": 3}
-    status["notices"] = [notice | {"last_seen": time.time()}]
-    page.route("**/_corral/status", lambda route: route.fulfill(json=status))
+    device, slowdown = "GPU 0 and CPU", "The GPU holds 1 of 2 layers."
+    worker = Status("slow", 1, "wheel", 512, 1, 2**20, 2**30, 0, 0, None, 0, (), device, slowdown)
+    folder = Scratch(place[0] / "home" / "run")
+    try:
+        status_files.publish(folder.path, worker)
+        page.goto(server.url)
+        expect(page.locator("#chat-notes")).to_have_text(slowdown)
+        visit(page, "Models")
+        expect(row(page, "slow")).to_contain_text(f"Runs on: {device}{slowdown}")
+        visit(page, "Live")
+        expect(page.locator("#loaded")).to_contain_text(re.compile(f"{device}.*on GPU.*{slowdown}"))
+    finally:
+        folder.remove()
+    expect(page.locator("#loaded li", has_text="slow")).to_have_count(0)
+
+
+def test_notices_are_listed_and_shown_under_their_reply(
+    page, server, store, weights, place
+):
+    making.create(store, "short", store.get(str(weights["llama"])))
+    config = "version = 1\n[models.short]\nctx = 512\ntruncate = true\n"
+    (place[0] / "home" / "config.toml").write_text(config)
     page.goto(server.url)
-    expect(page.locator("#chat-notes")).to_have_text(slowdown)
-    visit(page, "Models")
-    expect(row(page, "slow")).to_contain_text(slowdown)
+    dictate(page, "Yes")
+    ask(page, "a" * 300)
+    expect(ask(page, "b" * 300)).to_contain_text("oldest 2 messages were left out")
     visit(page, "Live")
-    expect(page.locator("#loaded")).to_contain_text(re.compile(f"Runs on: .*{slowdown}"))
-    expect(page.locator("#notices")).to_contain_text("<b>x</b> was ignored./api/chat · 3 times")
-    expect(page.locator("#notices")).to_contain_text(time.strftime("%Y"))
+    body = {"model": "short", "prompt": "a", "max_tokens": 1, "<b>odd</b>": 1}
+    for _ in range(2):
+        httpx2.post(f"{server.url}/v1/completions", json=body, timeout=60).raise_for_status()
+    expect(page.locator("#notices li").first).to_contain_text(
+        re.compile(rf"<b>odd</b>.*/v1/completions.*2 times.*{time.strftime('%Y')}")
+    )
 
 
 def test_in_a_cluster_it_only_chats(page, server, store, weights):

@@ -6,12 +6,13 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from pydantic import Field
 
-from corral.core.events import Chunk, Event
+from corral.core.events import Chunk, Event, Prefilled
 from corral.library.options import ChatOptions, chat_request
 from corral.runtime.streams import batches
 from corral.runtime.suggestions import Suggestion, suggest
@@ -46,6 +47,7 @@ async def chat(call: Call, body: ChatBody) -> Stream:
     """A reply in frames. Each has the new text, and the `blocks` that follow those `kept`."""
     spec = call.service.find(body.model)
     request = chat_request(body.messages, cast(ChatOptions, body.options), paths=False)
+    request = replace(request, progress=True)
 
     async def work(write: Write) -> None:
         text = markdown.GrowingText()
@@ -57,7 +59,7 @@ async def chat(call: Call, body: ChatBody) -> Stream:
                     pause = max(_FRAME_SECONDS, cpu_seconds * _PAUSE_PER_CPU_SECOND)
                     await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
 
-    return Stream(work, error_line, NDJSON, lambda: b"\n")
+    return Stream(work, error_line, NDJSON, lambda: b"\n", lambda late: line({"notices": late}))
 
 
 def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[str, Any], float]:
@@ -65,6 +67,8 @@ def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[st
     frame: dict[str, Any] = {}
     if chunks and (last := chunks[-1]).finish_reason:
         frame = {"finish_reason": last.finish_reason, "usage": last.usage, "timings": last.timings}
+    elif isinstance(progress := events[-1], Prefilled):
+        frame = {"read_share": progress.done / progress.total}
     frame["text"] = "".join(chunk.text for chunk in chunks)
     frame["reasoning"] = "".join(chunk.reasoning for chunk in chunks)
     frame["kept"], frame["blocks"] = text.add(frame["text"])

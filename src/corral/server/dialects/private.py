@@ -125,6 +125,7 @@ async def status(call: Call) -> dict[str, Any]:
     return {
         "loaded": inventory.loaded(service),
         "pulls": service.pulls.listed(),
+        "notices": service.notices.recent(),
         "troubles": service.troubles(),
         "queued": service.runtime.intake.queued,
         "tokens": service.metrics.totals(),

@@ -64,6 +64,8 @@ export async function call(path, body, options) {
 
 export async function* stream(path, body, signal) {
   const response = await send(path, body, { signal });
+  const notices = response.headers.get("x-corral-notices");
+  if (notices) yield { notices: JSON.parse(notices) };
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {

@@ -55,7 +55,7 @@ function row({ model, pid, own, ram_bytes, vram_bytes, context, slots, busy_slot
   );
 }
 
-function notices({ notices = [] }) {
+function notices({ notices }) {
   if (!notices.length) return h("li", null, quiet("None. When an app asks for something that Corral cannot honour, it is listed here."));
   return notices.map(({ message, route, count: times, last_seen }) =>
     h(

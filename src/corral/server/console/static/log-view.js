@@ -96,16 +96,16 @@ function editor() {
 }
 
 function reply(message, at, run) {
-  const { content, reasoning, ending, model } = message;
+  const { content, reasoning, ending, model, notices } = message;
   const isRunning = run?.reply === message;
   const isLast = at === state.chat.messages.length - 1;
-  const waiting = state.status && !workerOf(model)?.own ? "Loading the model…" : "Reading…";
   return h(
     "article",
     { key: `${state.chat.id} ${at}`, class: "assistant", "aria-label": model, "aria-busy": String(isRunning) },
     reasoning && h("details", { open: !content }, h("summary", null, "Reasoning"), h("p", null, reasoning)),
     h("div", { class: "prose" }, content && markdown(message)),
-    isRunning && !content && !reasoning && quiet(waiting),
+    isRunning && !content && !reasoning && quiet(waiting(run)),
+    notices?.map((notice) => h("p", { class: "quiet warning" }, notice)),
     problem(ending?.error),
     !isRunning &&
       h(
@@ -116,6 +116,11 @@ function reply(message, at, run) {
         quiet(model !== state.chat.model && model, ...describe(ending)),
       ),
   );
+}
+
+function waiting({ readShare, reply }) {
+  if (readShare !== undefined) return `Reading the chat… ${Math.floor(100 * readShare)}%`;
+  return state.status && !workerOf(reply.model)?.own ? "Loading the model…" : "Waiting for the model…";
 }
 
 function describe(ending) {

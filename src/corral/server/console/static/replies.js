@@ -44,7 +44,7 @@ async function ask(chat, asked, unanswered = null) {
   changed({ editing: null, wantsModel: false });
   fault("chat", null);
 
-  const failure = await answer(chat, run, model).catch((error) => error);
+  const failure = await alone(chat, () => answer(chat, run, model)).catch((error) => error);
   const isStopped = run.controller.signal.aborted;
   if (failure && !isStopped) await refresh();
   state.runs.delete(chat.id);
@@ -57,6 +57,14 @@ async function ask(chat, asked, unanswered = null) {
     if (failure && !isStopped && state.chat === chat) fault("chat", messageOf(failure));
   }
   return run.hasBegun;
+}
+
+// Two tabs that wrote to one chat at once would each save over the other. Only a page on this
+// machine, or with TLS, has locks.
+function alone(chat, work) {
+  const busy = new Error("Another tab is writing a reply in this chat. Wait for it, or start a new chat.");
+  const run = (lock) => (lock ? work() : Promise.reject(busy));
+  return navigator.locks?.request(`corral.${chat.id}`, { ifAvailable: true }, run) ?? work();
 }
 
 // Leaves out the older half of the chat for as long as it is too long. Cutting that much at once
@@ -80,6 +88,11 @@ async function receive(chat, run, model) {
   const body = { model: model.name, messages: promptOf(run, model), options: chat.options };
   let [blocks, saved] = [[], performance.now()];
   for await (const frame of stream("_corral/chat", body, run.controller.signal)) {
+    if (frame.notices) {
+      reply.notices = [...(reply.notices ?? []), ...frame.notices];
+      continue;
+    }
+    run.readShare = frame.read_share ?? run.readShare;
     reply.content += frame.text;
     reply.reasoning += frame.reasoning;
     blocks = [...blocks.slice(0, frame.kept), ...frame.blocks];
