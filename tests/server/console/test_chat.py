@@ -149,6 +149,14 @@ def test_a_double_click_sends_once_and_an_early_stop_gives_the_message_back(page
     expect(page.locator(".user p")).to_have_text(["One"])
 
 
+def test_on_a_touch_screen_enter_breaks_a_line(page, server):
+    touch = page.context.new_cdp_session(page)
+    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    chat(page, server, "tiny")
+    send(page, "One")
+    expect(box(page)).to_have_value("One\n")
+
+
 def test_a_full_context_leaves_out_the_oldest_messages_and_says_so(page, server):
     chat(page, server, "tiny")
     sent = dictate(page, "Yes")
@@ -261,3 +269,16 @@ def test_reasoning_is_shown_apart_and_folds_when_the_answer_begins(page, server)
     expect(thoughts := reply.locator("details p")).to_be_hidden()
     reply.get_by_text("Reasoning").click()
     expect(thoughts).to_be_visible()
+
+
+def test_a_setting_that_cannot_apply_is_named_and_blocks_no_message(page, server):
+    chat(page, server, "tiny")
+    button(page, "Settings").click()
+    page.locator("[name=reasoning]").select_option("on")
+    page.get_by_label("Temperature").press_sequentially("1e")
+    expect(page.locator("#chat-notes p")).to_contain_text(
+        ["not reason", "Temperature is no number"]
+    )
+    sent = dictate(page, "Yes")
+    expect(ask(page, "Hello")).to_contain_text("Yes")
+    assert sent[0]["options"] == {}

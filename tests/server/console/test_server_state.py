@@ -250,9 +250,7 @@ def test_it_says_where_a_model_runs_and_why_it_is_slow(page, server, store, weig
     expect(page.locator("#loaded li", has_text="slow")).to_have_count(0)
 
 
-def test_notices_are_listed_and_shown_under_their_reply(
-    page, server, store, weights, place
-):
+def test_notices_are_listed_and_shown_under_their_reply(page, server, store, weights, place):
     making.create(store, "short", store.get(str(weights["llama"])))
     config = "version = 1\n[models.short]\nctx = 512\ntruncate = true\n"
     (place[0] / "home" / "config.toml").write_text(config)
@@ -267,6 +265,13 @@ def test_notices_are_listed_and_shown_under_their_reply(
     expect(page.locator("#notices li").first).to_contain_text(
         re.compile(rf"<b>odd</b>.*/v1/completions.*2 times.*{time.strftime('%Y')}")
     )
+
+
+def test_a_new_chat_prefers_a_model_that_has_a_template(page, server, store, weights, tmp_path):
+    making.create(store, "base", store.get(str(tiny_model(tmp_path, "llama", template=""))))
+    making.create(store, "tuned", store.get(str(weights["llama"])))
+    page.goto(server.url)
+    expect(picker(page)).to_have_value("tuned")
 
 
 def test_in_a_cluster_it_only_chats(page, server, store, weights):

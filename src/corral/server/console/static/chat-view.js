@@ -1,6 +1,6 @@
 // What surrounds the messages: the choice of model, the settings and the message box.
 
-import { attachmentsOf, modelOf, runOf, sees, setDraft, update } from "./chats.js";
+import { attachmentsOf, cannotReason, modelOf, runOf, sees, setDraft, update } from "./chats.js";
 import { byId, h, patch } from "./dom.js";
 import { attach } from "./images.js";
 import * as list from "./list-view.js";
@@ -27,9 +27,13 @@ export function draw() {
 }
 
 function drawPicker(model) {
-  const option = (value, label = value) => h("option", { key: value, value }, label);
+  const names = chatModels().map(({ name }) => name);
+  // A phone has room for only the start of a name, which would be its owner.
+  const short = (name) => name.split("/").at(-1);
+  const labelOf = (name) => (names.filter((other) => short(other) === short(name)).length > 1 ? name : short(name));
+  const option = (value, label) => h("option", { key: value, value }, label);
   const absent = state.chat.messages.length ? `${state.chat.model} (not here)` : "No model";
-  patch(picker, !model && option("", state.link === "connecting" ? "…" : absent), chatModels().map(({ name }) => option(name)));
+  patch(picker, !model && option("", state.link === "connecting" ? "…" : absent), names.map((name) => option(name, labelOf(name))));
   if (picker.value !== (model?.name ?? "")) picker.value = model?.name ?? "";
 }
 
@@ -58,11 +62,14 @@ function drawComposer(model) {
   patch(byId("send"), runOf(chat) ? "Stop" : "Send");
   patch(byId("attachments"), removableImages(images, remove));
   const slowdown = workerOf(model?.name)?.slowdown;
+  const unread = [...settings.elements].find(({ validity }) => validity.badInput);
   patch(
     byId("chat-notes"),
     problem(state.faults.chat),
     state.wantsModel && !model && state.link === "up" && problem("Choose a model first, or add one under Models."),
     images.length > 0 && model && !sees(model) && quiet("This model cannot see images, so it will get only the text."),
+    cannotReason(chat, model) && quiet("This model does not reason, so Reasoning has no effect."),
+    unread && problem(`${unread.labels[0].textContent.trim()} is no number, so its default is used.`),
     slowdown && quiet(slowdown),
   );
 }

@@ -16,10 +16,15 @@ export const joined = (...texts) => texts.filter(Boolean).join("\n\n");
 export function modelOf(chat) {
   const models = chatModels();
   const chosen = models.find(({ name }) => name === chat.model);
-  return chosen ?? (chat.messages.length ? undefined : models[0]);
+  if (chosen || chat.messages.length) return chosen;
+  // One that has no template of its own may still have been given one in the settings.
+  return models.find(({ abilities }) => abilities.includes("chat")) ?? models[0];
 }
 
 export const sees = (model) => Boolean(model?.abilities.includes("vision"));
+
+// A chat's settings outlast its model, and must not make the next one refuse every message.
+export const cannotReason = (chat, model) => Boolean(chat.options.reasoning && model && !model.abilities.includes("reason"));
 
 export function titleOf(chat) {
   const start = messagesOf(chat)[0]?.content.trim().slice(0, 4 * TITLE_CHARACTERS) ?? "";

@@ -88,7 +88,7 @@ function editor() {
     h(
       "div",
       { class: "row" },
-      h("span", { class: "quiet wide" }, `Replaces the ${count(chat.messages.length - editing.at - 1, "message")} after it.`),
+      h("span", { class: "quiet wide" }, `Replaces ${count(chat.messages.length - editing.at - 1, "later message")}.`),
       button("Cancel", () => changed({ editing: null })),
       h("button", { class: "primary" }, "Send again"),
     ),

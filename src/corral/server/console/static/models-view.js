@@ -77,7 +77,8 @@ function deviceView({ name, free_bytes, weights_bytes, kv_bytes, compute_bytes, 
   const parts = Object.entries(uses).map(([use, amount]) => amount && `${use} ${bytes(amount)}`);
   return [
     bar(Object.values(uses), Math.max(total, free_bytes)),
-    quiet(`${name}: ${bytes(total)} of the ${bytes(free_bytes)} that is free`, ...parts),
+    quiet(`${name}: ${bytes(total)} of the ${bytes(free_bytes)} that is free`),
+    quiet(...parts),
   ];
 }
 

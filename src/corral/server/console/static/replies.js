@@ -2,7 +2,7 @@
 // fails or is stopped before then leaves all as it was, with the message back where it was typed.
 
 import { Unreachable, stream } from "./api.js";
-import { joined, modelOf, runOf, sees, setDraft, update } from "./chats.js";
+import { cannotReason, joined, modelOf, runOf, sees, setDraft, update } from "./chats.js";
 import { noteBlocks } from "./markdown.js";
 import { messageOf, refresh } from "./server.js";
 import { changed, fault, state } from "./state.js";
@@ -85,7 +85,8 @@ async function answer(chat, run, model) {
 
 async function receive(chat, run, model) {
   const { reply } = run;
-  const body = { model: model.name, messages: promptOf(run, model), options: chat.options };
+  const options = { ...chat.options, ...(cannotReason(chat, model) && { reasoning: undefined }) };
+  const body = { model: model.name, messages: promptOf(run, model), options };
   let [blocks, saved] = [[], performance.now()];
   for await (const frame of stream("_corral/chat", body, run.controller.signal)) {
     if (frame.notices) {
@@ -97,7 +98,7 @@ async function receive(chat, run, model) {
     reply.reasoning += frame.reasoning;
     blocks = [...blocks.slice(0, frame.kept), ...frame.blocks];
     noteBlocks(reply, blocks);
-    if (frame.finish_reason) reply.ending = endingOf(frame, body.options);
+    if (frame.finish_reason) reply.ending = endingOf(frame, options);
     if (!run.hasBegun && (reply.content || reply.reasoning || reply.ending)) begin(chat, run);
     if (run.hasBegun && performance.now() - saved > SAVE_SECONDS * 1000) {
       saved = performance.now();
