@@ -17,9 +17,9 @@ from corral.library.options import ChatOptions, chat_request
 from corral.runtime.streams import batches
 from corral.runtime.suggestions import Suggestion, suggest
 from corral.server.console import markdown
-from corral.server.dialects.private import error_line, error_response
+from corral.server.dialects.private import error_response, lines
 from corral.server.http.bodies import Body
-from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, line
+from corral.server.http.dialect import Call, Dialect, Stream, Write, line
 
 _FRAME_SECONDS = 0.04
 # Rendering competes with the model for cores, so a dear frame is followed by a longer pause.
@@ -59,7 +59,7 @@ async def chat(call: Call, body: ChatBody) -> Stream:
                     pause = max(_FRAME_SECONDS, cpu_seconds * _PAUSE_PER_CPU_SECOND)
                     await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
 
-    return Stream(work, error_line, NDJSON, lambda: b"\n", lambda late: line({"notices": late}))
+    return replace(lines(work), late_notices=lambda notices: line({"notices": notices}))
 
 
 def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[str, Any], float]:

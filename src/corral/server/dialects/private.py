@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -30,12 +31,12 @@ def _error(problem: Problem) -> dict[str, Any]:
     return fields | counts
 
 
-def error_line(problem: Problem) -> bytes:
-    return line(_error(problem))
-
-
 def error_response(problem: Problem) -> Response:
     return json_response(_error(problem), problem.status)
+
+
+def lines(work: Callable[[Write], Coroutine[Any, Any, object]]) -> Stream:
+    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
 
 
 dialect = Dialect("private", error_response)
@@ -74,7 +75,7 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 
         await call.service.generate(spec, request, emit)
 
-    return Stream(work, error_line, NDJSON, lambda: b"\n")
+    return lines(work)
 
 
 @dialect.route("POST", "/_corral/load")
