@@ -36,7 +36,7 @@ class Setup:
 def fetch_archive():
     ARCHIVE.parent.mkdir(parents=True, exist_ok=True)
     with ARCHIVE.open("wb") as file:
-        source._download(file, silent)
+        source.download_archive(file, silent)
 
 
 @contextlib.contextmanager

@@ -102,7 +102,9 @@ def test_kernels_that_compute_nothing_fail_the_self_test(home, tmp_path, monkeyp
 
 
 def test_a_source_with_the_wrong_digest_is_not_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_download", lambda archive, progress: archive.write(b"<html>"))
+    monkeypatch.setattr(
+        source, "download_archive", lambda archive, progress: archive.write(b"<html>")
+    )
     with pytest.raises(DownloadFailed, match="digest"):
         source.fetch_source(tmp_path, silent)
     assert not list(tmp_path.iterdir())

@@ -104,7 +104,7 @@ def test_the_engines_source_from_a_private_index(proxy, tmp_path, monkeypatch):
     with mock(lambda request: (200, {}, files[request.path])) as (host, seen):
         index = f"http://me:secret@{renamed(host, 'index.test')}/simple"
         monkeypatch.setattr(source, "package_index", lambda: index)
-        source._download(archive := io.BytesIO(), silent)
+        source.download_archive(archive := io.BytesIO(), silent)
     assert (archive.getvalue(), proxy.hosts) == (b"tar", {"index.test"})
     assert [password for _, password in seen] == ["Basic bWU6c2VjcmV0"] * 2
 

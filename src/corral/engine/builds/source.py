@@ -23,7 +23,7 @@ _TIMEOUT_SECONDS = 20
 def fetch_source(into: Path, progress: Progress) -> Path:
     """Download, verify and unpack it below `into`. Returns llama.cpp's top folder."""
     with tempfile.TemporaryFile(dir=into) as archive:
-        _download(archive, progress)
+        download_archive(archive, progress)
         archive.seek(0)
         if hashlib.file_digest(archive, "sha256").hexdigest() != SHA256:
             raise DownloadFailed("the engine's source arrived with the wrong digest")
@@ -43,7 +43,7 @@ def package_index() -> str:
     return mirror or pypi_simple.PYPI_SIMPLE_ENDPOINT
 
 
-def _download(archive: IO[bytes], progress: Progress) -> None:
+def download_archive(archive: IO[bytes], progress: Progress) -> None:
     from pypi_simple import ProjectPage, UnsupportedRepoVersionError
 
     from corral.store.network import CONNECTION_ERRORS, open_client
