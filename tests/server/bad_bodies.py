@@ -119,7 +119,7 @@ OVER_LIMIT = {
         "logit_bias",
     ),
     "Texts to embed": Kind(
-        limits.TEXTS_TO_EMBED, "/v1/embeddings", listed(embedding(HERE), "a"), "input has 10,001"
+        limits.TEXTS_TO_EMBED, "/v1/embeddings", listed(embedding(HERE), "a"), "input has 100,001"
     ),
     "Tokens to spell": Kind(
         limits.SPELLED_TOKENS,

@@ -30,5 +30,5 @@ JSON_STRUCTURES = 300_000
 # The items of one list, unless they are numbers, and the fields of one object.
 JSON_WIDTH = MESSAGES
 NAME_LENGTH = 4096
-TEXTS_TO_EMBED = 10_000
+TEXTS_TO_EMBED = 100_000
 SPELLED_TOKENS = 2**17

@@ -13,6 +13,7 @@ _CONTAINERS = frozenset({dict, list})
 _LONG_LISTS = ("documents", "texts", "enum")
 _Path = tuple[str | int, ...]
 _NARROWER: dict[_Path, int] = {("tools",): limits.TOOLS}
+_TO_EMBED = (("input",), ("content",))
 _SLICE = 1 << 15
 
 
@@ -21,7 +22,7 @@ def check_shape(value: dict[str, Any] | list[Any], path: _Path = ()) -> None:
         raise InvalidRequest(f"The request's JSON is nested over {limits.JSON_DEPTH} levels deep.")
     inner: list[Any]
     if isinstance(value, dict):
-        _check_width(len(value), "fields", path)
+        _check_width(len(value), limits.JSON_WIDTH, "fields", path)
         if max(map(len, value), default=0) > limits.NAME_LENGTH:
             raise _refusal(
                 path, f"has a field whose name is over {limits.NAME_LENGTH:,} characters"
@@ -30,7 +31,9 @@ def check_shape(value: dict[str, Any] | list[Any], path: _Path = ()) -> None:
     else:
         kinds = _count_kinds(value)
         others = len(value) - kinds[int] - kinds[float] - kinds[str] * (path[-1] in _LONG_LISTS)
-        _check_width(others, "items", path)
+        is_to_embed = path in _TO_EMBED and not kinds[dict]
+        most = limits.TEXTS_TO_EMBED if is_to_embed else _NARROWER.get(path, limits.JSON_WIDTH)
+        _check_width(others, most, "items", path)
         items = enumerate(value) if kinds.keys() & _CONTAINERS else ()
         inner = [at for at, item in items if type(item) in _CONTAINERS]
     for key in inner:
@@ -45,8 +48,8 @@ def _count_kinds(items: list[Any]) -> Counter[type]:
     return kinds
 
 
-def _check_width(width: int, what: str, path: _Path) -> None:
-    if width > (most := _NARROWER.get(path, limits.JSON_WIDTH)):
+def _check_width(width: int, most: int, what: str, path: _Path) -> None:
+    if width > most:
         raise _refusal(path, f"has {width:,} {what}; the limit is {most:,}")
 
 
