@@ -13,7 +13,7 @@ from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Image, Message, Role, without_images
 from corral.core.reasoning import Reasoning
-from corral.core.request import Chat, Request, Tool
+from corral.core.request import Chat, Request
 from corral.core.sampling import Sampling
 from corral.core.settings import Settings
 from corral.engine.process.launch import Files
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 # The infill sampler compares each pair of tokens that reach it, and holds up every slot meanwhile.
 _INFILL_TOKENS, _USUAL_TOP_K = 256, 40
-_NAMED_OMISSIONS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +131,7 @@ def _with_reasoning(chat: Chat, setting: Reasoning | None) -> Chat:
 def _with_grammars(job: Job, abandoned: threading.Event) -> Job:
     """Each tool can take a second or more, so it stops once nobody waits."""
     from corral.grammar import bind
+    from corral.runtime.request.tools import read_schema
 
     request, tools = job.request, {}
     if isinstance(chat := request.prompt, Chat):
@@ -139,35 +139,11 @@ def _with_grammars(job: Job, abandoned: threading.Event) -> Job:
         for tool in chat.tools:
             if abandoned.is_set():
                 return job
-            safe, tools[tool.name] = _read_schema(tool)
+            safe, tools[tool.name] = read_schema(tool)
             shown.append(safe)
         request = replace(request, prompt=replace(chat, tools=tuple(shown)))
     binding = bind(request.constraint) if request.constraint else None
     return replace(job, request=request, binding=binding, tools=tools)
-
-
-def _read_schema(tool: Tool) -> tuple[Tool, Parameters]:
-    """The tool as the engine may see it, and what its calls must satisfy."""
-    from corral.engine.chat.tool_schemas import native_parameters
-    from corral.grammar import read_parameters
-
-    strict = tool.strict or not notices.lenient()
-    kinds = tool.parameters.get("type") or "object"
-    schema, omissions = {"type": "object", **tool.parameters} | {"type": "object"}, []
-    try:
-        if "object" not in (str(k).lower() for k in (kinds if type(kinds) is list else [kinds])):
-            raise InvalidRequest(f"The parameters of {tool.name} should be an object.", "tools")
-        safe = native_parameters(schema)
-    except InvalidRequest as error:
-        if strict:
-            raise
-        schema, omissions = {"type": "object"}, [f"the whole schema. {error}".rstrip(".")]
-        safe = native_parameters(schema)
-    parameters = read_parameters(tool.name, schema, strict=strict)
-    if omissions := omissions or parameters.omissions:
-        named = omissions[:_NAMED_OMISSIONS] + ["and more"] * (len(omissions) > _NAMED_OMISSIONS)
-        notices.notify("tool", f"Not enforced for the tool {tool.name}: {'; '.join(named)}.")
-    return replace(tool, parameters=safe), parameters
 
 
 def _scales(files: Files, wanted: Mapping[str, float] | None) -> tuple[float, ...]:
