@@ -139,6 +139,24 @@ def without_images(
     )
 
 
+def with_whole_calls(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """A call that `max_tokens` cut short stays in an agent's history, so it loses its arguments."""
+
+    def whole(call: ToolCall) -> ToolCall:
+        try:
+            _ = call.arguments
+        except InvalidRequest as refusal:
+            told = f"An earlier call to {call.name} is shown with no arguments: they are not JSON."
+            notices.tolerate(refusal, "content", told)
+            return replace(call, raw_arguments="{}")
+        return call
+
+    return tuple(
+        replace(m, tool_calls=tuple(map(whole, m.tool_calls))) if m.tool_calls else m
+        for m in messages
+    )
+
+
 def _with_few_images(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """The oldest go, half of the limit at a time, so that most turns keep their cached prefix."""
     images = [image for message in messages for image in message.images]
@@ -237,23 +255,11 @@ def _call(item: object, where: str, position: int) -> ToolCall:
             arguments = json.dumps(arguments, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"{where} has arguments that are not JSON.", where) from error
-    read = ToolCall(
+    return ToolCall(
         _text(call.get("id") or f"call_{position}", f"{where}.id"),
         _text(function.get("name"), f"{where}.function.name"),
         arguments,
     )
-    return _with_whole_arguments(read) if notices.lenient() else read
-
-
-def _with_whole_arguments(call: ToolCall) -> ToolCall:
-    """A call that `max_tokens` cut short stays in an agent's history."""
-    try:
-        _ = call.arguments
-    except InvalidRequest:
-        message = f"An earlier call to {call.name} is shown with no arguments: they are not JSON."
-        notices.notify("content", message)
-        return replace(call, raw_arguments="{}")
-    return call
 
 
 def _mapping(value: object, where: str) -> Mapping[str, Any]:

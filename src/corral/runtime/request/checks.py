@@ -65,8 +65,6 @@ def _check_chat(request: Request, chat: Chat) -> None:
     calls = [call for message in chat.messages for call in message.tool_calls]
     texts = sum(len(message.text) + len(message.reasoning) for message in chat.messages)
     check_size(texts + sum(len(call.raw_arguments) for call in calls))
-    for call in calls:
-        _ = call.arguments
     images = sum(len(message.images) for message in chat.messages)
     if images > limits.IMAGES:
         raise InvalidRequest(f"There are {images} images; the limit is {limits.IMAGES}.", "images")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.messages import Image, Message, Role, without_images
+from corral.core.messages import Image, Message, Role, with_whole_calls, without_images
 from corral.core.reasoning import Reasoning
 from corral.core.request import Chat, Request
 from corral.core.sampling import Sampling
@@ -43,7 +43,8 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     check_mode(spec.name, files.header, "generate")
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     if chat:
-        chat = replace(chat, messages=_with_opening(spec.model.package, chat.messages))
+        messages = with_whole_calls(chat.messages)
+        chat = replace(chat, messages=_with_opening(spec.model.package, messages))
         chat = _with_reasoning(chat, spec.settings.reasoning)
         chat = replace(chat, trim=spec.settings.truncate if chat.trim is None else chat.trim)
     if chat and chat.tool_choice == "none":
