@@ -149,6 +149,20 @@ def test_a_text_model_is_told_of_an_image_in_a_tools_result(http):
     assert tokens_in(http, with_result(IMAGE_BLOCK)) == tokens_in(http, told)
 
 
+def test_a_vision_model_sees_such_an_image_unless_its_template_drops_it(http, llama):
+    seen = with_result(IMAGE_BLOCK) | {"model": "seer"}
+    honoured(http, f"{MESSAGES}/count_tokens", seen)
+    source = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content if m.role == 'user' "
+        "else m.content.split('<__media')[0] }}\n{% endfor %}"
+    )
+    llama.create("squinter", from_="seer", template=source)
+    shown = [*QUESTION, {"role": "assistant", "content": [IMAGE_PART]}, *QUESTION]
+    ask = ASK | {"model": "squinter", "messages": shown}
+    assert "image omitted" in both_modes(http, "/apply-template", ask, "drops images").text
+    llama.delete("squinter")
+
+
 def test_a_tool_reference_is_shown_as_text(http):
     ask = with_result({"type": "tool_reference", "tool_name": "find"})
     honoured(http, MESSAGES, ask)
