@@ -67,8 +67,6 @@ def _check_chat(request: Request, chat: Chat) -> None:
     texts = sum(len(message.text) + len(message.reasoning) for message in chat.messages)
     check_size(texts + sum(len(call.raw_arguments) for call in calls))
     check_json((call.raw_arguments for call in calls), "tool_calls")
-    for call in calls:
-        _ = call.arguments
     images = sum(len(message.images) for message in chat.messages)
     if images > limits.IMAGES:
         raise InvalidRequest(f"There are {images} images; the limit is {limits.IMAGES}.", "images")
