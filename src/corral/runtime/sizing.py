@@ -99,6 +99,10 @@ class Sizing:
                 f"{found.reason}{others} To fetch it anyway: corral pull --force {preview.name}"
             )
 
+    def whole_machine(self) -> Machine:
+        """With all of its RAM, and its GPUs."""
+        return self._with_gpus(self._machine(total_ram_bytes()))
+
     def _machine(self, ram_bytes: int) -> Machine:
         return this_machine(ram_bytes, self._config.settings)
 
