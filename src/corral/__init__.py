@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from corral.library.async_model import AsyncModel
     from corral.library.model import Model
     from corral.planner.plan import DeviceMemory
+    from corral.runtime.info import ModelInfo
     from corral.runtime.sizing import Fit
 
 __version__ = "0.1.0"
@@ -55,6 +56,7 @@ __all__ = [
     "InvalidRequest",
     "InvalidSetting",
     "Model",
+    "ModelInfo",
     "ModelNotFound",
     "PromptTooLong",
     "Ranked",
@@ -76,7 +78,15 @@ __all__ = [
 ]
 
 # The rest is imported on first use, so that the command line starts fast.
-_HOMES = ("core.events", "core.messages", "core.reply", "planner.plan", "library.api")
+_HOMES = (
+    "core.events",
+    "core.messages",
+    "core.reply",
+    "library.api",
+    "runtime.info",
+    "planner.plan",
+    "runtime.sizing",
+)
 
 
 def __getattr__(name: str) -> Any:

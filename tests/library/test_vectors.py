@@ -52,6 +52,37 @@ def test_long_text_is_cut_only_on_request(embedder, unit):
     assert embedder.embed(over * 3, truncate=True) == pytest.approx(fitting[1], abs=1e-3)
 
 
+def test_a_prefix_goes_before_each_text(embedder):
+    rows = embedder.embed(["cats", "dogs"], prefix="query: ")
+    assert rows == pytest.approx(embedder.embed(["query: cats", "query: dogs"]), abs=1e-3)
+    assert rows[0] @ embedder.embed("cats") < 0.95
+
+
+def test_many_texts_show_progress_and_a_bad_one_is_named_by_its_own_index(embedder, capsys):
+    embedder.embed(["a"] * 3)
+    embedder.embed(["a"] * 70, progress=False)
+    assert capsys.readouterr().err == ""
+    with pytest.raises(corral.PromptTooLong, match="Input 130 is too long") as caught:
+        embedder.embed(["a"] * 130 + ["word " * 600])
+    assert caught.value.index == 130
+    assert "Embedding 131 texts" in capsys.readouterr().err
+
+
+def test_top_n_keeps_the_best(reranker):
+    documents = ["Bread needs yeast.", "Paris is in France.", "France is a country."]
+    best = reranker.rerank("Where is Paris?", documents, top_n=np.int64(2))
+    assert [each.index for each in best] == [1, 2]
+    for bad in (0, -1, 1.5, True):
+        with pytest.raises(corral.InvalidRequest, match="top_n"):
+            reranker.rerank("Where?", documents, top_n=bad)
+
+
+def test_the_facts_of_an_embedder(embedder, reranker):
+    info = embedder.info
+    assert (info.abilities, info.dimensions, info.context) == (("embed",), 384, 512)
+    assert (reranker.info.abilities, reranker.info.dimensions) == (("rerank",), None)
+
+
 def test_a_control_token_in_a_text_stays_text(embedder):
     assert embedder.embed("a [SEP] b") == pytest.approx(embedder.embed("a [ sep ] b"), abs=1e-3)
 

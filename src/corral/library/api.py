@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
+from corral.core.config import Config
+from corral.core.errors import InvalidSetting
 from corral.core.home import find_home
 from corral.core.tasks import watched
 from corral.library.async_model import AsyncModel
 from corral.library.bars import Bars
-from corral.library.handle import Handle
 from corral.library.model import Model
 from corral.library.options import LoadOptions
 from corral.library.portal import portal
-from corral.runtime.sizing import Fit
 from corral.store.model import LocalModel
 from corral.store.store import Store
+
+if TYPE_CHECKING:
+    from corral.library.remote.client import Client
+    from corral.runtime.sizing import Fit
 
 Reference: TypeAlias = str | os.PathLike[str]
 
@@ -37,11 +41,11 @@ class StoredModel:
 class Loading:
     """What `aload` returns: await it, or enter it with `async with`."""
 
-    def __init__(self, reference: Reference, progress: bool, settings: LoadOptions) -> None:
-        self._arguments = (reference, progress, settings)
+    def __init__(self, opening: Callable[[], Coroutine[Any, Any, AsyncModel]]) -> None:
+        self._opening = opening
 
     def __await__(self) -> Generator[Any, None, AsyncModel]:
-        return portal().run(_open(*self._arguments)).__await__()
+        return portal().run(self._opening()).__await__()
 
     async def __aenter__(self) -> AsyncModel:
         self._model = await self
@@ -51,14 +55,39 @@ class Loading:
         await self._model.__aexit__(*failure)
 
 
-def load(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptions]) -> Model:
-    """Start a model, pulling it first if need be. `settings` outrank the stored ones."""
-    return Model(portal().block_on(_open(model, progress, settings)))
+def load(
+    model: Reference,
+    *,
+    progress: bool = True,
+    server: bool | str = False,
+    api_key: str | None = None,
+    **settings: Unpack[LoadOptions],
+) -> Model:
+    """Start a model, pulling it first if need be. `settings` outrank the stored ones.
+
+    With `server`, the model runs in a Corral that is serving already: the one at that address, or
+    for True the one in the setting `server`, or else this machine's.
+    """
+    return load_on(_client(server, api_key), model, settings, progress=progress)
 
 
-def aload(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptions]) -> Loading:
+def aload(
+    model: Reference,
+    *,
+    progress: bool = True,
+    server: bool | str = False,
+    api_key: str | None = None,
+    **settings: Unpack[LoadOptions],
+) -> Loading:
     """`load`, for code that awaits."""
-    return Loading(model, progress, settings)
+    return Loading(partial(_open, _client(server, api_key), model, settings, progress))
+
+
+def load_on(
+    client: Client | None, model: Reference, settings: Mapping[str, Any], *, progress: bool = True
+) -> Model:
+    """With no client, in this process."""
+    return Model(portal().block_on(_open(client, model, settings, progress)))
 
 
 def fit(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptions]) -> Fit:
@@ -90,9 +119,29 @@ def models() -> list[StoredModel]:
     return [_public(model) for model in Store(find_home()).models()]
 
 
-async def _open(reference: Reference, progress: bool, settings: LoadOptions) -> AsyncModel:
+def _client(server: bool | str, api_key: str | None) -> Client | None:
+    if not server:
+        if api_key:
+            raise InvalidSetting("api_key is for a server, so it needs `server` too.")
+        return None
+    from corral.library.remote.handle import find_server
+
+    return find_server(server, api_key, Config())
+
+
+async def _open(
+    client: Client | None, model: Reference, settings: Mapping[str, Any], progress: bool
+) -> AsyncModel:
+    # Each kind takes long to import, and few programs need both.
+    reference = os.fspath(model)
     with Bars(enabled=progress) as bars:
-        return AsyncModel(await Handle.open(portal(), os.fspath(reference), settings, bars))
+        if client:
+            from corral.library.remote.handle import RemoteHandle
+
+            return AsyncModel(await RemoteHandle.open(portal(), client, reference, settings, bars))
+        from corral.library.local import LocalHandle
+
+        return AsyncModel(await LocalHandle.open(portal(), reference, settings, bars))
 
 
 def _public(model: LocalModel) -> StoredModel:

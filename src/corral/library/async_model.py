@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
+from corral.core.errors import CorralError, InvalidRequest
 from corral.core.events import Chunk, Event
-from corral.core.progress import Step
 from corral.core.reply import Ranked, Reply, as_one, collect
-from corral.core.request import Request
-from corral.core.tasks import run_all
+from corral.core.request import JsonSchema, Request
 from corral.library.bars import Bars
+from corral.library.batches import Outcome, answer_each, chat_requests, embed_all, raise_first
 from corral.library.handle import Handle
 from corral.library.options import (
     ChatOptions,
@@ -27,15 +30,18 @@ from corral.library.options import (
     strings,
     with_parsed,
 )
-from corral.runtime.runtime import Runtime
-from corral.runtime.spec import Spec
 from corral.runtime.streams import batches
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from corral.runtime.info import ModelInfo
+
 T = TypeVar("T")
+Options: TypeAlias = ChatOptions | CompleteOptions
+# Work that passes its items to its first argument. The second is the thread or task that reads.
+Feed: TypeAlias = Callable[[Callable[[T], object], object], Coroutine[Any, Any, None]]
 
 
 class AsyncModel:
@@ -56,40 +62,74 @@ class AsyncModel:
 
     @property
     def name(self) -> str:
-        return self._handle.spec.name
+        return self._handle.name
+
+    @property
+    def info(self) -> ModelInfo:
+        """Its abilities, its context and where it runs."""
+        return self._handle.info
 
     async def chat(self, prompt: Conversation, **options: Unpack[ChatOptions]) -> Reply:
         """The reply to one user message, or to a list of messages."""
         return await self._reply(chat_request(prompt, options), options)
+
+    @overload
+    async def chat_many(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        progress: bool = True,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply]: ...
+
+    @overload
+    async def chat_many(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        progress: bool = True,
+        return_exceptions: bool,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply | CorralError]: ...
 
     async def chat_many(
         self,
         prompts: Iterable[Conversation],
         *,
         progress: bool = True,
+        return_exceptions: bool = False,
         **options: Unpack[ChatOptions],
-    ) -> list[Reply]:
-        """A reply to each prompt, in order. They run together, and leave room for other callers."""
-        requests = [chat_request(prompt, options) for prompt in listed(prompts, "prompts")]
-        pending = iter(enumerate(requests))
-        replies: dict[int, Reply] = {}
+    ) -> list[Any]:
+        """A reply to each prompt, in order. They run together, and leave room for other callers.
 
-        async def lane() -> None:
-            for at, request in pending:
-                replies[at] = await self._reply(request, options)
-                bars(
-                    Step(f"Answering {len(requests)} prompts", len(replies), len(requests), "items")
-                )
+        One that fails stops no other. Its error is raised at the end, with every outcome in its
+        `replies`; or with `return_exceptions`, it stands in the list.
+        """
+        requests = chat_requests(listed(prompts, "prompts"), options)
+        found: list[tuple[int, Outcome]] = []
+        await self._answer_each(requests, options, progress, found.append)
+        outcomes = [outcome for _, outcome in sorted(found, key=lambda pair: pair[0])]
+        if not return_exceptions:
+            raise_first(outcomes)
+        return outcomes
 
-        with Bars(enabled=progress) as bars:
-            await run_all([lane() for _ in range(self._handle.slots)])
-        return [replies[at] for at in range(len(requests))]
+    def chat_as_completed(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[tuple[int, Reply | CorralError], None]:
+        """Each prompt's index, with its reply or its error, as soon as it is done."""
+        requests = chat_requests(listed(prompts, "prompts"), options)
+        return _iterate(partial(self._answer_each, requests, options, progress))
 
     def stream(
         self, prompt: Conversation, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Chunk, None]:
         """`chat`, a chunk at a time. Leaving the loop stops the work."""
-        return self._stream(chat_request(prompt, options))
+        return _iterate(partial(self._feed, chat_request(prompt, options), options))
 
     async def complete(
         self, prompt: str | Sequence[int], **options: Unpack[CompleteOptions]
@@ -101,43 +141,55 @@ class AsyncModel:
         self, prompt: str | Sequence[int], **options: Unpack[CompleteOptions]
     ) -> AsyncGenerator[Chunk, None]:
         """`complete`, a chunk at a time."""
-        return self._stream(completion_request(prompt, options))
+        return _iterate(partial(self._feed, completion_request(prompt, options), options))
 
     async def embed(
-        self, texts: str | Iterable[str], *, dimensions: int | None = None, truncate: bool = False
+        self,
+        texts: str | Iterable[str],
+        *,
+        prefix: str = "",
+        dimensions: int | None = None,
+        truncate: bool = False,
+        progress: bool = True,
     ) -> NDArray[np.float32]:
-        """A unit vector for a text, or a row for each of several."""
-        batch = [texts] if isinstance(texts, str) else strings(texts, "texts")
-        found = await self._do(
-            lambda runtime, spec: runtime.embed(
-                spec, batch, dimensions=dimensions, truncate=truncate
-            )
-        )
-        return found.rows.reshape(-1) if isinstance(texts, str) else found.rows
+        """A unit vector for a text, or a row for each of several. `prefix` goes before each."""
+        string(prefix, "prefix")
+        given = [texts] if isinstance(texts, str) else strings(texts, "texts")
+
+        def embed(batch: Sequence[str]) -> Awaitable[NDArray[np.float32]]:
+            return self._handle.embed([prefix + text for text in batch], dimensions, truncate)
+
+        with Bars(enabled=progress) as bars:
+            rows = await self._do(partial(embed_all, given, embed, bars))
+        return rows.reshape(-1) if isinstance(texts, str) else rows
 
     async def rerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
     ) -> list[Ranked]:
-        """The documents, most relevant first."""
+        """The documents, or the best `top_n` of them, most relevant first."""
         string(query, "query")
         batch = strings(documents, "documents")
-        found = await self._do(lambda rt, spec: rt.rerank(spec, query, batch, truncate=truncate))
-        return [Ranked(at, score, batch[at]) for at, score in found.ranking()]
+        is_count = isinstance(top_n, Integral) and not isinstance(top_n, bool) and top_n > 0
+        if top_n is not None and not is_count:
+            raise InvalidRequest("top_n should be a whole number, 1 or more.", "top_n")
+        ranking = await self._do(partial(self._handle.rerank, query, batch, truncate))
+        return [Ranked(at, score, batch[at]) for at, score in ranking[:top_n]]
 
     async def count_tokens(self, prompt: Conversation, **options: Unpack[ChatOptions]) -> int:
         """The length of the prompt that `chat` would read: template, tools, images and all."""
-        request = chat_request(prompt, options)
-        return len((await self._do(lambda runtime, spec: runtime.render(spec, request))).tokens)
+        return await self._do(partial(self._handle.count_tokens, chat_request(prompt, options)))
 
     async def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
         """Token ids. `add_special` adds what the model puts around a prompt, such as BOS."""
-        string(text, "text")
-        return await self._do(lambda rt, spec: rt.tokenize(spec, text, add_special=add_special))
+        return await self._do(partial(self._handle.tokenize, string(text, "text"), add_special))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return await self._do(
-            lambda runtime, spec: runtime.detokenize(spec, listed(tokens, "tokens"))
-        )
+        return await self._do(partial(self._handle.detokenize, listed(tokens, "tokens")))
 
     async def close(self) -> None:
         """Refuse new calls, let running ones finish within `drain_timeout`, and unload."""
@@ -146,31 +198,59 @@ class AsyncModel:
     async def _close(self, closer: object, *, drain: bool) -> None:
         await self._handle.portal.run(self._handle.close(closer, drain=drain))
 
-    async def _do(self, work: Callable[[Runtime, Spec], Awaitable[T]], reader: object = None) -> T:
+    async def _do(self, work: Callable[[], Awaitable[T]], reader: object = None) -> T:
         return await self._handle.portal.run(self._handle.do(work, reader))
 
-    async def _reply(self, request: Request, options: ChatOptions | CompleteOptions) -> Reply:
+    async def _reply(self, request: Request, options: Options, reader: object = None) -> Reply:
         events: list[Event] = []
-        await self._do(lambda runtime, spec: runtime.generate(spec, request, events.append))
+        await self._do(partial(self._handle.generate, request, events.append), reader)
         return as_one([with_parsed(reply, options) for reply in collect(events)])
 
-    async def _feed(self, request: Request, put: Callable[[Chunk], object], reader: object) -> None:
+    async def _answer_each(
+        self,
+        requests: Sequence[Request | CorralError],
+        options: ChatOptions,
+        progress: bool,
+        put: Callable[[tuple[int, Outcome]], object],
+        reader: object = None,
+    ) -> None:
+        self._handle.require_open()
+        answer = partial(self._reply, options=options, reader=reader)
+        with Bars(enabled=progress) as bars:
+            await answer_each(requests, answer, self._handle.slots, put, bars)
+
+    async def _feed(
+        self, request: Request, options: Options, put: Callable[[Chunk], object], reader: object
+    ) -> None:
+        """Where the answer has a value, each reply's last chunk waits until that is parsed."""
+        kept: list[Chunk] = []
+        has_value = isinstance(request.constraint, JsonSchema)
+
         def emit(event: Event) -> None:
             if isinstance(event, Chunk):
-                put(event)
+                if has_value:
+                    kept.append(event)
+                if not (has_value and event.finish_reason):
+                    put(event)
 
-        await self._do(lambda runtime, spec: runtime.generate(spec, request, emit), reader)
+        await self._do(partial(self._handle.generate, request, emit), reader)
+        ends = sorted((chunk for chunk in kept if chunk.finish_reason), key=lambda end: end.index)
+        for end, reply in zip(ends, collect(kept), strict=True):
+            put(replace(end, parsed=with_parsed(reply, options).parsed))
 
-    async def _stream(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        loop, reader = asyncio.get_running_loop(), asyncio.current_task()
 
-        async def work(emit: Callable[[Chunk], None]) -> None:
-            await self._feed(request, lambda chunk: loop.call_soon_threadsafe(emit, chunk), reader)
+async def _iterate(feed: Feed[T]) -> AsyncGenerator[T, None]:
+    loop, reader = asyncio.get_running_loop(), asyncio.current_task()
 
-        async with aclosing(batches(work)) as stream:
-            async for batch in stream:
-                for chunk in batch:
-                    yield chunk
+    async def work(emit: Callable[[T], None]) -> None:
+        await feed(lambda item: loop.call_soon_threadsafe(emit, item), reader)
+        # What was put last is still on its way.
+        await asyncio.sleep(0)
+
+    async with aclosing(batches(work)) as stream:
+        async for batch in stream:
+            for item in batch:
+                yield item
 
 
 def _let_go(handle: Handle, pid: int) -> None:

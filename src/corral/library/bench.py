@@ -1,4 +1,4 @@
-"""A model's speed on this machine, measured through the library as a program would meet it."""
+"""A model's speed where it runs, measured through the library as a program would meet it."""
 
 from __future__ import annotations
 
@@ -48,12 +48,8 @@ class Bench:
     def __init__(self, model: AsyncModel) -> None:
         self._model = model
         self._rng = random.Random()
-        handle = model._handle
-        worker = handle.runtime.status().of(handle.spec)
-        assert worker
-        self.engine = worker.engine
-        self._mode = handle.spec.model.summary().abilities[0]
-        self._prompt_tokens = min(1000, worker.context // 2)
+        self._mode = model.info.abilities[0]
+        self._prompt_tokens = min(1000, model.info.context // 2)
 
     async def run(self, rounds: int, progress: Progress) -> list[Speed]:
         size = self._prompt_tokens

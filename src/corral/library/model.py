@@ -5,12 +5,14 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Self, Unpack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
+from corral.core.errors import CorralError
 from corral.core.events import Chunk
 from corral.core.reply import Ranked, Reply
-from corral.core.request import Request
-from corral.library.async_model import AsyncModel
+from corral.library.async_model import AsyncModel, Feed
+from corral.library.batches import chat_requests
 from corral.library.options import (
     ChatOptions,
     CompleteOptions,
@@ -23,6 +25,10 @@ from corral.library.options import (
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from corral.runtime.info import ModelInfo
+
+T = TypeVar("T")
 
 
 class Model:
@@ -46,27 +52,73 @@ class Model:
     def name(self) -> str:
         return self._async.name
 
+    @property
+    def info(self) -> ModelInfo:
+        """Its abilities, its context and where it runs."""
+        return self._async.info
+
     def chat(self, prompt: Conversation, **options: Unpack[ChatOptions]) -> Reply:
         """The reply to one user message, or to a list of messages."""
         return self._wait(self._async.chat(prompt, **options))
+
+    @overload
+    def chat_many(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        progress: bool = True,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply]: ...
+
+    @overload
+    def chat_many(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        progress: bool = True,
+        return_exceptions: bool,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply | CorralError]: ...
 
     def chat_many(
         self,
         prompts: Iterable[Conversation],
         *,
         progress: bool = True,
+        return_exceptions: bool = False,
         **options: Unpack[ChatOptions],
-    ) -> list[Reply]:
-        """A reply to each prompt, in order. They run together, and leave room for other callers."""
+    ) -> list[Any]:
+        """A reply to each prompt, in order. They run together, and leave room for other callers.
+
+        One that fails stops no other. Its error is raised at the end, with every outcome in its
+        `replies`; or with `return_exceptions`, it stands in the list.
+        """
         return self._wait(
-            self._async.chat_many(listed(prompts, "prompts"), progress=progress, **options)
+            self._async.chat_many(
+                listed(prompts, "prompts"),
+                progress=progress,
+                return_exceptions=return_exceptions,
+                **options,
+            )
         )
+
+    def chat_as_completed(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[tuple[int, Reply | CorralError], None, None]:
+        """Each prompt's index, with its reply or its error, as soon as it is done."""
+        requests = chat_requests(listed(prompts, "prompts"), options)
+        return self._iterate(partial(self._async._answer_each, requests, options, progress))
 
     def stream(
         self, prompt: Conversation, **options: Unpack[ChatOptions]
     ) -> Generator[Chunk, None, None]:
         """`chat`, a chunk at a time. Leaving the loop stops the work."""
-        return self._stream(chat_request(prompt, options))
+        return self._iterate(partial(self._async._feed, chat_request(prompt, options), options))
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[CompleteOptions]) -> Reply:
         """The continuation of raw text or token ids, with no chat template."""
@@ -76,22 +128,37 @@ class Model:
         self, prompt: str | Sequence[int], **options: Unpack[CompleteOptions]
     ) -> Generator[Chunk, None, None]:
         """`complete`, a chunk at a time."""
-        return self._stream(completion_request(prompt, options))
+        request = completion_request(prompt, options)
+        return self._iterate(partial(self._async._feed, request, options))
 
     def embed(
-        self, texts: str | Iterable[str], *, dimensions: int | None = None, truncate: bool = False
+        self,
+        texts: str | Iterable[str],
+        *,
+        prefix: str = "",
+        dimensions: int | None = None,
+        truncate: bool = False,
+        progress: bool = True,
     ) -> NDArray[np.float32]:
-        """A unit vector for a text, or a row for each of several."""
+        """A unit vector for a text, or a row for each of several. `prefix` goes before each."""
         batch = texts if isinstance(texts, str) else listed(texts, "texts")
-        return self._wait(self._async.embed(batch, dimensions=dimensions, truncate=truncate))
+        return self._wait(
+            self._async.embed(
+                batch, prefix=prefix, dimensions=dimensions, truncate=truncate, progress=progress
+            )
+        )
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
     ) -> list[Ranked]:
-        """The documents, most relevant first."""
-        return self._wait(
-            self._async.rerank(query, listed(documents, "documents"), truncate=truncate)
-        )
+        """The documents, or the best `top_n` of them, most relevant first."""
+        batch = listed(documents, "documents")
+        return self._wait(self._async.rerank(query, batch, top_n=top_n, truncate=truncate))
 
     def count_tokens(self, prompt: Conversation, **options: Unpack[ChatOptions]) -> int:
         """The length of the prompt that `chat` would read: template, tools, images and all."""
@@ -108,13 +175,13 @@ class Model:
         """Refuse new calls, let running ones finish within `drain_timeout`, and unload."""
         self.__exit__(None)
 
-    def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
-        work = self._portal.submit(self._async._feed(request, chunks.put, threading.get_ident()))
-        work.add_done_callback(lambda _: chunks.put(None))
+    def _iterate(self, feed: Feed[T]) -> Generator[T, None, None]:
+        items: queue.SimpleQueue[T | None] = queue.SimpleQueue()
+        work = self._portal.submit(feed(items.put, threading.get_ident()))
+        work.add_done_callback(lambda _: items.put(None))
         try:
-            while chunk := chunks.get():
-                yield chunk
+            while (item := items.get()) is not None:
+                yield item
             work.result()
         finally:
             work.cancel()

@@ -12,11 +12,13 @@ import concurrent.futures
 import os
 import threading
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from corral.core.config import Config
 from corral.core.errors import Unavailable
-from corral.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from corral.runtime.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -31,6 +33,9 @@ class Portal:
 
     def runtime(self) -> Runtime:
         """The runtime for the `CORRAL_*` variables as they stand. Call it on the loop."""
+        # A client of a server has no need of this long import.
+        from corral.runtime.runtime import Runtime
+
         key = tuple(sorted(item for item in os.environ.items() if item[0].startswith("CORRAL_")))
         if key not in self._runtimes:
             self._runtimes[key] = Runtime(Config())

@@ -1,0 +1,50 @@
+"""How a client finds the server that runs for its home."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import corral
+from corral.core.home import replace_file
+from corral.engine.process.scratch import Scratch, live_folders
+
+_FILE = "server.json"
+
+
+@dataclass(frozen=True, slots=True)
+class ServerRecord:
+    host: str
+    port: int
+    token: str
+    certificate: str | None
+    model: str | None
+    version: str = corral.__version__
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.certificate else 'http'}://{host}:{self.port}"
+
+
+@contextlib.contextmanager
+def published(home: Path, record: ServerRecord) -> Iterator[None]:
+    scratch = Scratch(home / "run")
+    try:
+        replace_file(scratch.path / _FILE, json.dumps(asdict(record)).encode())
+        yield
+    finally:
+        scratch.remove()
+
+
+def find(home: Path) -> ServerRecord | None:
+    """Only a server of this very release, since the routes between the two are private."""
+    for folder in live_folders(home / "run"):
+        with contextlib.suppress(OSError, ValueError):
+            fields = json.loads((folder / _FILE).read_bytes())
+            if fields.get("version") == corral.__version__:
+                return ServerRecord(**fields)
+    return None
