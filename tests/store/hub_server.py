@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
@@ -22,6 +22,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
+        self.cards = {}
+        """What a search tells of each repository, beyond its name."""
         self.downloads = []
         self.ranged_bytes = 0
         self.requests = 0
@@ -37,7 +39,8 @@ class Hub(ThreadingHTTPServer):
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,))
         self._thread.start()
 
-    def publish(self, name, files, branch="main"):
+    def publish(self, name, files, branch="main", **card):
+        self.cards[name] = {"downloads": 0, "gated": False} | card
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         _, revisions = self.repositories.setdefault(name.lower(), (name, {}))
         revisions[branch] = revisions[commit] = commit, files
@@ -89,10 +92,26 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         if hub.fixed_answer:
             return hub.fixed_answer
+        if path == "/api/models":
+            return self._search()
         for route, pattern in _ROUTES.items():
             if match := re.fullmatch(pattern, path):
                 return self._route(route, *(unquote(part or "") for part in match.groups()))
         return 404, {}, b""
+
+    def _query(self):
+        return parse_qs(urlsplit(self.path).query)
+
+    def _search(self):
+        hub, query, found = self.server, self._query(), []
+        for name, revisions in hub.repositories.values():
+            tags = {file.rpartition(".")[2] for file in revisions["main"][1]}
+            words = query["search"][0].lower().split()
+            if all(word in name.lower() for word in words) and tags >= {*query.get("filter", ())}:
+                found.append({"id": name} | hub.cards[name])
+        found.sort(key=lambda card: -card[query["sort"][0]])
+        shown = [{k: v for k, v in card.items() if k in ("id", *query["expand"])} for card in found]
+        return 200, {}, json.dumps(shown[: int(query["limit"][0])]).encode()
 
     def _route(self, route, repository, revision, file):
         hub = self.server
@@ -105,7 +124,12 @@ class _Handler(BaseHTTPRequestHandler):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit, files = revisions[revision or "main"]
         if route == "info":
-            return 200, {}, json.dumps({"id": name, "sha": commit}).encode()
+            has_sizes = "blobs" in self._query()
+            siblings = [
+                {"rfilename": path} | ({"size": len(data)} if has_sizes else {})
+                for path, data in files.items()
+            ]
+            return 200, {}, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
         if route == "tree":
             return 200, {}, json.dumps([_entry(*item) for item in files.items()]).encode()
         if hub.gate_token and self.headers["Authorization"] != f"Bearer {hub.gate_token}":

@@ -10,7 +10,22 @@ from typing import Annotated
 import typer
 
 import corral
-from corral.cli import bench, engine, fit, run, running, serve, store, upkeep, vectors
+from corral.cli import (
+    bench,
+    catalogue,
+    engine,
+    finding,
+    fit,
+    launch,
+    run,
+    running,
+    serve,
+    service,
+    store,
+    target,
+    upkeep,
+    vectors,
+)
 from corral.cli.output import complain
 
 app = typer.Typer(
@@ -20,15 +35,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
+app.command(cls=run.RunCommand)(run.run)
+app.command()(finding.search)
 app.command()(serve.serve)
+app.command()(launch.launch)
 app.command()(store.pull)
 app.command()(store.push)
 app.command()(store.create)
 app.command("cp")(store.copy)
 app.command("import")(store.import_models)
-app.command("list")(upkeep.list_models)
-app.command()(upkeep.show)
+app.command("list")(catalogue.list_models)
+app.command("ls", hidden=True)(catalogue.list_models)
+app.command()(catalogue.show)
 app.command("rm")(upkeep.remove)
 app.command()(upkeep.df)
 app.command()(upkeep.prune)
@@ -42,6 +60,7 @@ app.command()(running.ps)
 app.command()(running.stop)
 app.command()(running.config)
 app.add_typer(engine.app, name="engine")
+app.add_typer(service.app, name="service")
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,15 +71,29 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Log each step, and the engine's own lines.")
     ] = False,
+    server: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            show_default=False,
+            help="Act on the Corral at this host or address. `local` overrides the setting.",
+        ),
+    ] = "",
 ) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("corral").setLevel(logging.DEBUG if verbose else logging.WARNING)
+    is_help = not set(context.help_option_names).isdisjoint(sys.argv)
+    # An empty address, as from a script's unset variable, must not pass for this machine.
+    source = context.get_parameter_source("server")
+    is_given = source is not None and source.name == "COMMANDLINE"
+    target.choose(server if is_given else None, None if is_help else context.invoked_subcommand)
 
 
 def main() -> None:
@@ -71,7 +104,7 @@ def main() -> None:
     command = typer.main.get_command(app)
     for flag in command.params:
         # For a default of None, which its completion flags have, Typer would import pydantic.
-        flag.default = False
+        flag.default = False if flag.default is None else flag.default
     try:
         command(prog_name="corral")
     except corral.CorralError as error:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-import corral
+from corral.cli import target
 from corral.cli.output import JsonFlag, ModelArgument, print_json, print_table
 
 
@@ -19,15 +19,16 @@ def bench(
     """Measure a model's speed on this machine."""
     import asyncio
 
+    from corral.library.api import load_on
     from corral.library.bars import Bars
     from corral.library.bench import Bench
 
-    with corral.load(model) as loaded, Bars() as bars:
+    with load_on(target.server(), model, {}) as loaded, Bars() as bars:
         trials = Bench(loaded._async)
         speeds = asyncio.run(trials.run(rounds, bars))
     if json:
         found = {speed.name: asdict(speed) for speed in speeds}
-        print_json({"model": loaded.name, "engine": trials.engine, "speeds": found})
+        print_json({"model": loaded.name, "engine": loaded.info.engine, "speeds": found})
         return
     rows = [
         (s.name, f"{s.median:.1f} {s.unit}", f"{s.least:.1f} to {s.most:.1f}", s.what)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import corral
+from corral.cli import target
 from corral.cli.output import JsonFlag, ModelArgument, harmless, print_json, print_table
 from corral.core.units import format_bytes
 
@@ -23,7 +24,10 @@ def fit(
 ) -> None:
     """Show whether a model fits and how it would load, without downloading it."""
     settings: dict[str, Any] = {"ctx": ctx, "slots": slots}
-    found = corral.fit(model, **settings)
+    if target.server():
+        found = _decoded(target.ask("/_corral/plan", {"model": model, **settings}))
+    else:
+        found = corral.fit(model, **settings)
     if json:
         print_json(asdict(found))
         return
@@ -42,6 +46,12 @@ def fit(
         ]
         print()
         print_table([("QUANTISATION", "MEMORY", "FITS"), *rows])
+
+
+def _decoded(fields: dict[str, Any]) -> corral.Fit:
+    fields["devices"] = tuple(corral.DeviceMemory(**each) for each in fields["devices"])
+    fields["quantisations"] = {tag: _decoded(each) for tag, each in fields["quantisations"].items()}
+    return corral.Fit(**fields)
 
 
 def _summary(found: corral.Fit) -> str:

@@ -22,13 +22,8 @@ def stored_names(incomplete: str) -> list[str]:
 
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        help="A stored name, a path, or a model on Hugging Face or in a registry.",
-        autocompletion=stored_names,
-    ),
-]
+MODEL_HELP = "A stored name, a path, or a model on Hugging Face or in a registry."
+ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, autocompletion=stored_names)]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -52,7 +47,11 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        print(format_table(rows))
+
+
+def format_table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[" ".join(harmless(str(cell)).splitlines()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("   ".join(map(str.ljust, row, widths)).rstrip())
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -6,7 +6,7 @@ import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TextIO
 
 from corral.cli.output import harmless
@@ -18,6 +18,10 @@ def in_turn(chunks: Iterable[Chunk], count: int) -> Iterator[Iterator[Chunk]]:
     """The chunks of each of `count` replies that are written at once."""
     for index, copy in enumerate(itertools.tee(chunks, count)):
         yield (chunk for chunk in copy if chunk.index == index)
+
+
+def without_reasoning(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    return (replace(chunk, reasoning="") for chunk in chunks)
 
 
 def print_stream(chunks: Iterable[Chunk]) -> Reply:

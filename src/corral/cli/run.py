@@ -8,15 +8,33 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import corral
 from corral.cli import inputs
 from corral.cli.opening import opened
-from corral.cli.output import ModelArgument, tell
+from corral.cli.output import MODEL_HELP, stored_names, tell
+from corral.core.reasoning import EFFORTS
+
+_THINK_WORDS = {"true", "false", "on", "off", *EFFORTS}
+
+
+class RunCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Ollama's `--think` may stand alone, and no option of Typer's that takes a value can."""
+        for at, word in enumerate(args):
+            if word == "--":
+                break
+            if word == "--think" and _THINK_WORDS.isdisjoint(args[at + 1 : at + 2]):
+                args[at] = "--think=on"
+        return super().parse_args(ctx, args)
 
 
 def run(
-    model: ModelArgument,
+    model: Annotated[
+        str | None,
+        Argument(help=f"{MODEL_HELP} [default: choose from a list]", autocompletion=stored_names),
+    ] = None,
     prompt: Annotated[
         list[str] | None,
         Argument(help="The message. Piped text is added after it. [default: start a chat]"),
@@ -44,8 +62,16 @@ def run(
     ] = None,
     tool_choice: Annotated[str | None, Option(help="auto, none, required or a name.")] = None,
     reasoning: Annotated[
-        str | None, Option(help="on, off, a budget in tokens, or low, medium or high.")
+        str | None,
+        Option(
+            "--reasoning",
+            "--think",
+            help="on, off, a budget in tokens, or low, medium or high. --think alone is on.",
+        ),
     ] = None,
+    hide_reasoning: Annotated[
+        bool, Option("--hide-reasoning", "--hidethinking", help="Show only the answer.")
+    ] = False,
     n: Annotated[int, Option("-n", help="Write this many replies.")] = 1,
     logprobs: Annotated[
         int | None, Option(help="Report tokens, with this many alternatives. Implies --json.")
@@ -57,14 +83,23 @@ def run(
     projector: Annotated[Path | None, Option(help="A vision projector's GGUF file.")] = None,
     ctx: Annotated[int | None, Option(help="Fix the context, in tokens.")] = None,
     template: Annotated[str | None, Option(help="A Jinja chat template, or its file.")] = None,
+    keep_alive: Annotated[
+        str | None,
+        Option("--keep-alive", "--keepalive", help="How long a server keeps it, such as 1h."),
+    ] = None,
     json: Annotated[
         bool, Option("--json", help="Print each whole reply as a line of JSON.")
     ] = False,
-    stats: Annotated[bool, Option("--stats", help="Show token counts and speed.")] = False,
+    stats: Annotated[
+        bool, Option("--stats", "--verbose", help="Show token counts and speed.")
+    ] = False,
 ) -> None:
     """Answer a prompt, or start a chat. The model is pulled first if need be."""
     from corral.cli import replies
+    from corral.cli.finding import choose_model
+    from corral.core.config import checked
     from corral.core.reply import collect
+    from corral.core.settings import ModelSettings
     from corral.library.options import chat_request, completion_request
     from corral.runtime.request.checks import check_request
 
@@ -92,7 +127,11 @@ def run(
         "prompt_logprobs": prompt_logprobs,
     }
     options = {name: value for name, value in options.items() if value is not None}
-    settings = {
+    if keep_alive is not None:
+        checked(ModelSettings, {"keep_alive": keep_alive})
+    model = model or choose_model("run", ("chat", "code", "quick"))
+    settings: dict[str, Any] = {
+        "keep_alive": keep_alive,
         "ctx": ctx,
         "template": template,
         "projector": projector,
@@ -107,7 +146,7 @@ def run(
 
         check_request(chat_request("Hello", options))
         with opened(model, 1, **settings) as loaded:
-            Session(loaded, options, stats=stats).run()
+            Session(loaded, model, options, stats=stats, hide_reasoning=hide_reasoning).run()
         return
 
     text = "\n\n".join(filter(None, [" ".join(prompt or ()), inputs.piped(required=not prompt)]))
@@ -117,7 +156,8 @@ def run(
     request = (completion_request if is_raw else chat_request)(text, options)
     check_request(request)
     with opened(model, min(n, 8), **settings) as loaded:
-        chunks = (loaded.stream_complete if is_raw else loaded.stream)(text, **options)
+        stream = (loaded.stream_complete if is_raw else loaded.stream)(text, **options)
+        chunks = replies.without_reasoning(stream) if hide_reasoning else stream
         if as_json:
             written = collect(chunks)
         else:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from corral.cli import target
 from corral.cli.output import JsonFlag, print_json, print_table, tell
 from corral.core.errors import InvalidSetting, ModelNotFound
 from corral.core.units import format_bytes
@@ -24,7 +25,11 @@ def ps(json: JsonFlag = False) -> None:
     from corral.core.home import find_home
     from corral.runtime.workers import status_files
 
-    statuses = sorted(status_files.loaded(find_home()).values(), key=lambda status: status.model)
+    if target.server():
+        statuses = [status_files.Status(**fields) for fields in target.ask("/_corral/ps")]
+    else:
+        statuses = list(status_files.loaded(find_home()).values())
+    statuses.sort(key=lambda status: status.model)
     if json:
         print_json([asdict(status) for status in statuses])
         return
@@ -42,6 +47,9 @@ def stop(
     from corral.core.home import find_home
     from corral.runtime.workers import status_files
 
+    if target.server():
+        target.ask("/_corral/stop", {"models": models or []})
+        return
     home = find_home()
     loaded = status_files.loaded(home)
     names = {_stored_name(home, model) or model for model in models or ()}
@@ -72,6 +80,7 @@ def config(
 
     home, pairs, model = find_home(), list(arguments or ()), None
     if pairs and "=" not in pairs[0]:
+        target.require_here("`corral config MODEL`")
         reference = pairs.pop(0)
         model = Store(home).get(reference).name
     changes = {}
@@ -93,6 +102,8 @@ def config(
         print_table(list(values.items()))
     else:
         tell("Nothing is set, so Corral plans everything.")
+    if named := target.address():
+        tell(f"These are this machine's settings. Commands act on {named}, which has its own.")
 
 
 def _stored_name(home: Path, reference: str) -> str | None:

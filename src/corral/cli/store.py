@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import corral
+from corral.cli import target
 from corral.cli.output import JsonFlag, ModelArgument, print_json, tell
 from corral.core.units import format_bytes
 
@@ -33,6 +35,13 @@ def pull(
     plain_http: PlainHttp = False,
 ) -> None:
     """Fetch a model, or bring it up to date."""
+    if target.server():
+        options = {"force": force, "plain_http": plain_http}
+        pulled = target.watch("/_corral/pull", {"model": model, **options})
+        if not pulled["source"]:
+            tell(f"{pulled['name']} was made there, so it was not pulled.")
+        _tell_ready(pulled["name"], pulled["size_bytes"], pulled["notes"])
+        return
     from corral.library.api import fetch
 
     stored = fetch(model, force=force, plain_http=plain_http)
@@ -43,7 +52,7 @@ def pull(
 
 def push(
     model: ModelArgument,
-    target: Annotated[
+    destination: Annotated[
         str | None, Argument(help="host/path[:tag]. [default: the model's name]")
     ] = None,
     plain_http: PlainHttp = False,
@@ -51,16 +60,24 @@ def push(
     """Send a model to an OCI registry."""
     from corral.library.bars import Bars
 
-    store = open_store()
-    found = store.get(model)
-    with Bars() as bars:
-        digest = store.push(found, target or found.name, progress=bars, plain_http=plain_http)
-    tell(f"Pushed {target or found.name}.")
+    if target.server():
+        body = {"model": model, "destination": destination, "plain_http": plain_http}
+        digest = target.watch("/_corral/push", body)["digest"]
+    else:
+        store = open_store()
+        model = (found := store.get(model)).name
+        with Bars() as bars:
+            digest = store.push(found, destination or model, progress=bars, plain_http=plain_http)
+    tell(f"Pushed {destination or model}.")
     print(digest)
 
 
 def copy(model: ModelArgument, name: NewName) -> None:
     """Give a model, or a GGUF file where it lies, another name. No weights are copied."""
+    if server := target.server():
+        target.ask("/api/copy", {"source": model, "destination": name})
+        tell(f"{name} is ready at {server.url}.")
+        return
     from corral.store import making
 
     store = open_store()
@@ -128,6 +145,10 @@ def import_models(
 
 
 def _report(model: LocalModel) -> None:
-    for note in model.package.notes:
+    _tell_ready(model.name, model.size_bytes, model.package.notes)
+
+
+def _tell_ready(name: str, size_bytes: int, notes: Sequence[str]) -> None:
+    for note in notes:
         tell(f"Note: {note}")
-    tell(f"{model.name} is ready ({format_bytes(model.size_bytes)}).")
+    tell(f"{name} is ready ({format_bytes(size_bytes)}).")

@@ -1,23 +1,15 @@
-"""The commands that show what the store holds, and look after it."""
+"""The commands that look after the store."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import corral
-from corral.cli.output import (
-    JsonFlag,
-    ModelArgument,
-    harmless,
-    print_json,
-    print_table,
-    stored_names,
-    tell,
-)
+from corral.cli import target
+from corral.cli.catalogue import plain_store
+from corral.cli.output import JsonFlag, print_json, print_table, stored_names, tell
 from corral.core.units import format_bytes
 
 if TYPE_CHECKING:
@@ -25,68 +17,16 @@ if TYPE_CHECKING:
     from corral.store.store import Store
 
 
-def list_models(json: JsonFlag = False) -> None:
-    """List the stored models."""
-    models = _store().models(damaged=True)
-    if json:
-        print_json([_listed(model) for model in models])
-        return
-    rows = [("NAME", "PARAMETERS", "QUANTISATION", "SIZE", "MODIFIED", "")]
-    for model in models:
-        assert model.manifest
-        summary, when = model.manifest.summary, time.localtime(model.modified)
-        facts = (summary.parameter_size, summary.quantisation, format_bytes(model.size_bytes))
-        rows.append(
-            (model.name, *facts, time.strftime("%Y-%m-%d %H:%M", when), model.problem or "")
-        )
-    print_table(rows)
-
-
-def show(
-    model: ModelArgument,
-    modelfile: Annotated[bool, Option("--modelfile", help="Print it as a Modelfile.")] = False,
-    json: JsonFlag = False,
-) -> None:
-    """Describe a model. With --json, also its template and licences in full."""
-    from corral.gguf.header import read_header
-    from corral.store.ollama.modelfile import format_modelfile
-
-    found = _store().get(model)
-    summary, package = found.summary(), found.package
-    source = found.manifest.source if found.manifest else ""
-    if modelfile:
-        print(harmless(format_modelfile(found.name, package)), end="")
-    elif json:
-        own = read_header(found.weights[0]).metadata.get("tokenizer.chat_template")
-        more = {"template": package.template or own, "source": source, "files": found.files}
-        print_json(_listed(found) | asdict(summary) | asdict(package) | more)
-    else:
-        rows = [
-            ("name", found.name),
-            ("architecture", summary.architecture),
-            ("parameters", summary.parameter_size),
-            ("quantisation", summary.quantisation),
-            ("trained context", f"{summary.trained_context:,}"),
-            ("abilities", ", ".join(summary.abilities)),
-            ("size", format_bytes(found.size_bytes)),
-            ("source", source),
-            *(("file", str(path)) for path in found.files),
-            ("template", package.template and "its own, in place of the GGUF's"),
-            ("first context", package.context and f"{package.context:,}"),
-            ("system", package.system),
-            *((f"message, {role}", content) for role, content in package.messages),
-            *((name, repr(value)) for name, value in package.settings.items()),
-            *(("licence", text.strip().partition("\n")[0][:100]) for text in package.licenses),
-            *(("note", note) for note in (*package.notes, found.problem)),
-        ]
-        print_table([row for row in rows if row[1]])
-
-
 def remove(
     models: Annotated[list[str], Argument(help="Stored names.", autocompletion=stored_names)],
 ) -> None:
     """Remove models. Files that Corral does not own stay, and a running model runs on."""
-    store = _store()
+    if server := target.server():
+        for name in models:
+            target.ask("/api/delete", {"model": name}, "DELETE")
+            tell(f"Removed {name} from {server.url}.")
+        return
+    store = plain_store()
     for model in [store.entry(name) for name in models]:
         is_gone = store.remove(model)
         later = "" if is_gone else " It is in use, so its files stay until the next `corral prune`."
@@ -107,7 +47,7 @@ def prune(json: JsonFlag = False) -> None:
     from corral.core.home import find_home
     from corral.runtime.cache.prefix_cache import PrefixCache
 
-    before, store = _usage()["total"], _store()
+    before, store = _usage()["total"], plain_store()
     PrefixCache(find_home(), 0).clear()
     with store.explaining():
         store.disk.prune()
@@ -123,7 +63,7 @@ def verify(
     json: JsonFlag = False,
 ) -> None:
     """Check the stored files against their digests, and fetch the damaged ones again."""
-    store = _store()
+    store = plain_store()
     chosen = [store.entry(name) for name in models] if models else store.models(damaged=True)
     outcomes = {model.name: _verified(store, model) for model in chosen}
     if json:
@@ -150,26 +90,12 @@ def _verified(store: Store, model: LocalModel) -> str:
     return "intact" if is_intact else "repaired"
 
 
-def _store() -> Store:
-    """With no settings, whose checks take longer to import than a listing takes."""
-    from corral.core.home import find_home
-    from corral.store.store import Store
-
-    return Store(find_home())
-
-
-def _listed(model: LocalModel) -> dict[str, Any]:
-    fields = {"name": model.name, "size_bytes": model.size_bytes, "modified": model.modified}
-    summary = asdict(model.manifest.summary) if model.manifest else {}
-    return fields | summary | {"problem": model.problem}
-
-
 def _usage() -> dict[str, int]:
     from corral.core.home import find_home
     from corral.store.files import used_bytes
 
     home = find_home()
-    models, stored = _store().used_bytes(), used_bytes(home / "models/blobs")
+    models, stored = plain_store().used_bytes(), used_bytes(home / "models/blobs")
     stored += used_bytes(home / "models/work")
     usage = {
         "models": models,

@@ -6,13 +6,13 @@ import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import corral
 from corral.cli import inputs
-from corral.cli.opening import Opened, opened
+from corral.cli.opening import opened
 from corral.cli.output import JsonFlag, ModelArgument, print_json, print_table
 
 File = Annotated[
@@ -28,6 +28,7 @@ def embed(
     model: ModelArgument,
     file: File = None,
     field: FieldOption = None,
+    prefix: Annotated[str, Option(help="Put this before each text, such as 'query: '.")] = "",
     dimensions: Annotated[int | None, Option(help="Keep this many dimensions.")] = None,
     truncate: Truncate = False,
     json: Annotated[bool, Option("--json", hidden=True)] = True,
@@ -36,9 +37,10 @@ def embed(
     batches = _batches(inputs.records(file, field))
     # A file that cannot be read should not cost a download.
     first = list(itertools.islice(batches, 1))
+    options = {"prefix": prefix, "dimensions": dimensions, "truncate": truncate}
     with opened(model) as loaded:
         for batch in itertools.chain(first, batches):
-            _embed_batch(loaded, batch, dimensions, truncate)
+            _embed_batch(loaded, batch, options)
 
 
 def rerank(
@@ -53,7 +55,8 @@ def rerank(
     """Sort documents by their relevance to a query."""
     records = list(inputs.records(file, field))
     with opened(model) as loaded:
-        ranked = loaded.rerank(query, [record.text for record in records], truncate=truncate)[:top]
+        documents = [record.text for record in records]
+        ranked = loaded.rerank(query, documents, top_n=top, truncate=truncate)
     if json:
         print_json(
             [_label(records[r.index]) | {"score": r.score, "text": r.document} for r in ranked]
@@ -83,13 +86,11 @@ def _batches(records: Iterator[inputs.Record]) -> Iterator[list[inputs.Record]]:
         yield batch
 
 
-def _embed_batch(
-    model: Opened, batch: list[inputs.Record], dimensions: int | None, truncate: bool
-) -> None:
+def _embed_batch(model: corral.Model, batch: list[inputs.Record], options: dict[str, Any]) -> None:
     import orjson
 
     try:
-        rows = model.embed([r.text for r in batch], dimensions=dimensions, truncate=truncate)
+        rows = model.embed([r.text for r in batch], progress=False, **options)
     except corral.PromptTooLong as error:
         if len(batch) == 1:
             raise corral.PromptTooLong(
@@ -98,11 +99,11 @@ def _embed_batch(
             ) from None
         # One at a time, so that all before the long line is printed and the line is named.
         for record in batch:
-            _embed_batch(model, [record], dimensions, truncate)
+            _embed_batch(model, [record], options)
         return
-    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    style = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     for record, row in zip(batch, rows, strict=True):
-        sys.stdout.buffer.write(orjson.dumps(_label(record) | {"embedding": row}, option=options))
+        sys.stdout.buffer.write(orjson.dumps(_label(record) | {"embedding": row}, option=style))
     sys.stdout.buffer.flush()
 
 

@@ -16,6 +16,7 @@ from corral.core.sampling import Sampling
 from corral.core.validation import suggest
 from corral.library.options import ChatOptions, chat_request
 from corral.runtime.request.checks import check_request
+from corral.store.ollama import options as ollamas
 
 FORMAT_VERSION = 1
 SETTINGS = (*Sampling.model_fields, "reasoning")
@@ -28,13 +29,23 @@ class Conversation:
     messages: list[dict[str, Any]] = field(default_factory=list)
 
     def set(self, key: str, text: str) -> None:
-        """An empty `text` brings back the default."""
+        """An empty `text` brings back the default. The key may be Ollama's."""
+        if key not in SETTINGS and ollamas.SETTINGS.get(key) in SETTINGS:
+            # Its values differ too: -1 often stands for no limit.
+            values = ollamas.read_options({key: _typed(key, text)} if text else {}).settings
+            key = ollamas.SETTINGS[key]
+            text = json.dumps(values[key]) if key in values else ""
         if key not in SETTINGS:
             raise InvalidRequest(f"{key} is not a setting.{suggest(key, SETTINGS)}")
         options = {name: value for name, value in self.options.items() if name != key}
         if text:
             options[key] = read_reasoning(text) if key == "reasoning" else _typed(key, text)
         self.options = _checked(options)
+
+    def set_format(self, name: str) -> None:
+        if name.lower() not in ("json", ""):
+            raise InvalidRequest("The only format is json.")
+        self.options = _checked(self.options | {"json": bool(name) or None})
 
     def save(self, path: Path) -> None:
         if path.exists() and path.stat().st_size:

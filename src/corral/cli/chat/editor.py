@@ -13,9 +13,11 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from corral.cli.catalogue import PARTS
 from corral.cli.chat.conversation import SETTINGS
 
 _QUOTES = '"""'
+_OPENING = re.compile(rf"\s*(/(set\s+)?system\s+)?{_QUOTES}")
 # As a terminal writes a file that is dropped on it: in quotes, or with its spaces escaped.
 _ENDING = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
 _IMAGE = re.compile(
@@ -26,7 +28,12 @@ _IMAGE = re.compile(
 class Editor:
     def __init__(self, home: Path, commands: Iterable[str]) -> None:
         paths = PathCompleter(expanduser=True)
-        arguments = {"/set": set(SETTINGS), "/save": paths, "/load": paths}
+        arguments = {
+            "/set": {*SETTINGS, "system"},
+            "/show": set(PARTS),
+            "/save": paths,
+            "/load": paths,
+        }
         self._session: PromptSession[str] = PromptSession(
             [("bold fg:ansiyellow", ">>> ")],
             prompt_continuation=[("fg:ansibrightblack", "... ")],
@@ -67,7 +74,7 @@ def _bindings() -> KeyBindings:
     @keys.add("enter")
     def send(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if buffer.text.lstrip().startswith(_QUOTES) and buffer.text.count(_QUOTES) % 2:
+        if _OPENING.match(buffer.text) and buffer.text.count(_QUOTES) % 2:
             buffer.insert_text("\n")
         else:
             buffer.validate_and_handle()

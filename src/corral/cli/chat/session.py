@@ -10,21 +10,22 @@ from typing import Any
 
 from rich.console import Console
 
-from corral.cli import inputs, replies
+from corral.cli import catalogue, inputs, replies
 from corral.cli.chat.conversation import SETTINGS, Conversation
 from corral.cli.chat.editor import Editor, split_images
 from corral.cli.chat.view import ReplyView
-from corral.cli.opening import Opened
 from corral.cli.output import harmless
 from corral.core.errors import CorralError, InvalidRequest, PromptTooLong, Unsupported
 from corral.core.events import Chunk
 from corral.core.home import find_home
 from corral.core.reply import collect
 from corral.core.validation import suggest
+from corral.library.model import Model
 
 _HELP = """\
 /system [TEXT]      Set the system message, or remove it
 /set [KEY [VALUE]]  Show the settings, or change or reset one
+/show [PART]        Describe the model, or show its system, parameters or template
 /stats              Show or hide speed and cached tokens
 /clear              Start again, with the same settings
 /save FILE          Save the chat
@@ -36,15 +37,25 @@ To show the model an image, write its path in your message."""
 
 
 class Session:
-    def __init__(self, model: Opened, options: dict[str, Any], *, stats: bool) -> None:
-        self._model, self._stats = model, stats
+    def __init__(
+        self,
+        model: Model,
+        reference: str,
+        options: dict[str, Any],
+        *,
+        stats: bool,
+        hide_reasoning: bool,
+    ) -> None:
+        self._model, self._stats, self._hide_reasoning = model, stats, hide_reasoning
+        self._reference = reference
         self._images: list[str] = options.pop("images", [])
         self._chat = Conversation(options)
         self._screen, self._aside = Console(), Console(stderr=True)
         self._commands: dict[str, Callable[[str], str]] = {
             "/system": self._set_system,
             "/set": self._set,
-            "/stats": self._toggle_stats,
+            "/show": self._describe,
+            "/stats": lambda _: self._show_stats(not self._stats),
             "/clear": self._clear,
             "/save": self._save,
             "/load": self._load,
@@ -119,6 +130,7 @@ class Session:
             self._note(replies.describe_speed(reply))
 
     def _show(self, chunks: Iterable[Chunk]) -> None:
+        chunks = replies.without_reasoning(chunks) if self._hide_reasoning else chunks
         if not self._screen.is_terminal or self._screen.is_dumb_terminal:
             replies.print_stream(chunks)
             return
@@ -130,19 +142,50 @@ class Session:
         self._aside.out(harmless(text), style=style, highlight=False, end="\n\n")
 
     def _set_system(self, text: str) -> str:
-        self._chat.options["system"] = text or None
+        self._chat.options["system"] = (text := _unquoted(text)) or None
         return "The system message is set." if text else "The system message is removed."
 
     def _set(self, text: str) -> str:
-        # Ollama's chat has the word "parameter" before the key.
-        key, *value = re.split(r"\s*=\s*|\s+", text.removeprefix("parameter "), maxsplit=1)
-        if key:
-            self._chat.set(key.lower().replace("-", "_"), "".join(value))
-        given = [f"{k} = {v}" for k, v in self._chat.options.items() if v is not None]
-        return "\n".join(given) or f"Nothing is set. You can set: {', '.join(SETTINGS)}."
+        """It also takes the words of Ollama's chat."""
+        key, *rest = re.split(r"\s*=\s*|\s+", re.sub(r"^parameter\s+", "", text), maxsplit=1)
+        value = "".join(rest)
+        match key.lower().replace("-", "_"):
+            case "system":
+                return self._set_system(value)
+            case "verbose" | "quiet" as word:
+                return self._show_stats(word == "verbose")
+            case "think":
+                self._chat.set("reasoning", value or "on")
+            case "nothink":
+                self._chat.set("reasoning", "off")
+            case "format" | "noformat" as word:
+                self._chat.set_format(value if word == "format" else "")
+            case "num_ctx" | "ctx":
+                limit = self._model.info.context
+                return f"There is no need: the context grows with the chat, to {limit:,} tokens."
+            case name if name:
+                self._chat.set(name, value)
+        return self._settings() or f"Nothing is set. You can set: {', '.join(SETTINGS)}."
 
-    def _toggle_stats(self, _: str) -> str:
-        self._stats = not self._stats
+    def _settings(self) -> str:
+        return "\n".join(f"{k} = {v}" for k, v in self._chat.options.items() if v is not None)
+
+    def _describe(self, text: str) -> str:
+        part = text.lower().replace("licence", "license") or "info"
+        if part not in catalogue.PARTS:
+            raise InvalidRequest(f"/show takes one of: {', '.join(catalogue.PARTS)}.")
+        if part == "system" and (system := self._chat.options.get("system")):
+            return str(system)
+        info = self._model.info
+        own = catalogue.part_of(catalogue.described(self._reference), part)
+        if part == "info":
+            return f"{own}\n\nIt runs on: {info.device}, with up to {info.context:,} tokens."
+        if part == "parameters" and (given := self._settings()):
+            return f"In this chat:\n{given}" + (f"\n\nThe model's own:\n{own}" if own else "")
+        return own or f"{info.name} has no {part} of its own."
+
+    def _show_stats(self, wanted: bool) -> str:
+        self._stats = wanted
         return f"Speed and cached tokens are {'shown' if self._stats else 'hidden'}."
 
     def _clear(self, _: str) -> str:
@@ -159,6 +202,11 @@ class Session:
 
     def _leave(self, _: str) -> str:
         raise EOFError
+
+
+def _unquoted(text: str) -> str:
+    found = re.fullmatch(r'"""(.*)"""|"([^"]*)"', text, re.DOTALL)
+    return (found[1] or found[2] or "").strip() if found else text
 
 
 def _path(text: str) -> Path:
