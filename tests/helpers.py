@@ -166,4 +166,5 @@ def serving(folder, *arguments, env=None):
 def rendered(model, prompt, **options):
     """The prompt that the model reads for a chat."""
     request = chat_request(prompt, options)
-    return model._wait(model._async._do(lambda runtime, spec: runtime.render(spec, request)))
+    handle = model._async._handle
+    return handle.portal.block_on(handle.runtime.render(handle.spec, request))

@@ -29,7 +29,7 @@ def weather(city: Literal["Rome"]) -> str:
 
 
 def worker(http, name):
-    return next(each for each in http.post("/_corral/ps").json() if each["model"] == name)
+    return next(each for each in http.post("/_corral/client/ps").json() if each["model"] == name)
 
 
 @contextmanager
@@ -140,7 +140,8 @@ def test_what_a_server_cannot_do_is_refused(server, http, tmp_path):
         corral.load(SMOL, server=server.url).chat("Hi", n=0)
     assert caught.value.parameter == "n"
     for route, more in (("open", {}), ("generate", {"prompt": "Hi"})):
-        answer = http.post(f"/_corral/{route}", json={"settings": {"template": "a.jinja"}} | more)
+        body = {"settings": {"template": "a.jinja"}} | more
+        answer = http.post(f"/_corral/client/{route}", json=body)
         assert (answer.status_code, "cannot be set" in answer.text) == (400, True)
 
 

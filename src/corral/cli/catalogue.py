@@ -57,7 +57,7 @@ def show(
 
 def stored() -> list[dict[str, Any]]:
     if target.server():
-        return sorted(target.ask("/_corral/list"), key=lambda model: model["name"].casefold())
+        return sorted(target.ask("list"), key=lambda model: model["name"].casefold())
     from corral.library.descriptions import in_brief
 
     return [in_brief(model) for model in plain_store().models(damaged=True)]
@@ -65,7 +65,7 @@ def stored() -> list[dict[str, Any]]:
 
 def described(reference: str) -> dict[str, Any]:
     if target.server():
-        return dict(target.ask("/_corral/show", {"model": reference}))
+        return dict(target.ask("show", {"model": reference}))
     from corral.library.descriptions import in_full
 
     return in_full(plain_store().get(reference))

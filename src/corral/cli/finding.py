@@ -72,7 +72,7 @@ def choose_model(command: str, jobs: tuple[str, ...]) -> str:
 
 def _suggestions() -> list[dict[str, Any]]:
     if target.server():
-        return list(target.ask("/_corral/suggest"))
+        return list(target.ask("suggest"))
     from corral.runtime.suggestions import suggest
 
     return [asdict(each) for each in suggest(_sizing())]
@@ -80,7 +80,7 @@ def _suggestions() -> list[dict[str, Any]]:
 
 def _matches(words: str, limit: int) -> list[dict[str, Any]]:
     if target.server():
-        return list(target.ask("/_corral/search", {"words": words, "limit": limit}))
+        return list(target.ask("search", {"words": words, "limit": limit}))
     from corral.library.bars import Bars
     from corral.runtime.search import search
 

@@ -25,7 +25,7 @@ def fit(
     """Show whether a model fits and how it would load, without downloading it."""
     settings: dict[str, Any] = {"ctx": ctx, "slots": slots}
     if target.server():
-        found = _decoded(target.ask("/_corral/plan", {"model": model, **settings}))
+        found = _decoded(target.ask("plan", {"model": model, **settings}))
     else:
         found = corral.fit(model, **settings)
     if json:

@@ -26,7 +26,7 @@ def ps(json: JsonFlag = False) -> None:
     from corral.runtime.workers import status_files
 
     if target.server():
-        statuses = [status_files.Status(**fields) for fields in target.ask("/_corral/ps")]
+        statuses = [status_files.Status(**fields) for fields in target.ask("ps")]
     else:
         statuses = list(status_files.loaded(find_home()).values())
     statuses.sort(key=lambda status: status.model)
@@ -48,7 +48,7 @@ def stop(
     from corral.runtime.workers import status_files
 
     if target.server():
-        target.ask("/_corral/stop", {"models": models or []})
+        target.ask("stop", {"models": models or []})
         return
     home = find_home()
     loaded = status_files.loaded(home)

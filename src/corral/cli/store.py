@@ -37,7 +37,7 @@ def pull(
     """Fetch a model, or bring it up to date."""
     if target.server():
         options = {"force": force, "plain_http": plain_http}
-        pulled = target.watch("/_corral/pull", {"model": model, **options})
+        pulled = target.watch("pull", {"model": model, **options})
         if not pulled["source"]:
             tell(f"{pulled['name']} was made there, so it was not pulled.")
         _tell_ready(pulled["name"], pulled["size_bytes"], pulled["notes"])
@@ -62,7 +62,7 @@ def push(
 
     if target.server():
         body = {"model": model, "destination": destination, "plain_http": plain_http}
-        digest = target.watch("/_corral/push", body)["digest"]
+        digest = target.watch("push", body)["digest"]
     else:
         store = open_store()
         model = (found := store.get(model)).name
@@ -75,7 +75,7 @@ def push(
 def copy(model: ModelArgument, name: NewName) -> None:
     """Give a model, or a GGUF file where it lies, another name. No weights are copied."""
     if server := target.server():
-        target.ask("/api/copy", {"source": model, "destination": name})
+        target.ask("copy", {"model": model, "name": name})
         tell(f"{name} is ready at {server.url}.")
         return
     from corral.store import making

@@ -64,23 +64,23 @@ def server() -> Client | None:
     return Client.at(named, None, Config())
 
 
-def ask(path: str, body: dict[str, Any] | None = None, method: str = "POST") -> Any:
-    return _greeted(lambda client: client.ask(path, body or {}, method))
+def ask(route: str, body: dict[str, Any] | None = None) -> Any:
+    """The answer of the server that the user has named."""
+    return _greeted(lambda client: client.ask(route, body or {}))
 
 
-def watch(path: str, body: dict[str, Any]) -> Any:
+def watch(route: str, body: dict[str, Any]) -> Any:
     """`ask`, with progress bars."""
     from corral.library.bars import Bars
 
     with Bars() as bars:
-        return _greeted(lambda client: client.watch(path, body, bars))
+        return _greeted(lambda client: client.watch(route, body, bars))
 
 
 def _greeted(work: Callable[[Client], Awaitable[Any]]) -> Any:
     import asyncio
 
     async def greet_and_work(client: Client) -> Any:
-        # Ollama has some of the same routes, and its models are not to be removed by mistake.
         await client.greet()
         return await work(client)
 

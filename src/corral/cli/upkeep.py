@@ -22,8 +22,7 @@ def remove(
 ) -> None:
     """Remove models. Files that Corral does not own stay, and a running model runs on."""
     if server := target.server():
-        for name in models:
-            target.ask("/api/delete", {"model": name}, "DELETE")
+        for name in target.ask("remove", {"models": models}):
             tell(f"Removed {name} from {server.url}.")
         return
     store = plain_store()

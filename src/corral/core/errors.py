@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class CorralError(Exception):
     """Base of all of Corral's errors."""
+
+    index: int | None = None
+    """Which prompt of `chat_many`, or which text of `embed`, it is about."""
+    replies: Sequence[Any] = ()
+    """From `chat_many`: the reply or the error for each prompt."""
 
 
 class InvalidRequest(CorralError, ValueError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -71,7 +71,7 @@ class Timings:
 class Chunk:
     """The next piece of reply number `index`. Only its last has the fields from `finish_reason` on.
 
-    `stop` is the stop string that ended the reply, if one did.
+    `stop` is the stop string that ended the reply, if one did. `parsed` is as in a `Reply`.
     """
 
     text: str = ""
@@ -84,6 +84,7 @@ class Chunk:
     stop: str | None = None
     usage: Usage | None = None
     timings: Timings | None = None
+    parsed: Any = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,9 @@ from starlette.types import ASGIApp
 from corral.core.config import Config
 from corral.core.settings import Settings
 from corral.library.bars import Bars
+from corral.library.remote import discovery
 from corral.runtime.runtime import Runtime
-from corral.server import discovery, from_ollama
+from corral.server import from_ollama
 from corral.server.http import listening
 from corral.server.http.app import App
 from corral.server.http.guard import Guard

@@ -15,6 +15,16 @@ Setup: TypeAlias = tuple[list[str], dict[str, str]]
 
 # Other users can read a process's flags, so the key goes in a variable.
 _KEY_VARIABLE = "CORRAL_AGENT_KEY"
+_CLAUDES_TIERS = ("FABLE", "OPUS", "SONNET", "HAIKU")
+# Each of these switches would send its requests to a cloud, whatever the base URL.
+_CLAUDES_CLOUDS = (
+    "BEDROCK",
+    "VERTEX",
+    "FOUNDRY",
+    "MANTLE",
+    "ANTHROPIC_AWS",
+    "ANTHROPIC_GOOGLE_CLOUD",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +50,8 @@ def _claude(backend: Backend) -> Setup:
     variables = {
         "ANTHROPIC_BASE_URL": backend.url,
         "ANTHROPIC_API_KEY": "",
-        **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
-        **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": name for tier in ("OPUS", "SONNET", "HAIKU")},
+        **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in _CLAUDES_CLOUDS},
+        **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": name for tier in _CLAUDES_TIERS},
         "CLAUDE_CODE_SUBAGENT_MODEL": name,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(backend.model.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(backend.reply_tokens),

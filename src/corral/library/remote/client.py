@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import json
+import logging
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
@@ -23,15 +24,11 @@ from corral.core.progress import Progress, Step
 from corral.core.settings import Settings
 from corral.library.remote.discovery import ServerRecord
 
+log = logging.getLogger("corral")
+
 _ANSWER_SECONDS = 10
-# For the routes of other dialects, whose errors do not name their kind.
-_BY_STATUS = {
-    400: errors.InvalidRequest,
-    403: errors.AccessDenied,
-    404: errors.ModelNotFound,
-    413: errors.InvalidRequest,
-    503: errors.Unavailable,
-}
+# For faults of the exchange itself, whose kind is none of the library's.
+_BY_STATUS = {400: errors.InvalidRequest, 403: errors.AccessDenied, 413: errors.InvalidRequest}
 
 
 @dataclass(frozen=True)
@@ -59,10 +56,6 @@ class Client:
 
     async def greet(self) -> dict[str, Any]:
         """The server's `version` and default `model`, if it is one that this client can use."""
-        stranger = errors.Unavailable(
-            f"What answers at {self.url} is not Corral {corral.__version__}. It may be Ollama, "
-            "another program or an earlier Corral."
-        )
         async with self._response("GET", "/_corral/hello", None, _ANSWER_SECONDS) as response:
             if response.status_code in (401, 403, 502, 503, 504):
                 raise self._refusal(response.status_code, await response.aread())
@@ -74,16 +67,21 @@ class Client:
                         f"{self.url} runs Corral {version:.40}, and this is {corral.__version__}. "
                         "Use the same release on both."
                     )
-        raise stranger
+        if self.is_homes:
+            raise errors.Unavailable("This machine's server is from before an upgrade. Restart it.")
+        raise errors.Unavailable(
+            f"What answers at {self.url} is not Corral {corral.__version__}. It may be Ollama, "
+            "another program or an earlier Corral."
+        )
 
-    async def ask(self, path: str, body: Mapping[str, Any], method: str = "POST") -> Any:
-        answers = [answer async for answer in self.lines(path, body, method)]
+    async def ask(self, route: str, body: Mapping[str, Any]) -> Any:
+        answers = [answer async for answer in self.lines(route, body)]
         return answers[-1] if answers else None
 
-    async def watch(self, path: str, body: Mapping[str, Any], progress: Progress) -> Any:
+    async def watch(self, route: str, body: Mapping[str, Any], progress: Progress) -> Any:
         """The last line of an answer whose other lines are steps of its work."""
         result = None
-        async with aclosing(self.lines(path, body)) as lines:
+        async with aclosing(self.lines(route, body)) as lines:
             async for fields in lines:
                 if "step" in fields:
                     progress(Step(**fields["step"]))
@@ -91,29 +89,27 @@ class Client:
                     result = fields
         return result
 
-    async def lines(
-        self, path: str, body: Mapping[str, Any], method: str = "POST"
-    ) -> AsyncGenerator[Any, None]:
+    async def lines(self, route: str, body: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
         """An answer's lines of JSON. Closing this stops the server's work."""
-        async with self._response(method, path, _encoded(body), None) as response:
+        path = f"/_corral/client/{route}"
+        async with self._response("POST", path, _encoded(body), None) as response:
             if response.status_code != 200:
                 raise self._refusal(response.status_code, await response.aread())
-            # httpx would also break lines at the Unicode separators that a reply may hold.
-            pending = bytearray()
-            async for block in response.aiter_bytes():
-                pending += block
-                if b"\n" in block:
-                    *whole, pending = pending.split(b"\n")
-                    for line in filter(None, whole):
-                        yield self._checked(line)
-            if pending:
-                yield self._checked(pending)
+            _warn_of(_decoded(response.headers.get("x-corral-notices", "").encode()))
+            async with aclosing(_lines_of(response)) as lines:
+                async for line in lines:
+                    match fields := self._checked(line):
+                        case {"notices": notices}:
+                            _warn_of(notices)
+                        case _:
+                            yield fields
 
     @contextlib.asynccontextmanager
     async def _response(
         self, method: str, path: str, content: bytes | None, seconds: float | None
     ) -> AsyncIterator[httpx2.Response]:
-        headers = {"Content-Type": "application/json"}
+        # The library refuses what it cannot honour, wherever the model runs.
+        headers = {"Content-Type": "application/json", "X-Corral-Strict": "true"}
         headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             async with (
@@ -174,10 +170,29 @@ class Client:
             return errors.Unavailable(f"{self.url} answered HTTP {status}.")
         kind = getattr(errors, str(fields.get("kind")), None)
         if not (isinstance(kind, type) and issubclass(kind, errors.CorralError)):
-            kind = _BY_STATUS.get(status, errors.CorralError)
+            kind = _BY_STATUS.get(status, errors.Unavailable)
         error: errors.CorralError = kind(fields["error"])
         vars(error).update((name, fields[name]) for name in vars(error).keys() & fields)
         return error
+
+
+async def _lines_of(response: httpx2.Response) -> AsyncGenerator[bytearray, None]:
+    """httpx would also break lines at the Unicode separators that a reply may hold."""
+    pending = bytearray()
+    async for block in response.aiter_bytes():
+        pending += block
+        if b"\n" in block:
+            *whole, pending = pending.split(b"\n")
+            for line in filter(None, whole):
+                yield line
+    if pending:
+        yield pending
+
+
+def _warn_of(notices: list[str] | None) -> None:
+    """They go to the log, as those of a model in this process do."""
+    for notice in notices or ():
+        log.warning("%s", notice)
 
 
 def _is_loopback(url: str) -> bool:

@@ -72,14 +72,14 @@ class RemoteHandle(Handle):
         loading = {"model": model, "settings": settings if stays else {}}
         await client.greet()
         try:
-            facts = await client.ask("/_corral/open", loading)
+            facts = await client.ask("open", loading)
         except ModelNotFound:
             if reference.startswith((".", "/", "~")) or os.path.isfile(reference):  # noqa: PTH113
                 raise ModelNotFound(
                     f"A server takes no path. On its machine, run: corral cp {reference} NAME"
                 ) from None
-            await client.watch("/_corral/pull", {"model": reference}, progress)
-            facts = await client.ask("/_corral/open", loading)
+            await client.watch("pull", {"model": reference}, progress)
+            facts = await client.ask("open", loading)
         info = ModelInfo(**facts | {"abilities": tuple(facts["abilities"])})
         return cls(portal, client, {"model": model, "settings": settings}, info, drain_seconds)
 
@@ -89,7 +89,7 @@ class RemoteHandle(Handle):
 
     async def generate(self, request: Request, emit: Emit) -> None:
         body = await in_thread(lambda: encode_request(request)) | dict(self._naming)
-        async with aclosing(self._client.lines("/_corral/generate", body)) as lines:
+        async with aclosing(self._client.lines("generate", body)) as lines:
             async for fields in lines:
                 emit(decode_chunk(fields))
 
@@ -121,4 +121,4 @@ class RemoteHandle(Handle):
         """The server keeps the model for as long as `keep_alive` says."""
 
     async def _ask(self, route: str, **body: Any) -> Any:
-        return await self._client.ask(f"/_corral/{route}", {**body, **self._naming})
+        return await self._client.ask(route, {**body, **self._naming})

@@ -12,18 +12,21 @@ from pydantic import Field
 
 import corral
 from corral.core.errors import ModelNotFound
+from corral.core.events import Chunk, Event
 from corral.core.progress import Progress, silent
+from corral.core.request import Request
 from corral.core.tasks import watched
 from corral.library.descriptions import in_brief, in_full
-from corral.library.options import chat_request
+from corral.library.options import chat_request, completion_request
+from corral.library.remote.chunks import encode_chunk
 from corral.library.remote.requests import callers_settings
 from corral.runtime.info import info_of
 from corral.runtime.search import search
 from corral.runtime.spec import Spec
 from corral.runtime.suggestions import suggest
-from corral.server.dialects.private import GenerateBody, error_line, error_response
+from corral.server.dialects.private import error_response, lines
 from corral.server.http.bodies import Body
-from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, line
+from corral.server.http.dialect import Call, Dialect, Stream, Write, line
 from corral.server.http.problems import without_paths
 from corral.server.progress import paced
 from corral.server.service import shown
@@ -36,6 +39,17 @@ dialect = Dialect("client", error_response)
 class ModelBody(Body):
     model: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class GenerateBody(ModelBody):
+    prompt: str | list[Any]
+    raw: bool = False
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    def request(self) -> Request:
+        build: Any = completion_request if self.raw else partial(chat_request, paths=False)
+        request: Request = build(self.prompt, self.options)
+        return request
 
 
 class TextsBody(ModelBody):
@@ -68,6 +82,10 @@ class PushBody(NameBody):
     plain_http: bool = False
 
 
+class CopyBody(NameBody):
+    name: str
+
+
 class PlanBody(NameBody):
     ctx: int | str | None = None
     slots: int | None = None
@@ -89,7 +107,7 @@ async def hello(call: Call) -> dict[str, Any]:
     return {"version": corral.__version__, "model": default and shown(default)}
 
 
-@dialect.route("POST", "/_corral/open")
+@dialect.route("POST", "/_corral/client/open")
 async def open_model(call: Call, body: ModelBody) -> dict[str, Any]:
     """The model's facts, once it is loaded."""
     runtime, spec = call.service.runtime, _spec(call, body)
@@ -99,42 +117,55 @@ async def open_model(call: Call, body: ModelBody) -> dict[str, Any]:
     return asdict(replace(info, name=shown(info.name), slowdown=slowdown))
 
 
-@dialect.route("POST", "/_corral/count")
+@dialect.route("POST", "/_corral/client/generate")
+async def generate(call: Call, body: GenerateBody) -> Stream:
+    """The library's `stream` or `stream_complete`, as a line for each chunk."""
+    spec, request = _spec(call, body), body.request()
+
+    async def work(write: Write) -> None:
+        def emit(event: Event) -> None:
+            if isinstance(event, Chunk):
+                write(line(encode_chunk(event)))
+
+        await call.service.generate(spec, request, emit)
+
+    return lines(work)
+
+
+@dialect.route("POST", "/_corral/client/count")
 async def count(call: Call, body: GenerateBody) -> int:
     """The library's `count_tokens`."""
-    options: Any = body.options
-    request = chat_request(body.prompt, options, paths=False)
-    return len((await call.service.runtime.render(_spec(call, body), request)).tokens)
+    return len((await call.service.runtime.render(_spec(call, body), body.request())).tokens)
 
 
-@dialect.route("POST", "/_corral/embed")
+@dialect.route("POST", "/_corral/client/embed")
 async def embed(call: Call, body: TextsBody) -> list[Any]:
     """The library's `embed`."""
     options = body.model_dump(include={"dimensions", "truncate"})
     return list((await call.service.runtime.embed(_spec(call, body), body.texts, **options)).rows)
 
 
-@dialect.route("POST", "/_corral/rerank")
+@dialect.route("POST", "/_corral/client/rerank")
 async def rerank(call: Call, body: TextsBody) -> list[tuple[int, float]]:
     """The library's `rerank`."""
     runtime, spec = call.service.runtime, _spec(call, body)
     return (await runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)).ranking()
 
 
-@dialect.route("POST", "/_corral/tokenize")
+@dialect.route("POST", "/_corral/client/tokenize")
 async def tokenize(call: Call, body: TextBody) -> list[int]:
     """The library's `tokenize`."""
     spec = _spec(call, body)
     return await call.service.runtime.tokenize(spec, body.text, add_special=body.add_special)
 
 
-@dialect.route("POST", "/_corral/detokenize")
+@dialect.route("POST", "/_corral/client/detokenize")
 async def detokenize(call: Call, body: TokensBody) -> str:
     """The library's `detokenize`."""
     return await call.service.runtime.detokenize(_spec(call, body), body.tokens)
 
 
-@dialect.route("POST", "/_corral/list")
+@dialect.route("POST", "/_corral/client/list")
 async def list_models(call: Call) -> list[dict[str, Any]]:
     """`corral list`."""
     service = call.service
@@ -143,13 +174,13 @@ async def list_models(call: Call) -> list[dict[str, Any]]:
     return [_public(in_brief(model)) for model in await asyncio.to_thread(service.models) + named]
 
 
-@dialect.route("POST", "/_corral/show")
+@dialect.route("POST", "/_corral/client/show")
 async def show(call: Call, body: NameBody) -> dict[str, Any]:
     """`corral show`."""
     return await _described(call.service.model(body.model))
 
 
-@dialect.route("POST", "/_corral/pull", local=True)
+@dialect.route("POST", "/_corral/client/pull", local=True)
 async def pull(call: Call, body: PullBody) -> Stream:
     """`corral pull`."""
     options = body.model_dump(include={"force", "plain_http"})
@@ -161,7 +192,7 @@ async def pull(call: Call, body: PullBody) -> Stream:
     return _reported(task)
 
 
-@dialect.route("POST", "/_corral/push", local=True)
+@dialect.route("POST", "/_corral/client/push", local=True)
 async def push(call: Call, body: PushBody) -> Stream:
     """`corral push`."""
     model, store = call.service.model(body.model), call.service.runtime.store
@@ -174,7 +205,22 @@ async def push(call: Call, body: PushBody) -> Stream:
     return _reported(task)
 
 
-@dialect.route("POST", "/_corral/plan", local=True)
+@dialect.route("POST", "/_corral/client/copy", local=True)
+async def copy(call: Call, body: CopyBody) -> None:
+    """`corral cp`."""
+    await call.service.copy(call.service.model(body.model), body.name)
+
+
+@dialect.route("POST", "/_corral/client/remove", local=True)
+async def remove(call: Call, body: NamesBody) -> list[str]:
+    """`corral rm`. One unknown name leaves all of them in place."""
+    models = {model.name: model for model in map(call.service.stored, body.models)}
+    for model in models.values():
+        await call.service.remove(model)
+    return list(models)
+
+
+@dialect.route("POST", "/_corral/client/plan", local=True)
 async def plan(call: Call, body: PlanBody) -> dict[str, Any]:
     """`corral fit`."""
     settings, sizing = body.model_dump(include={"ctx", "slots"}), call.service.runtime.sizing
@@ -182,7 +228,7 @@ async def plan(call: Call, body: PlanBody) -> dict[str, Any]:
     return asdict(found) | {"reason": found.reason and without_paths(found.reason)}
 
 
-@dialect.route("POST", "/_corral/search", local=True)
+@dialect.route("POST", "/_corral/client/search", local=True)
 async def search_hub(call: Call, body: SearchBody) -> list[Any]:
     """`corral search`."""
     return await watched(
@@ -190,13 +236,13 @@ async def search_hub(call: Call, body: SearchBody) -> list[Any]:
     )
 
 
-@dialect.route("POST", "/_corral/suggest", local=True)
+@dialect.route("POST", "/_corral/client/suggest", local=True)
 async def suggest_models(call: Call) -> list[Any]:
     """`corral search` with no words."""
     return await asyncio.to_thread(suggest, call.service.runtime.sizing)
 
 
-@dialect.route("POST", "/_corral/ps", local=True)
+@dialect.route("POST", "/_corral/client/ps", local=True)
 async def ps(call: Call) -> list[Any]:
     """`corral ps`."""
     return [
@@ -209,7 +255,7 @@ async def ps(call: Call) -> list[Any]:
     ]
 
 
-@dialect.route("POST", "/_corral/stop", local=True)
+@dialect.route("POST", "/_corral/client/stop", local=True)
 async def stop(call: Call, body: NamesBody) -> None:
     """`corral stop`. With no names, it stops all."""
     runtime = call.service.runtime
@@ -220,7 +266,7 @@ async def stop(call: Call, body: NamesBody) -> None:
     await asyncio.gather(*map(runtime.unload, names or loaded))
 
 
-def _spec(call: Call, body: ModelBody | GenerateBody) -> Spec:
+def _spec(call: Call, body: ModelBody) -> Spec:
     return call.service.find(body.model, callers_settings(body.settings))
 
 
@@ -240,4 +286,4 @@ def _reported(task: Callable[[Progress], Awaitable[object]]) -> Stream:
     async def work(write: Write) -> None:
         write(line(await task(paced(lambda step: write(line({"step": step}))))))
 
-    return Stream(work, error_line, NDJSON, lambda: b"\n")
+    return lines(work)

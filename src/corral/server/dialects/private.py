@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -9,13 +10,12 @@ from typing import Any
 from pydantic import Field
 from starlette.responses import Response
 
-from corral.core.errors import PromptTooLong
 from corral.core.events import Chunk, Event
 from corral.core.progress import silent
 from corral.core.tasks import watched
 from corral.library.options import chat_request, completion_request
+from corral.library.remote.chunks import encode_chunk
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
-from corral.server.chunks import encode_chunk
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, json_response, line
 from corral.server.http.problems import Problem, without_paths
@@ -24,15 +24,19 @@ from corral.server.service import shown
 
 def _error(problem: Problem) -> dict[str, Any]:
     fields = {"error": problem.message, "kind": type(error := problem.error).__name__}
-    counts = {"counts": [error.tokens, error.limit]} if isinstance(error, PromptTooLong) else {}
-    return fields | counts
+    details = ("parameter", "tokens", "limit", "text")
+    return fields | {name: getattr(error, name) for name in details if hasattr(error, name)}
 
 
-def _error_response(problem: Problem) -> Response:
+def error_response(problem: Problem) -> Response:
     return json_response(_error(problem), problem.status)
 
 
-dialect = Dialect("private", _error_response)
+def lines(work: Callable[[Write], Coroutine[Any, Any, object]]) -> Stream:
+    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
+
+
+dialect = Dialect("private", error_response)
 
 
 class GenerateBody(Body):
@@ -42,12 +46,8 @@ class GenerateBody(Body):
     options: dict[str, Any] = Field(default_factory=dict)
 
 
-class TextsBody(Body):
+class LoadBody(Body):
     model: str | None = None
-    texts: list[str] = Field(default_factory=list)
-    query: str = ""
-    dimensions: int | None = None
-    truncate: bool = False
 
 
 class FitBody(Body):
@@ -68,40 +68,15 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 
         await call.service.generate(spec, request, emit)
 
-    return Stream(work, lambda problem: line(_error(problem)), NDJSON, lambda: b"\n")
+    return lines(work)
 
 
 @dialect.route("POST", "/_corral/load")
-async def load(call: Call, body: TextsBody) -> dict[str, Any]:
+async def load(call: Call, body: LoadBody) -> dict[str, Any]:
     """The model's worker, once it is loaded."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
     context, worker = (await runtime.load(spec)).context, runtime.status().of(spec)
     return (asdict(worker) if worker else {}) | {"model": shown(spec.name), "context": context}
-
-
-@dialect.route("POST", "/_corral/embed")
-async def embed(call: Call, body: TextsBody) -> list[Any]:
-    """The library's `embed`."""
-    spec, options = (
-        call.service.find(body.model),
-        body.model_dump(include={"dimensions", "truncate"}),
-    )
-    return list((await call.service.runtime.embed(spec, body.texts, **options)).rows)
-
-
-@dialect.route("POST", "/_corral/rerank")
-async def rerank(call: Call, body: TextsBody) -> list[tuple[int, float]]:
-    """The library's `rerank`."""
-    spec = call.service.find(body.model)
-    found = await call.service.runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)
-    return found.ranking()
-
-
-@dialect.route("POST", "/_corral/tokenize")
-async def tokenize(call: Call, body: TextsBody) -> list[int]:
-    """The library's `tokenize`."""
-    spec = call.service.find(body.model)
-    return await call.service.runtime.tokenize(spec, "".join(body.texts), add_special=False)
 
 
 @dialect.route("POST", "/_corral/fit", local=True)

@@ -7,14 +7,24 @@ import re
 from starlette.requests import Request
 from starlette.routing import compile_path
 
-from corral.server.dialects import anthropic, docker, llama, ollama, openai, own, private, tgi
+from corral.server.dialects import (
+    anthropic,
+    client,
+    docker,
+    llama,
+    ollama,
+    openai,
+    own,
+    private,
+    tgi,
+)
 from corral.server.http.dialect import Dialect, Route
 from corral.server.http.problems import HttpError
 
 DIALECTS = [module.dialect for module in (openai, anthropic, ollama, tgi, docker, llama, own)]
 # Where routes collide, the one with a test is asked first.
 ROUTES = sorted(
-    (route for dialect in (*DIALECTS, private.dialect) for route in dialect.routes),
+    (route for dialect in (*DIALECTS, private.dialect, client.dialect) for route in dialect.routes),
     key=lambda route: not (route.when or route.having),
 )
 
