@@ -19,6 +19,8 @@ from tests.helpers import DATA, succeeding
         ("m Why --think", "on", ["Why"]),
         ("m --think=false Why", "false", ["Why"]),
         ("m --think high Why", "high", ["Why"]),
+        ("m --think 512 Why", "512", ["Why"]),
+        ("m --think Low Why", "Low", ["Why"]),
         ("m -- --think", None, ["--think"]),
     ],
 )

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import anthropic
 import httpx2
@@ -18,7 +19,8 @@ from tests.tiny import tiny_model
 # It reports how it was started, and leaves with the status that it is sent.
 AGENT = f"""#!{sys.executable} -IS
 import json, os, sys
-print(json.dumps([sys.argv[1:], dict(os.environ)]), flush=True)
+files = {{word: open(word).read() for word in sys.argv[1:] if word.endswith(".json")}}
+print(json.dumps([sys.argv[1:], dict(os.environ), files]), flush=True)
 sys.exit(int(sys.stdin.read() or 0))
 """
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -41,9 +43,14 @@ def launched(server, *arguments, **options):
 
 def test_claude(server):
     theirs = {"ANTHROPIC_API_KEY": "for-the-cloud", "CLAUDE_CODE_USE_BEDROCK": "1"}
-    flags, env = launched(server, "claude", "--", "-p", "--help", env=theirs)
+    flags, env, files = launched(
+        server, "claude", "--", "-p", "--help", env=theirs | {"CORRAL_API_KEY": "sesame"}
+    )
     assert flags[2:] == ["--model", SMOL, "-p", "--help"]
-    assert json.loads(flags[1])["env"].items() <= env.items()
+    # Only these settings outrank a token in the user's own settings file.
+    settings = json.loads(files[flags[1]])["env"]
+    assert settings.items() <= env.items()
+    assert (settings["ANTHROPIC_AUTH_TOKEN"], Path(flags[1]).exists()) == ("sesame", False)
     assert [env[name] for name in theirs] == ["", ""]
     assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "8192"
     reach = {"base_url": env["ANTHROPIC_BASE_URL"], "auth_token": env["ANTHROPIC_AUTH_TOKEN"]}
@@ -53,7 +60,7 @@ def test_claude(server):
 
 
 def test_codex(server):
-    flags, env = launched(server, "codex", env={"CORRAL_API_KEY": "sesame"})
+    flags, env, _ = launched(server, "codex", env={"CORRAL_API_KEY": "sesame"})
     config = tomllib.loads("\n".join(flags[1::2]))
     provider = config["model_providers"][config["model_provider"]]
     assert (config["model_context_window"], "sesame" in str(flags)) == (8192, False)
@@ -63,10 +70,11 @@ def test_codex(server):
 
 
 def test_opencode(server):
-    _, env = launched(server, "opencode", env={"OPENCODE_CONFIG_CONTENT": '{"share": "manual"}'})
+    _, env, _ = launched(server, "opencode", env={"OPENCODE_CONFIG_CONTENT": '{"share": "manual"}'})
     config = json.loads(env["OPENCODE_CONFIG_CONTENT"])
     name, _, model = config["model"].partition("/")
     provider = config["provider"][name]
+    assert config["enabled_providers"] == [name]
     assert (config["share"], provider["models"][model]["limit"]["context"]) == ("manual", 8192)
     with openai.OpenAI(base_url=provider["options"]["baseURL"], api_key="none") as client:
         assert client.chat.completions.create(model=model, messages=HELLO, max_tokens=1).choices

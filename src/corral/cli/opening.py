@@ -47,9 +47,11 @@ def tell_location(model: corral.Model, *, is_served: bool) -> None:
     if not (is_served or sys.stderr.isatty()):
         return
     info, named = model.info, target.server()
-    device = f"{info.device}, at {named.url}" if named else info.device
-    if is_served if info.slowdown else sys.stderr.isatty():
-        tell(f"{info.name} runs on: {device}. {info.slowdown or ''}".rstrip())
+    place = f"{info.name} runs on: {info.device}{f', at {named.url}' if named else ''}."
+    if info.slowdown and is_served:
+        tell(f"{place} {info.slowdown}")
+    elif not info.slowdown and sys.stderr.isatty():
+        tell(place)
 
 
 def stored_name(reference: str) -> str:

@@ -14,9 +14,7 @@ import corral
 from corral.cli import inputs
 from corral.cli.opening import opened
 from corral.cli.output import MODEL_HELP, stored_names, tell
-from corral.core.reasoning import EFFORTS
-
-_THINK_WORDS = {"true", "false", "on", "off", *EFFORTS}
+from corral.core.reasoning import parse_reasoning
 
 
 class RunCommand(TyperCommand):
@@ -25,8 +23,11 @@ class RunCommand(TyperCommand):
         for at, word in enumerate(args):
             if word == "--":
                 break
-            if word == "--think" and _THINK_WORDS.isdisjoint(args[at + 1 : at + 2]):
-                args[at] = "--think=on"
+            if word == "--think":
+                try:
+                    parse_reasoning("".join(args[at + 1 : at + 2]))
+                except ValueError:
+                    args[at] = "--think=on"
         return super().parse_args(ctx, args)
 
 

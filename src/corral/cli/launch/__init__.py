@@ -16,8 +16,8 @@ from corral.cli.output import stored_names, tell
 from corral.core.errors import InvalidRequest, Unsupported
 
 if TYPE_CHECKING:
-    from corral.cli.launch.agents import Backend
     from corral.library.remote.client import Client
+    from corral.runtime.info import ModelInfo
 
 # An agent's own instructions and tools can take half of this.
 _ROOMY_CONTEXT = 32_768
@@ -34,7 +34,9 @@ def launch(
     ] = None,
 ) -> None:
     """Start a coding agent on one of Corral's models. The agent's own settings are not changed."""
-    from corral.cli.launch.agents import AGENTS
+    import tempfile
+
+    from corral.cli.launch.agents import AGENTS, Backend
     from corral.cli.launch.lent_server import homes_server
 
     chosen = AGENTS[agent]
@@ -43,7 +45,10 @@ def launch(
     with contextlib.ExitStack() as stack:
         name = _model_for(agent, model)
         client = target.server() or stack.enter_context(homes_server())
-        flags, variables = chosen.pointed_at(_backend(client, name))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="corral-agent-")))
+        # Agents want a key even where the server asks for none.
+        backend = Backend(client.url, client.key or "none", _loaded(client, name), folder)
+        flags, variables = chosen.pointed_at(backend)
         status = _run([program, *flags, *(arguments or ())], os.environ | variables)
     raise Exit(status)
 
@@ -69,8 +74,7 @@ def _model_for(agent: str, reference: str | None) -> str:
     return name
 
 
-def _backend(client: Client, name: str) -> Backend:
-    from corral.cli.launch.agents import Backend
+def _loaded(client: Client, name: str) -> ModelInfo:
     from corral.cli.opening import tell_location
     from corral.library.api import load_on
 
@@ -84,8 +88,7 @@ def _backend(client: Client, name: str) -> Backend:
             f"{info.name} can have a context of only {info.context:,} tokens. An agent may fill "
             "that with its own instructions, so choose a model with more if it fails."
         )
-    # Agents want a key even where the server asks for none.
-    return Backend(client.url, client.key or "none", info)
+    return info
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:

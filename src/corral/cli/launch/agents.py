@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from corral.core.errors import InvalidSetting
@@ -13,7 +14,7 @@ from corral.runtime.info import ModelInfo
 
 Setup: TypeAlias = tuple[list[str], dict[str, str]]
 
-# Other users can read a process's flags, so the key goes in a variable.
+# Other users can read a process's flags, so the key is never in one.
 _KEY_VARIABLE = "CORRAL_AGENT_KEY"
 _CLAUDES_TIERS = ("FABLE", "OPUS", "SONNET", "HAIKU")
 # Each of these switches would send its requests to a cloud, whatever the base URL.
@@ -32,6 +33,8 @@ class Backend:
     url: str
     key: str
     model: ModelInfo
+    folder: Path
+    """Only its owner can read it, and it goes when the agent ends."""
 
     @property
     def reply_tokens(self) -> int:
@@ -49,6 +52,7 @@ def _claude(backend: Backend) -> Setup:
     name = backend.model.name
     variables = {
         "ANTHROPIC_BASE_URL": backend.url,
+        "ANTHROPIC_AUTH_TOKEN": backend.key,
         "ANTHROPIC_API_KEY": "",
         **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in _CLAUDES_CLOUDS},
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": name for tier in _CLAUDES_TIERS},
@@ -59,8 +63,8 @@ def _claude(backend: Backend) -> Setup:
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
     }
     # The user's settings file outranks the environment, and this flag outranks the file.
-    flags = ["--settings", json.dumps({"env": variables}), "--model", name]
-    return flags, variables | {"ANTHROPIC_AUTH_TOKEN": backend.key}
+    (settings := backend.folder / "settings.json").write_text(json.dumps({"env": variables}))
+    return ["--settings", str(settings), "--model", name], variables
 
 
 def _codex(backend: Backend) -> Setup:
@@ -71,6 +75,8 @@ def _codex(backend: Backend) -> Setup:
         "model_providers.corral.base_url": f"{backend.url}/v1",
         "model_providers.corral.wire_api": "responses",
         "model_providers.corral.env_key": _KEY_VARIABLE,
+        # OpenAI runs that tool, on its own servers.
+        "web_search": "disabled",
         "model_context_window": backend.model.context,
         "model_auto_compact_token_limit": backend.model.context - backend.reply_tokens,
     }
@@ -98,6 +104,8 @@ def _opencode(backend: Backend) -> Setup:
     }
     config = _opencodes_own_config()
     config["provider"] = config.get("provider", {}) | {"corral": provider}
+    # The user's own list would leave Corral out, and the work would go to another provider.
+    config["enabled_providers"] = ["corral"]
     config["model"] = config["small_model"] = f"corral/{info.name}"
     return [], {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
 
