@@ -38,13 +38,14 @@ def test_a_day_on_another_machine(elsewhere, tmp_path, monkeypatch):
 
     assert "SSL_CERT_FILE" in failing("--server", elsewhere.url, "ps")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    assert "needs an API key" in failing("--server", elsewhere.url, "ps")
+    assert "needs an API key" in failing("ps", "--server", elsewhere.url)
     succeeding("config", f"server={elsewhere.url}", "api_key=sesame")
 
     assert [each["reference"] for each in reported("search", "tiny")] == ["acme/tiny"]
     assert "acme/tiny fits" in succeeding("fit", "acme/tiny", "--ctx", "1k").stdout
     assert "acme/tiny is ready" in succeeding("pull", "acme/tiny").stderr
     succeeding("cp", "acme/tiny", "mine")
+    assert "nothing" in failing("rm", "mine", "nothing")
     succeeding("rm", "acme/tiny")
     assert {"mine", "acme/tiny"} & {each["name"] for each in reported("ls")} == {"mine"}
     shown = reported("show", "mine")
@@ -59,7 +60,7 @@ def test_a_day_on_another_machine(elsewhere, tmp_path, monkeypatch):
     assert "is not loaded" in failing("stop", "acme/tiny")
     assert "corral config MODEL ctx=" in failing("run", "mine", "a", "--ctx=512")
     assert "cannot act on the server" in failing("prune")
-    assert reported("--server", "local", "list") == []
+    assert reported("list", "--server=local") == []
     assert not (tmp_path / "here/models/blobs").exists()
 
 

@@ -44,9 +44,9 @@ def launched(server, *arguments, **options):
 def test_claude(server):
     theirs = {"ANTHROPIC_API_KEY": "for-the-cloud", "CLAUDE_CODE_USE_BEDROCK": "1"}
     flags, env, files = launched(
-        server, "claude", "--", "-p", "--help", env=theirs | {"CORRAL_API_KEY": "sesame"}
+        server, "claude", "--", "--server=x", "--help", env=theirs | {"CORRAL_API_KEY": "sesame"}
     )
-    assert flags[2:] == ["--model", SMOL, "-p", "--help"]
+    assert flags[2:] == ["--model", SMOL, "--server=x", "--help"]
     # Only these settings outrank a token in the user's own settings file.
     settings = json.loads(files[flags[1]])["env"]
     assert settings.items() <= env.items()

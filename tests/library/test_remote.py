@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,12 +34,17 @@ def worker(http, name):
 
 
 @contextmanager
-def answering(status, content):
+def answering(status, content, headers=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.send_response(status)
+            for name, value in (headers or {}).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(content)
+
+        do_POST = do_GET
 
         def log_message(self, *_):
             pass
@@ -143,6 +149,51 @@ def test_what_a_server_cannot_do_is_refused(server, http, tmp_path):
         body = {"settings": {"template": "a.jinja"}} | more
         answer = http.post(f"/_corral/client/{route}", json=body)
         assert (answer.status_code, "cannot be set" in answer.text) == (400, True)
+
+
+def test_a_client_can_name_no_path(http):
+    path = str(corral.pull(SMOL).path)
+    for route, body in {
+        **{route: {"model": path} for route in ("open", "show", "pull", "push", "plan")},
+        "copy": {"model": path, "name": "a"},
+        "remove": {"models": [path]},
+    }.items():
+        assert "names no model" in http.post(f"/_corral/client/{route}", json=body).text
+    body = {"model": "seer", "prompt": "Hi", "options": {"images": [path]}}
+    assert http.post("/_corral/client/count", json=body).status_code == 400
+
+
+def test_the_library_is_as_strict_with_a_server_as_without(server, smol):
+    def sets(tags: set[str]) -> None:
+        """A schema with `uniqueItems`, which no grammar can enforce."""
+
+    served = corral.load(SMOL, server=server.url, keep_alive=math.inf)
+    image = {"type": "image", "image": circle("red")}
+    earlier_image = [
+        {"role": "user", "content": [image]},
+        {"role": "assistant", "content": "Red."},
+        {"role": "user", "content": "Sure?"},
+    ]
+    for work in (
+        lambda model: model.chat("Hi", tools=[sets], max_tokens=1),
+        lambda model: model.chat(earlier_image, max_tokens=1),
+        lambda model: model.detokenize(["1"]),
+    ):
+        refusals = []
+        for model in (smol, served):
+            with pytest.raises(corral.InvalidRequest) as caught:
+                work(model)
+            refusals.append((type(caught.value), str(caught.value), caught.value.parameter))
+        assert refusals[0] == refusals[1]
+    with pytest.raises(corral.InvalidRequest, match="not valid Unicode or JSON"):
+        served.chat("Hi", schema={"const": math.inf})
+
+
+def test_a_servers_notices_are_logged_and_are_no_part_of_the_answer(caplog):
+    lines = b'{"notices": ["Late."]}\n\n{"text": "Hi"}\n{"notices": ["Last."]}'
+    with answering(200, lines, {"X-Corral-Notices": '["Early."]'}) as address:
+        answer = asyncio.run(Client.at(address, None, Config()).ask("generate", {}))
+    assert (answer, caplog.messages[-3:]) == ({"text": "Hi"}, ["Early.", "Late.", "Last."])
 
 
 @pytest.mark.parametrize(

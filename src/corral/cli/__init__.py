@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import corral
 from corral.cli import (
@@ -28,7 +29,20 @@ from corral.cli import (
 )
 from corral.cli.output import complain
 
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """`--server` belongs to all commands, so it may also come after one."""
+        words = args[: args.index("--")] if "--" in args else args
+        for at, word in enumerate(words):
+            if word.startswith("--server=") or (word == "--server" and at + 1 < len(words)):
+                end = at + (2 if word == "--server" else 1)
+                return super().parse_args(ctx, [*args[at:end], *args[:at], *args[end:]])
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Run open models on your own hardware.",
     no_args_is_help=True,
     rich_markup_mode=None,

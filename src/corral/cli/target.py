@@ -37,7 +37,7 @@ def require_here(what: str) -> None:
     if (named := address()) is not None:
         raise InvalidRequest(
             f"{what} cannot act on the server at {named}. Run it on that machine, or add "
-            f"`--server {LOCAL}` after `corral` to act on this one."
+            f"`--server {LOCAL}` to act on this one."
         )
 
 
@@ -105,7 +105,7 @@ def _mention_ollama_host() -> None:
     if named and not _is_this_machine(named):
         tell(
             f"OLLAMA_HOST is not used, so this acts on this machine. If Corral runs at {named}, "
-            f"add `--server {named}` after `corral`, or set CORRAL_SERVER to its http:// address."
+            f"add `--server {named}`, or set CORRAL_SERVER to its http:// address."
         )
 
 

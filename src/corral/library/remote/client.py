@@ -15,7 +15,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
-from pydantic_core import PydanticSerializationError, to_json
 
 import corral
 from corral.core import errors
@@ -223,10 +222,18 @@ def _url(address: str) -> str:
 
 def _encoded(body: Mapping[str, Any]) -> bytes:
     try:
-        # numpy's numbers have `item`.
-        return to_json(body, inf_nan_mode="strings", fallback=lambda value: value.item())
-    except (PydanticSerializationError, AttributeError, ValueError) as error:
-        raise errors.InvalidRequest(f"The request cannot be sent as JSON: {error}") from None
+        return json.dumps(body, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise errors.InvalidRequest(f"The request is not valid Unicode or JSON: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    # numpy's arrays and numbers have this.
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def _decoded(content: bytes | bytearray) -> Any:

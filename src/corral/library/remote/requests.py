@@ -44,8 +44,9 @@ def callers_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             f"The server decides how its models load, so {shaping[0]} cannot be set from here. "
             f"On its machine, run: corral config MODEL {shaping[0]}=VALUE"
         )
-    checked(ModelSettings, given)
-    return given
+    typed = checked(ModelSettings, given)
+    # JSON has no infinity.
+    return given | ({"keep_alive": str(typed.keep_alive)} if "keep_alive" in given else {})
 
 
 def _constraint(request: Request) -> dict[str, Any]:

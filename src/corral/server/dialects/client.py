@@ -55,7 +55,7 @@ class GenerateBody(ModelBody):
 class TextsBody(ModelBody):
     texts: list[str] = Field(fail_fast=True)
     query: str = ""
-    dimensions: int | None = None
+    dimensions: Any = None
     truncate: bool = False
 
 
@@ -65,7 +65,8 @@ class TextBody(ModelBody):
 
 
 class TokensBody(ModelBody):
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: list[Any]
+    """The runtime checks them, as it does the library's."""
 
 
 class NameBody(Body):
