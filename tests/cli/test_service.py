@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from corral.cli.service.managers import Job, unit_of
-from tests.helpers import corral_cli, failing, free_port, program, succeeding
+from tests.helpers import corral_cli, failing, free_port, program, serving, succeeding
 
 FAKE = Path(__file__).with_name("fake_manager.py")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in reads /proc")
@@ -60,7 +60,9 @@ def test_what_would_stop_the_service_is_told_at_once(user):
         assert "is taken" in failing("service", "install", "--port", taken.getsockname()[1])
     assert not (user / ".config").exists()
     dying = {"OLLAMA_KEEP_ALIVE": "soon"}
-    assert "journalctl" in failing("service", "install", "--port=0", env=dying)
+    with serving(user):
+        # A server that was started by hand must not pass for the service.
+        assert "journalctl" in failing("service", "install", "--port=0", env=dying)
     provide(user, "systemctl", "echo 'Failed to connect to bus: No medium found' >&2; exit 1")
     assert "a login of your own" in failing("service", "install", "--port=0")
     (unit := user / ".config/systemd/user/corral.service").write_text("[Service]\n")

@@ -164,9 +164,8 @@ def test_a_client_can_name_no_path(http):
 
 
 def test_the_library_is_as_strict_with_a_server_as_without(server, smol):
-    def sets(tags: set[str]) -> None:
-        """A schema with `uniqueItems`, which no grammar can enforce."""
-
+    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    unenforceable = {"name": "tag", "parameters": {"properties": {"tags": tags}}}
     served = corral.load(SMOL, server=server.url, keep_alive=math.inf)
     image = {"type": "image", "image": circle("red")}
     earlier_image = [
@@ -175,7 +174,7 @@ def test_the_library_is_as_strict_with_a_server_as_without(server, smol):
         {"role": "user", "content": "Sure?"},
     ]
     for work in (
-        lambda model: model.chat("Hi", tools=[sets], max_tokens=1),
+        lambda model: model.chat("Hi", tools=[unenforceable], max_tokens=1),
         lambda model: model.chat(earlier_image, max_tokens=1),
         lambda model: model.detokenize(["1"]),
     ):

@@ -25,7 +25,9 @@ _CARRIED = re.compile(
     r"|(?i:(https?|all|no)_proxy)|XDG_CACHE_HOME|PIP_INDEX_URL|UV_DEFAULT_INDEX|DOCKER_CONFIG"
     r"|(LD_LIBRARY_|PYTHON)?PATH"
 )
-_PATHS = re.compile(r"CORRAL_(TLS_\w+|IMAGE_FOLDER)|HF_(HOME|HUB_CACHE)|OLLAMA_MODELS")
+_PATHS = re.compile(
+    r"CORRAL_(TLS_\w+|IMAGE_FOLDER)|HF_(HOME|HUB_CACHE)|OLLAMA_MODELS|SSL_CERT_FILE"
+)
 _START_SECONDS = 30
 # Beyond its `drain_timeout`, the server stops its workers and saves their caches.
 _STOP_SECONDS = 30
@@ -49,7 +51,7 @@ def install(
     # What would stop the service is told here, and not only in its log.
     settings = from_ollama.with_ollamas_defaults(config.settings)
     listening.check_tls(settings)
-    holds_port = manager.pid() and (_address() or "").endswith(f":{settings.port}")
+    holds_port = (_address(manager.pid()) or "").endswith(f":{settings.port}")
     listening.bind(settings.model_copy(update={"port": 0}) if holds_port else settings).close()
 
     flags = {"host": host, "port": port, "model": model and stored_name(model)}
@@ -72,7 +74,7 @@ def status(json: JsonFlag = False) -> None:
     manager = find_manager()
     is_installed = manager.file.exists()
     pid = manager.pid() if is_installed else None
-    address = _address() if pid else None
+    address = _address(pid)
     state = "running" if address else "starting" if pid else "stopped"
     facts = {"state": state if is_installed else "not installed", "address": address, "pid": pid}
     facts |= {"file": str(manager.file), "log": manager.log} if is_installed else {}
@@ -114,7 +116,7 @@ def _report_start(manager: Manager) -> None:
         pid = manager.pid()
         if first and pid != first:
             break
-        if (first := pid) and (address := _address()):
+        if (first := pid) and (address := _address(pid)):
             tell(f"Corral is running at {address}.")
             return
         time.sleep(0.2)
@@ -123,9 +125,16 @@ def _report_start(manager: Manager) -> None:
     tell(f"Corral is still starting, which is slow the first time. To follow it: {manager.log}")
 
 
-def _address() -> str | None:
+def _address(pid: int | None) -> str | None:
+    """Once the server with that pid is ready. This home may have others, started by hand."""
+    import psutil
+
     from corral.core.home import find_home
     from corral.library.remote import discovery
 
-    record = discovery.find(find_home())
-    return record.url if record else None
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp") if pid else []
+    except psutil.Error:
+        return None
+    ports = {each.laddr.port for each in sockets if each.laddr and not each.raddr}
+    return next((each.url for each in discovery.find_all(find_home()) if each.port in ports), None)

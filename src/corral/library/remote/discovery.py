@@ -41,10 +41,13 @@ def published(home: Path, record: ServerRecord) -> Iterator[None]:
 
 
 def find(home: Path) -> ServerRecord | None:
-    """Only a server of this very release, since the routes between the two are private."""
+    return next(find_all(home), None)
+
+
+def find_all(home: Path) -> Iterator[ServerRecord]:
+    """Only servers of this very release, since the routes that clients use are private."""
     for folder in live_folders(home / "run"):
         with contextlib.suppress(OSError, ValueError):
             fields = json.loads((folder / _FILE).read_bytes())
             if fields.get("version") == corral.__version__:
-                return ServerRecord(**fields)
-    return None
+                yield ServerRecord(**fields)
