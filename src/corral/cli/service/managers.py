@@ -77,7 +77,7 @@ class Systemd(Manager):
         asking = ("loginctl", "show-user", str(os.getuid()), "--property=Linger", "--value")
         if shutil.which("loginctl") and _run(*asking).stdout.strip() == "yes":
             return None
-        return "To have it start at boot and outlast your session, run: loginctl enable-linger"
+        return "To start it at boot and keep it past logout: sudo loginctl enable-linger $USER"
 
     def _control(self, *arguments: str) -> str:
         advice = "It needs a login of your own, which `sudo`, `su` and containers do not give."
