@@ -9,6 +9,7 @@ from starlette.routing import compile_path
 
 from corral.server.dialects import (
     anthropic,
+    client,
     console,
     docker,
     llama,
@@ -22,13 +23,10 @@ from corral.server.http.dialect import Dialect, Route
 from corral.server.http.problems import HttpError
 
 DIALECTS = [module.dialect for module in (openai, anthropic, ollama, tgi, docker, llama, own)]
+_PRIVATE = [module.dialect for module in (private, client, console)]
 # Where routes collide, the one with a test is asked first.
 ROUTES = sorted(
-    (
-        route
-        for dialect in (*DIALECTS, private.dialect, console.dialect)
-        for route in dialect.routes
-    ),
+    (route for dialect in (*DIALECTS, *_PRIVATE) for route in dialect.routes),
     key=lambda route: not (route.when or route.having),
 )
 

@@ -1,4 +1,4 @@
-"""How the command line finds the server that runs for its home."""
+"""How a client finds the server that runs for its home."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ class ServerRecord:
     model: str | None
     version: str = corral.__version__
 
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.certificate else 'http'}://{host}:{self.port}"
+
 
 @contextlib.contextmanager
 def published(home: Path, record: ServerRecord) -> Iterator[None]:
@@ -36,10 +41,13 @@ def published(home: Path, record: ServerRecord) -> Iterator[None]:
 
 
 def find(home: Path) -> ServerRecord | None:
-    """Only a server of this very release, since the routes between the two are private."""
+    return next(find_all(home), None)
+
+
+def find_all(home: Path) -> Iterator[ServerRecord]:
+    """Only servers of this very release, since the routes that clients use are private."""
     for folder in live_folders(home / "run"):
         with contextlib.suppress(OSError, ValueError):
             fields = json.loads((folder / _FILE).read_bytes())
             if fields.get("version") == corral.__version__:
-                return ServerRecord(**fields)
-    return None
+                yield ServerRecord(**fields)
