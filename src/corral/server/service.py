@@ -19,8 +19,10 @@ from corral.core.tasks import watched
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
 from corral.server.archive import Archive
+from corral.server.console.pulls import Pulls
 from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
+from corral.server.notices import NoticeLog
 from corral.store import making
 from corral.store.model import LocalModel
 from corral.store.package import Package
@@ -56,9 +58,11 @@ class Service:
         self.settings = runtime.config.settings
         self.default = default
         self.metrics = Metrics(runtime, shown)
+        self.notices = NoticeLog(self.metrics.notices)
         self.archive: Archive | None = Archive()
         self.configured: dict[str, dict[str, Any]] = {}
         """Settings that callers gave to models, by name. They last until the server stops."""
+        self.pulls = Pulls(runtime, self.problem)
         self._keep_alive = keep_alive
         self._loading: set[asyncio.Task[None]] = set()
         self._secrets = {default: shown(default)} if default else {}

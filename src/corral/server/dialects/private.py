@@ -1,21 +1,19 @@
-"""Routes for Corral's own command line and console. They may change with any release."""
+"""Routes for Corral's own console. They may change with any release."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from pydantic import Field
 from starlette.responses import Response
 
-from corral.core.events import Chunk, Event
 from corral.core.progress import silent
 from corral.core.tasks import watched
-from corral.library.options import chat_request, completion_request
-from corral.library.remote.chunks import encode_chunk
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
+from corral.server.console import inventory
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import NDJSON, Call, Dialect, Stream, Write, json_response, line
 from corral.server.http.problems import Problem, without_paths
@@ -39,36 +37,12 @@ def lines(work: Callable[[Write], Coroutine[Any, Any, object]]) -> Stream:
 dialect = Dialect("private", error_response)
 
 
-class GenerateBody(Body):
-    model: str | None = None
-    prompt: str | list[Any]
-    raw: bool = False
-    options: dict[str, Any] = Field(default_factory=dict)
-
-
 class LoadBody(Body):
     model: str | None = None
 
 
 class FitBody(Body):
     model: str
-
-
-@dialect.route("POST", "/_corral/generate")
-async def generate(call: Call, body: GenerateBody) -> Stream:
-    """The library's `stream` or `stream_complete`, as a line for each chunk."""
-    spec = call.service.find(body.model)
-    build: Any = completion_request if body.raw else partial(chat_request, paths=False)
-    request = build(body.prompt, body.options)
-
-    async def work(write: Write) -> None:
-        def emit(event: Event) -> None:
-            if isinstance(event, Chunk):
-                write(line(encode_chunk(event)))
-
-        await call.service.generate(spec, request, emit)
-
-    return lines(work)
 
 
 @dialect.route("POST", "/_corral/load")
@@ -89,11 +63,13 @@ async def fit(call: Call, body: FitBody) -> dict[str, Any]:
 
 @dialect.route("GET", "/_corral/status", local=True)
 async def status(call: Call) -> dict[str, Any]:
-    """What the console's live view shows."""
+    """What this machine is doing. The console asks every second."""
     service = call.service
-    loaded = service.runtime.status().models
     return {
-        "loaded": [asdict(m.worker) | {"model": shown(m.spec.name)} for m in loaded],
+        "loaded": inventory.loaded(service),
+        "pulls": service.pulls.listed(),
+        "notices": service.notices.recent(),
+        "troubles": service.troubles(),
         "queued": service.runtime.intake.queued,
         "tokens": service.metrics.totals(),
         "ram": {"total_bytes": total_ram_bytes(), "free_bytes": free_ram_bytes()},
@@ -102,8 +78,5 @@ async def status(call: Call) -> dict[str, Any]:
 
 @dialect.route("GET", "/_corral/models")
 async def models(call: Call) -> list[dict[str, Any]]:
-    """The models, the default one first."""
-    return [
-        {"name": shown(model.name), "size_bytes": model.size_bytes, **asdict(model.summary())}
-        for model in call.service.models()
-    ]
+    """The models, the default one first and the damaged ones last."""
+    return await asyncio.to_thread(inventory.stored, call.service)
