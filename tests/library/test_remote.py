@@ -128,6 +128,7 @@ def test_leaving_a_stream_frees_the_servers_slot(server, http):
             {"reasoning": False, "parallel_tool_calls": False, "grammar": 'root ::= "a"'},
         ),
         (completion_request, "a", {"suffix": "b", "adapters": {"x": 0.5}, "repeatable": True}),
+        (completion_request, "a", {"dry_sequence_breakers": ["\n"], "samplers": ["top_k"]}),
         (completion_request, [1, 2], {"choices": ["a"], "prompt_logprobs": True}),
     ],
 )
@@ -186,6 +187,15 @@ def test_the_library_is_as_strict_with_a_server_as_without(server, smol):
         assert refusals[0] == refusals[1]
     with pytest.raises(corral.InvalidRequest, match="not valid Unicode or JSON"):
         served.chat("Hi", schema={"const": math.inf})
+
+
+def test_a_served_chat_is_cut_only_on_request_and_with_a_warning(server, caplog):
+    turns = (("user", "word " * 9000), ("assistant", "Yes."), ("user", "Hi"))
+    chat = [{"role": role, "content": text} for role, text in turns]
+    with pytest.raises(corral.PromptTooLong):
+        corral.load(SMOL, server=server.url).chat(chat)
+    reply = corral.load(SMOL, server=server.url, truncate=True).chat(chat, max_tokens=1)
+    assert (reply.usage.prompt_tokens < 100, "oldest" in caplog.text) == (True, True)
 
 
 def test_a_servers_notices_are_logged_and_are_no_part_of_the_answer(caplog):

@@ -161,4 +161,4 @@ def test_the_library_stays_strict(smol, http):
     with pytest.raises(corral.Unsupported, match="cannot see"):
         smol.chat([QUESTION[0] | {"images": [b"a"]}, {"role": "assistant", "content": "No."}] * 2)
     through_server = {"model": "tiny", "prompt": [QUESTION[0] | {"warp": 9}]}
-    assert http.post("/_corral/generate", json=through_server).status_code == 400
+    assert http.post("/_corral/client/generate", json=through_server).status_code == 400

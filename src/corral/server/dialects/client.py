@@ -130,7 +130,7 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 
         await call.service.generate(spec, request, emit)
 
-    return lines(work)
+    return replace(lines(work), late_notices=lambda notices: line({"notices": notices}))
 
 
 @dialect.route("POST", "/_corral/client/count")

@@ -1,4 +1,4 @@
-"""Routes for Corral's own command line and console. They may change with any release."""
+"""Routes for Corral's own console. They may change with any release."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from pydantic import Field
 from starlette.responses import Response
 
-from corral.core.events import Chunk, Event
 from corral.core.progress import silent
 from corral.core.tasks import threaded, watched
-from corral.library.options import chat_request, completion_request
-from corral.library.remote.chunks import encode_chunk
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
 from corral.server.console import inventory
 from corral.server.http.bodies import Body
@@ -40,36 +36,12 @@ def lines(work: Callable[[Write], Coroutine[Any, Any, object]]) -> Stream:
 dialect = Dialect("private", error_response)
 
 
-class GenerateBody(Body):
-    model: str | None = None
-    prompt: str | list[Any]
-    raw: bool = False
-    options: dict[str, Any] = Field(default_factory=dict)
-
-
 class LoadBody(Body):
     model: str | None = None
 
 
 class FitBody(Body):
     model: str
-
-
-@dialect.route("POST", "/_corral/generate")
-async def generate(call: Call, body: GenerateBody) -> Stream:
-    """The library's `stream` or `stream_complete`, as a line for each chunk."""
-    spec = call.service.find(body.model)
-    build: Any = completion_request if body.raw else partial(chat_request, paths=False)
-    request = build(body.prompt, body.options)
-
-    async def work(write: Write) -> None:
-        def emit(event: Event) -> None:
-            if isinstance(event, Chunk):
-                write(line(encode_chunk(event)))
-
-        await call.service.generate(spec, request, emit)
-
-    return lines(work)
 
 
 @dialect.route("POST", "/_corral/load")

@@ -23,7 +23,7 @@ from corral.server.http.dialect import Dialect, Route
 from corral.server.http.problems import HttpError
 
 DIALECTS = [module.dialect for module in (openai, anthropic, ollama, tgi, docker, llama, own)]
-_PRIVATE = [module.dialect for module in (private, client, console)]
+_PRIVATE = [module.dialect for module in (private, console, client)]
 # Where routes collide, the one with a test is asked first.
 ROUTES = sorted(
     (route for dialect in (*DIALECTS, *_PRIVATE) for route in dialect.routes),
