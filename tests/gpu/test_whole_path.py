@@ -96,7 +96,8 @@ def machine(wheel, mirror, driver, start_gpu, rpc_library, compiled, tmp_path, m
 
 
 def status_of(model):
-    return model._async._handle.status
+    handle = model._async._handle
+    return handle.runtime.status().of(handle.spec)
 
 
 def scored(model, **options):
@@ -269,7 +270,7 @@ def test_fit_and_a_load_agree_on_a_packaged_num_gpu(own_home, tmp_path):
     making.create(store, "packaged", base, Package(settings={"gpu_layers": 99}))
     assert (corral.fit("packaged").fits, corral.fit("packaged").gpu_layers) == (True, 0)
     with corral.load("packaged") as model:
-        assert status_of(model).device == "CPU"
+        assert model.info.device == "CPU"
     for use in (corral.fit, corral.load):
         with pytest.raises(corral.Unsupported, match="gpu_layers is 99"):
             use("packaged", gpu_layers=99)
