@@ -57,6 +57,8 @@ def _isolated(tmp_path_factory):
         patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
         patch.setenv("GGML_DISABLE_VULKAN", "1")
         patch.setenv("CORRAL_GPU_MIRROR", f"http://127.0.0.1:{free_port()}")
+        # Hundreds of child processes would each compile the package.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         # A shell ignores Ctrl-C for a job in the background, and children would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         yield

@@ -1,10 +1,14 @@
 """Every kernel, on every instruction set: this CPU's own, plain AVX2, and the others emulated."""
 
+import hashlib
 import multiprocessing
 import os
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import filelock
+import platformdirs
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -18,6 +22,7 @@ pytestmark = pytest.mark.skipif(
     not CPU.exists() or "avx2" not in CPU.read_text(), reason="needs Linux and AVX2"
 )
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
+EMULATION = Path(__file__).with_name("emulated.h")
 EMULATED_BITS = {"AVX-VNNI": 256, "AVX-512 VNNI": 512}
 KINDS = [*references.HALVES, "MXFP4", *references.FLOATS]
 
@@ -27,19 +32,30 @@ def target_of(name):
         return ("-O1", *AVX2)
     if not (simde := os.environ.get("TEST_SIMDE")):
         pytest.skip("needs SIMDe's include folder, named by TEST_SIMDE")
-    header = ("-include", str(Path(__file__).with_name("emulated.h")), f"-I{simde}")
+    header = ("-include", str(EMULATION), f"-I{simde}")
     return ("-O1", "-w", *AVX2, *header, f"-DVECTOR_BITS={EMULATED_BITS[name]}", "-DVNNI=1")
 
 
+def compiled_once(tree, ggml, target):
+    """The native build's name stands for the engine's version, the CPU and the sources."""
+    inputs = [ggml.parent.name, target, EMULATION.read_text(), Path(own.__file__).read_text()]
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
+    folder = platformdirs.user_cache_path("corral-tests") / f"kernels-{key}"
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (folder / own.LIBRARY).exists():
+            folder.mkdir(exist_ok=True)
+            for file in ggml.glob("libggml*"):
+                shutil.copy(file, folder)
+            own.compile_library(tree, folder, folder, target)
+    return folder / own.LIBRARY
+
+
 @pytest.fixture(scope="module", params=["native", "AVX2", *EMULATED_BITS])
-def run(request, home, engine_source, tmp_path_factory):
+def run(request, home, engine_source):
     library = Kernels(home).library
     # With AMX, the native build leaves products to llama.cpp.
     if request.param != "native" or "amx_int8" in CPU.read_text():
-        folder = tmp_path_factory.mktemp("kernels")
-        for file in library.parent.glob("libggml*"):
-            (folder / file.name).symlink_to(file)
-        library = own.compile_library(engine_source, folder, folder, target_of(request.param))
+        library = compiled_once(engine_source, library.parent, target_of(request.param))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield lambda check, **case: process.submit(check, library, **case).result()
 
