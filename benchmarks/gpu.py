@@ -149,7 +149,7 @@ class Bench:
                 return [*super().command(), *flags.split(), *setup.baseline_flags()]
 
             def environment(self):
-                return {"GGML_BACKEND_PATH": setup.plugin}
+                return {"LD_PRELOAD": setup.preload}
 
         Baseline.name = name
         return Baseline({"chat": self.model}, self.folder / name)

@@ -1,7 +1,9 @@
 """Builds Corral's GPU engine and the baseline from one archive of their source, with no network."""
 
 import contextlib
+import json
 import os
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from corral.engine.builds.engines import Engines
 from corral.engine.gpu.assembly import assemble
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.recipes import System, backends_for, recipes_for
+from corral.engine.kernels.tools import c_compiler
 from corral.library.bars import Bars
 from tests.gpu import rpc
 from tests.helpers import free_port
@@ -27,10 +30,11 @@ ARCHIVE = tools.CACHE / f"xllamacpp-{source.VERSION}.tar.gz"
 @dataclass(frozen=True)
 class Setup:
     name: str
-    plugin: os.PathLike
-    """The backend's library, which the baseline loads too."""
+    preload: os.PathLike
+    """Makes the baseline load the backend that Corral has."""
     used_bytes: Callable[[], int]
-    baseline_flags: Callable[[], list[str]] = list
+    baseline_flags: Callable[[], list[str]]
+    """They name the GPUs, so that the baseline fails rather than run on the CPU."""
 
 
 def fetch_archive():
@@ -65,7 +69,9 @@ def _on_gpu(engines, bars):
     def used_bytes():
         return -sum(card.free_bytes or 0 for card in find_cards())
 
-    return Setup(str(cards[0]), _installed(engines, recipe, bars), used_bytes)
+    preload = _loader_of(_installed(engines, recipe, bars))
+    flags = ["--device", ",".join(gpu.name for gpu in engines.expected_gpus())]
+    return Setup(str(cards[0]), preload, used_bytes, lambda: flags)
 
 
 def _on_rpc(stack, engines, config, bars):
@@ -79,7 +85,23 @@ def _on_rpc(stack, engines, config, bars):
     engines.gpu.path.unlink(missing_ok=True)
     _installed(engines, rpc.recipe([server]), bars)
     resident = psutil.Process(server.process.pid).memory_info
-    return Setup("RPC", plugin, lambda: resident().rss, lambda: ["--rpc", start().address])
+
+    def flags():
+        return ["--rpc", start().address, "--device", "RPC0"]
+
+    return Setup("RPC", _loader_of(plugin), lambda: resident().rss, flags)
+
+
+def _loader_of(plugin):
+    """A llama-server that was built for the CPU alone looks for no other backend."""
+    code = f"""void *ggml_backend_load(const char *);
+    __attribute__((constructor)) static void load(void) {{
+        ggml_backend_load({json.dumps(str(plugin), ensure_ascii=False)});
+    }}"""
+    ggml, path = tools.native("libggml.so"), plugin.with_name("libloader.so")
+    command = [*c_compiler(), "-shared", "-fPIC", "-xc", "-", "-xnone", ggml, "-o", path]
+    subprocess.run([*command, f"-Wl,-rpath,{ggml.parent}"], input=code.encode(), check=True)
+    return path
 
 
 def _installed(engines, recipe, bars):

@@ -60,13 +60,13 @@ class Product:
             await asyncio.sleep(0.02)
 
     def stop(self):
-        if self.process:
+        if self.process and self.process.poll() is None:
             children = psutil.Process(self.process.pid).children()
             self.process.terminate()
             self.process.wait()
             for child in psutil.wait_procs(children, timeout=5)[1]:
                 child.kill()
-            self.process = None
+        self.process = None
 
     async def prepare(self, role):
         """Be ready for a request to that model, which loads it if need be."""
