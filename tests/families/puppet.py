@@ -95,7 +95,12 @@ class Puppet:
         # A lone line break would be the token that many prompts end with.
         text = re.sub(r">\n\Z", ">", text)
         while text:
-            marks = (mark for mark in self._marker.finditer(text) if mark[0] not in used)
+            marks = (
+                mark
+                for mark in self._marker.finditer(text)
+                # What leads up to a marker would be a piece too.
+                if mark[0] not in used and text[: mark.start()] not in used
+            )
             start, end = next((mark.span() for mark in marks), (len(text), len(text)))
             size = _PIECE
             while size < start and (text[:size] in self._pieces_made or size + 1 == start):
