@@ -13,6 +13,7 @@ from corral.gguf.draft_heads import DraftHead
 from corral.planner import defaults
 from corral.planner.fit import attempt, fit
 from corral.planner.machine import CpuKernels, Gpu, Machine
+from corral.planner.shape import shape_of
 from tests.planner.headers import companion, header, parts
 
 DENSE, MOE = parts(), parts(layer_bytes=32 * MIB, experts_bytes=512 * MIB)
@@ -97,6 +98,19 @@ def test_an_encoder_reads_a_text_in_one_batch():
     plan = planned(parts("bert", attention__causal=False), needs=600)
     assert plan.batch == plan.context >= 600
     assert (plan.devices[0].kv_bytes, plan.speculates) == (0, False)
+
+
+def test_an_encoders_unwritten_logits_count_only_where_the_engine_commits_them():
+    encoder = parts("bert", attention__causal=False)
+    lazy = planned(encoder, ctx=512, slots=1)
+    eager = planned(encoder, replace(machine(), has_hooks=False), ctx=512, slots=1)
+    assert eager.ram_bytes - lazy.ram_bytes == 512 * shape_of(encoder.weights).vocabulary * 4 > 0
+
+
+def test_an_encoders_slots_take_no_memory():
+    encoder = parts("bert", attention__causal=False)
+    one, eight = (planned(encoder, ctx=2048, slots=slots) for slots in (1, 8))
+    assert one.ram_bytes == eight.ram_bytes
 
 
 def test_speculation_is_on_unless_turned_off():

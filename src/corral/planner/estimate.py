@@ -68,9 +68,13 @@ class Estimate:
         return added(*self.layers, self.output, self.host, Bytes(compute=self.scratch_bytes))
 
 
-def estimate(shape: Shape, size: Size, head: Shape | None = None) -> Estimate:
-    """`head` is that of a draft head in a file of its own."""
+def estimate(shape: Shape, size: Size, head: Shape | None = None, lazy: bool = False) -> Estimate:
+    """`head` is that of a draft head in a file of its own. `lazy` says that the engine's buffers
+    take RAM only as they are written."""
     rows = sampled_rows(size.slots, size.speculates) if shape.generates else size.batch
+    if lazy and not shape.causal:
+        # An encoder is given room for logits, and writes none.
+        rows = 0
     row_bytes = shape.vocabulary * _FLOAT
     per_token = _TOKENIZER_BYTES + _SAMPLER_BYTES * size.slots * shape.generates
     host = Bytes(
@@ -142,13 +146,18 @@ def _head_bytes(shape: Shape, size: Size, head: Shape | None) -> tuple[Bytes, By
 
 def _scratch_bytes(shape: Shape, size: Size) -> int:
     """Flash attention needs only a mask; without it every head's scores are held too."""
-    scores = 0 if size.flash_attention else size.batch * _padded(size.tokens) * shape.heads
+    scores = 0 if size.flash_attention else _attended_pairs(shape, size) * shape.heads
     return (size.batch * shape.activations + scores) * _FLOAT + _mask_bytes(shape, size)
 
 
 def _mask_bytes(shape: Shape, size: Size) -> int:
-    pairs = size.batch * _padded(size.tokens) if shape.heads else 0
+    pairs = _attended_pairs(shape, size) if shape.heads else 0
     return pairs * (2 if size.flash_attention else _FLOAT)
+
+
+def _attended_pairs(shape: Shape, size: Size) -> int:
+    """Where no keys are cached, a batch attends only to itself."""
+    return size.batch * (_padded(size.tokens) if shape.widest_heads else size.batch)
 
 
 def sampled_rows(slots: int, speculates: bool) -> int:

@@ -247,7 +247,9 @@ class _Search:
         projector = Bytes()
         if self.parts.projector:
             projector = projector_bytes(self.parts.projector, self.flash_attention)
-        cost = estimate(self.shape, size, self.head_shape)
+        # Beside a GPU, the buffer for the outputs is pinned.
+        lazy = self.machine.has_hooks and not self.machine.gpus
+        cost = estimate(self.shape, size, self.head_shape, lazy)
         draft = cost.head
         if self.draft:
             draft = estimate(self.draft, replace(size, kv_type=defaults.DRAFT_KV_TYPE)).total

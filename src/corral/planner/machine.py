@@ -32,4 +32,4 @@ class Machine:
     """The most bytes of RAM for one model's snapshots."""
     kernels: CpuKernels = CpuKernels()
     has_hooks: bool = True
-    """Whether the engine can be kept from drafting in a slot."""
+    """Whether the engine can be kept from drafting in a slot, and takes RAM only as it writes."""
