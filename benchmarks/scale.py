@@ -17,7 +17,7 @@ from corral.core.units import GIB, MIB
 from corral.engine.client.wire import Wire
 from corral.library.bench import prose
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.cache.prefixes import State, pack
+from corral.runtime.cache.prefixes import Kind, State, pack
 from tests.helpers import serving
 from tests.tiny import tiny_model
 
@@ -59,15 +59,15 @@ def entries(folder):
         while len(states) < count:
             states.append(State("scope", pack(rng.choices(range(50_000), k=1000))))
             (file := folder / f"entry-{len(states)}").write_bytes(b"state")
-            adding.append(milliseconds(cache.add, file, states[-1], 8, anchor=False))
+            adding.append(milliseconds(cache.add, file, states[-1], Kind.LATEST))
         finding = [milliseconds(cache.near, state) for state in rng.sample(states, 200)]
         find_ms, add_ms = statistics.median(finding), statistics.median(adding[-200:])
         print(f"{count} entries: {find_ms:.2f} ms to find one, {add_ms:.2f} ms to add one")
 
 
-def milliseconds(work, *arguments, **options):
+def milliseconds(work, *arguments):
     start = time.perf_counter()
-    work(*arguments, **options)
+    work(*arguments)
     return (time.perf_counter() - start) * 1000
 
 
