@@ -21,7 +21,7 @@ from corral.engine.process import usage
 from corral.engine.process.process import Process
 from corral.gguf.header import read_header
 from corral.planner.fit import Parts
-from tests.helpers import FRANCE, SMOL, corral_cli, worker_of
+from tests.helpers import FRANCE, MINILM, SMOL, corral_cli, worker_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler"
@@ -193,9 +193,23 @@ def test_llama_cpps_kernels_outlive_a_library_that_does_not_compile(
 @has_own_kernels
 def test_every_kernel_passes_its_self_test_and_is_reported(home):
     listed = run_module("selftest", "it failed", "list", Kernels(home).library)
-    assert list(Kernels(home).own) == listed
+    assert list(Kernels(home).own) == listed == list(own.expected())
     report = json.loads(corral_cli("engine", "--json").stdout)
     assert report["own_kernels"]["attention"] == ["F16", "Q8_0"]
+
+
+@has_own_kernels
+@pytest.mark.parametrize("model", [SMOL, MINILM])
+def test_fit_before_the_first_build_is_the_plan_after_it(own_home, monkeypatch, model):
+    corral.pull(model, progress=False)
+    monkeypatch.setenv("CORRAL_MEMORY_LIMIT", "4GiB")
+    monkeypatch.setattr("corral.engine.builds.engines.attention_seconds", lambda *_: [2, 1])
+    after = corral.fit(model)
+    shutil.rmtree(own_home / "engines")
+    assert corral.fit(model).ram_bytes == after.ram_bytes
+    assert Kernels(own_home).untried
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert corral.fit(model).ram_bytes > after.ram_bytes
 
 
 @has_own_kernels

@@ -76,7 +76,7 @@ class Sizing:
         drafter = draft.weights[0] if draft else preview.draft_head
         parts = with_drafter(preview.name, parts, settings, drafter)
         machine = self._with_gpus(self._machine(free_ram_bytes()))
-        engine = self._engines.chain()[0]
+        engine = self._engines.expected_engine()
         kernels = self._engines.describe_cpu(engine, parts, settings)
         machine = replace(machine, kernels=kernels, has_hooks=engine.hooks is not None)
         own = [name for name, value in overrides.items() if value is not None]

@@ -24,7 +24,8 @@ from corral.engine.client.device_sampling import calibrate
 from corral.engine.client.worker import Worker
 from corral.engine.gpu.devices import Devices, expected_gpus
 from corral.engine.gpu.installer import Installer
-from corral.engine.kernels.build import Kernels
+from corral.engine.kernels import own
+from corral.engine.kernels.build import Kernels, cannot_compile
 from corral.engine.kernels.flash import attention_seconds
 from corral.engine.kernels.hooks import hooks_library
 from corral.engine.process.launch import Launch
@@ -51,7 +52,7 @@ class Engines:
     def tune(self, progress: Progress) -> None:
         """Build the native kernels, if they were never tried. A failure is worth one line."""
         try:
-            if self._native and self.kernels.untried and self._runs_the_plain_wheel():
+            if self._is_untuned():
                 self.kernels.build(progress)
         except EngineError as error:
             _warn_stock(error.cause)
@@ -70,6 +71,13 @@ class Engines:
             return [self._wheel_as("gpu"), *chain]
         build = self.gpu.record.build
         return [self._with(build), *chain] if build else chain
+
+    def expected_engine(self) -> Engine:
+        """What the next load would plan for, though its CPU kernels may still be to build."""
+        engine = self.chain()[0]
+        if self._is_untuned() and not cannot_compile():
+            return replace(engine, hooks=hooks_library(self._home), own_kernels=own.expected())
+        return engine
 
     def expected_gpus(self) -> tuple[Gpu, ...]:
         """Those that the next load would plan for, though their engine may still be to come."""
@@ -151,6 +159,9 @@ class Engines:
             await worker.process.stop()
             raise
         return worker
+
+    def _is_untuned(self) -> bool:
+        return self._native and self.kernels.untried and self._runs_the_plain_wheel()
 
     def _runs_the_plain_wheel(self) -> bool:
         return self.binaries.chosen is None and self.examine_wheel()[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,9 +40,19 @@ def passed(built: Path) -> tuple[str, ...]:
         return ()
 
 
+def expected() -> tuple[str, ...]:
+    """The names that `passed` would give after a build on this CPU, if no self-test failed."""
+    features = _cpu_features()
+    if not features >= _NEEDED_FEATURES:
+        return ()
+    rows = re.findall(r'\{"(\w+ \w+)", &', (SOURCES / "library.c").read_text())
+    # As in that table, products are left to llama.cpp where it has AMX.
+    return tuple(x for x in rows if not (x.startswith("product") and "amx_int8" in features))
+
+
 def add_library(tree: Path, built: Path) -> None:
     """Puts it beside llama.cpp's kernels in `built`. It only adds speed, so this never fails."""
-    if not set(read(Path("/proc/cpuinfo")).split()) >= _NEEDED_FEATURES:
+    if not _cpu_features() >= _NEEDED_FEATURES:
         return
     try:
         library = compile_library(tree, built, built)
@@ -78,6 +89,10 @@ def compile_library(
     for name in objects:
         Path(name).unlink()
     return into / LIBRARY
+
+
+def _cpu_features() -> set[str]:
+    return set(read(Path("/proc/cpuinfo")).split())
 
 
 def _works(library: Path, name: str) -> bool:
