@@ -14,6 +14,7 @@ from corral.core.progress import silent
 from corral.core.settings import LoadSettings, Settings
 from corral.engine.builds import source
 from corral.engine.builds.engines import Engines
+from corral.engine.builds.probe import probe_wheel
 from corral.engine.kernels import build, flash, own
 from corral.engine.kernels.build import Kernels
 from corral.engine.kernels.tools import run_module
@@ -196,6 +197,13 @@ def test_every_kernel_passes_its_self_test_and_is_reported(home):
     assert list(Kernels(home).own) == listed == list(own.expected())
     report = json.loads(corral_cli("engine", "--json").stdout)
     assert report["own_kernels"]["attention"] == ["F16", "Q8_0"]
+
+
+def test_no_library_is_taken_from_the_current_folder(home, tmp_path, monkeypatch):
+    for name in ("libgomp.so.1", "libomp.so.5", "libstdc++.so.6"):
+        (tmp_path / name).write_text("Not a library, so a try to load it fails.")
+    monkeypatch.chdir(tmp_path)
+    assert probe_wheel(Kernels(home).library).cpu_only
 
 
 @has_own_kernels

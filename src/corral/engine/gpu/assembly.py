@@ -136,5 +136,6 @@ def _toolkit_flags(compiler: Path, runtime: Path) -> list[str]:
     return [
         f"-DCUDAToolkit_ROOT={toolkit}",
         f"-DCMAKE_CUDA_COMPILER={toolkit}/bin/nvcc",
-        "-DCMAKE_SHARED_LINKER_FLAGS=-Wl,--no-as-needed",
+        # A backend is a module to CMake, and would otherwise lose its link to the empty stub.
+        "-DCMAKE_MODULE_LINKER_FLAGS=-Wl,--no-as-needed",
     ]

@@ -34,7 +34,10 @@ _JOB_BYTES = 2 * GIB
 _UNWANTED = ("TESTS", "EXAMPLES", "TOOLS", "COMMON", "SERVER", "APP")
 _CMAKE_FLAGS = [
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    # A build's own run path ends in an empty entry, which is the current folder to the loader.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
     "-DGGML_NATIVE=ON",
     "-DGGML_CCACHE=OFF",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in _UNWANTED),
