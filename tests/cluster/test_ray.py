@@ -2,6 +2,7 @@ import itertools
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx2
@@ -47,6 +48,8 @@ def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
         numbers = itertools.count()
 
         def goes_elsewhere():
+            # Ray counts a request as running until just after its client has the reply.
+            time.sleep(0.3)
             new = {"messages": [{"role": "user", "content": f"{next(numbers)}?"}], "max_tokens": 1}
             replica = chat.with_raw_response.create(**ASK | new).headers["x-corral-replica"]
             return replica != other.response.headers["x-corral-replica"]

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.helpers import FRANCE, SMOL
+from tests.helpers import SMOL
 from tests.library.test_vision import circle
 from tests.server.console.driving import (
     ask,
@@ -66,7 +66,9 @@ def wait_for_more(page, characters=300):
 
 def test_a_chat_streams_and_goes_on_from_its_cache(page, server):
     chat(page, server, SMOL, temperature=0, max_tokens=7)
-    expect(ask(page, FRANCE)).to_contain_text(re.compile(r"Paris.*tokens/s"))
+    # No other test may have left this conversation in the cache.
+    question = "Which city is the capital of France?"
+    expect(ask(page, question)).to_contain_text(re.compile(r"Paris.*tokens/s"))
     expect(ask(page, "And of Italy?")).to_contain_text(re.compile(r"4\d of \d+ prompt tokens"))
 
 
