@@ -73,6 +73,12 @@ def engine_source():
     return kept
 
 
+def compile_library(target, code, *flags):
+    target.unlink(missing_ok=True)
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-xnone", "-o", target, *flags]
+    subprocess.run(command, input=code.encode(), check=True)
+
+
 def copy_home(source, target):
     shutil.copytree(source / "engines", target / "engines", symlinks=True)
     shutil.copytree(source / "models", target / "models", symlinks=True, copy_function=os.link)

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal as signals
-import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from corral.engine.process import usage
 from corral.engine.process.process import Process
 from corral.gguf.header import read_header
 from corral.planner.fit import Parts
-from tests.helpers import FRANCE, MINILM, SMOL, corral_cli, worker_of
+from tests.helpers import FRANCE, MINILM, SMOL, compile_library, corral_cli, worker_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler"
@@ -31,12 +30,6 @@ has_own_kernels = pytest.mark.skipif(
     sys.platform != "linux" or "avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2"
 )
 ASK = ("run", SMOL, FRANCE, "--temperature", 0, "--max-tokens", 8)
-
-
-def compile_library(target, code, *flags):
-    target.unlink(missing_ok=True)
-    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-xnone", "-o", target, *flags]
-    subprocess.run(command, input=code.encode(), check=True)
 
 
 def assert_one_warning_then_silence(cause, env=None):

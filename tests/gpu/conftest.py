@@ -1,6 +1,5 @@
 import contextlib
 import ctypes
-import subprocess
 from pathlib import Path
 
 import filelock
@@ -12,20 +11,19 @@ from corral.engine.builds import source
 from corral.engine.kernels.build import Kernels, compile_target
 from tests.gpu import rpc
 from tests.gpu.mirror import Mirror
-from tests.helpers import free_port
+from tests.helpers import compile_library, free_port
 
 
 @pytest.fixture(scope="session")
 def compiled(tmp_path_factory):
     """Makes a shared library of some C."""
 
-    def compile_library(name, code):
+    def make(name, code):
         path = tmp_path_factory.mktemp("lib") / name
-        command = ["cc", "-w", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-xc", "-", "-o", path]
-        subprocess.run(command, input=code.encode(), check=True)
+        compile_library(path, code, "-w", f"-Wl,-soname,{name}")
         return path
 
-    return compile_library
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ target_link_libraries(backend PRIVATE -L${CUDAToolkit_ROOT}/lib/stubs cuda)
 CALL = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).ask())"
 
 
-def test_a_backend_that_was_linked_with_no_driver_loads_the_real_one(tmp_path):
+def test_a_backend_that_was_linked_with_no_driver_loads_the_real_one(tmp_path, compiled):
     nvcc = tmp_path / "compiler/nvidia/cu13/bin/nvcc"
     nvcc.parent.mkdir(parents=True)
     nvcc.touch()
@@ -33,8 +33,7 @@ def test_a_backend_that_was_linked_with_no_driver_loads_the_real_one(tmp_path):
     (tmp_path / "backend.c").write_text("int cuInit(int); int ask(void) { return cuInit(0); }")
     flags = _toolkit_flags(tmp_path / "compiler", tmp_path / "runtime")
     built = compile_target(tmp_path, tmp_path / "build", silent, "backend", *flags)
-    driver = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(driver, input=b"int cuInit(int flags) { return 42; }", check=True)
+    driver = compiled("libcuda.so.1", "int cuInit(int flags) { return 42; }")
     command = [sys.executable, "-c", CALL, built / "libbackend.so"]
-    ran = subprocess.run(command, env={"LD_LIBRARY_PATH": tmp_path}, capture_output=True)
+    ran = subprocess.run(command, env={"LD_LIBRARY_PATH": driver.parent}, capture_output=True)
     assert ran.stdout == b"42\n", ran.stderr
