@@ -13,18 +13,18 @@ import psutil
 from benchmarks import tools
 from corral.core.config import Config
 from corral.core.progress import silent
-from corral.engine.builds import source
 from corral.engine.builds.engines import Engines
 from corral.engine.gpu.assembly import assemble
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.recipes import System, backends_for, recipes_for
 from corral.engine.kernels.tools import c_compiler
 from corral.library.bars import Bars
+from corral.store import engine_source
 from tests.gpu import rpc
 from tests.helpers import free_port
 from tests.store.mocks import mock
 
-ARCHIVE = tools.CACHE / f"xllamacpp-{source.VERSION}.tar.gz"
+ARCHIVE = tools.CACHE / f"xllamacpp-{engine_source.VERSION}.tar.gz"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Setup:
 def fetch_archive():
     ARCHIVE.parent.mkdir(parents=True, exist_ok=True)
     with ARCHIVE.open("wb") as file:
-        source.download_archive(file, silent)
+        engine_source.download_archive(file, silent)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.models import smol_1_7b
 from benchmarks.tools import built_kernels, native
 from corral.core.progress import silent
-from corral.engine.builds import source
 from corral.engine.kernels.tools import c_compiler
+from corral.store import engine_source
 
 # In the engine's pinned source, so it never changes.
 TEXT, CHUNKS = "docs/build.md", 16
@@ -18,7 +18,7 @@ TEXT, CHUNKS = "docs/build.md", 16
 def main():
     libraries, kernels = native("libllama.so").parent, built_kernels()
     with tempfile.TemporaryDirectory() as work:
-        tree, program = source.fetch_source(Path(work), silent), Path(work) / "perplexity"
+        tree, program = engine_source.fetch_source(Path(work), silent), Path(work) / "perplexity"
         flags = [f"-I{tree}/include", f"-I{tree}/ggml/include", f"-L{libraries}"]
         flags += [f"-Wl,-rpath,{libraries}", "-lllama", "-ldl", "-lm", "-o", program]
         subprocess.run([*c_compiler(), "-O2", Path(__file__).with_suffix(".c"), *flags], check=True)

@@ -19,8 +19,8 @@ import pytest
 
 import corral
 from corral.core.progress import silent
-from corral.engine.builds import source
 from corral.library.options import chat_request
+from corral.store import engine_source as source
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -11,7 +11,6 @@ import corral
 from corral.core.errors import DownloadFailed, EngineError
 from corral.core.progress import silent
 from corral.core.settings import LoadSettings, Settings
-from corral.engine.builds import source
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.probe import probe_wheel
 from corral.engine.kernels import build, flash, own
@@ -21,6 +20,7 @@ from corral.engine.process import usage
 from corral.engine.process.process import Process
 from corral.gguf.header import read_header
 from corral.planner.fit import Parts
+from corral.store import engine_source as source
 from tests.helpers import FRANCE, MINILM, SMOL, compile_library, corral_cli, worker_of
 
 pytestmark = pytest.mark.skipif(

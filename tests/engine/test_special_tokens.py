@@ -65,7 +65,7 @@ def test_the_engines_work_is_linear_and_ends_with_its_caller(smol, sent):
     assert sum(map(len, sent)) < 1.01 * len(text)
 
     async def leave(worker):
-        task = asyncio.create_task(worker.tokenize(text, parse_special=True))
+        task = asyncio.create_task(worker.tokenizer.encode(text, parse_special=True))
         while len(sent) < 3:
             await asyncio.sleep(0)
         task.cancel()

@@ -7,8 +7,8 @@ import platformdirs
 import pytest
 
 from corral.core.progress import silent
-from corral.engine.builds import source
 from corral.engine.kernels.build import Kernels, compile_target
+from corral.store import engine_source as source
 from tests.gpu import rpc
 from tests.gpu.mirror import Mirror
 from tests.helpers import compile_library, free_port

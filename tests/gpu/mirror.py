@@ -7,7 +7,7 @@ import json
 import platform
 import zipfile
 
-from corral.engine.builds.source import VERSION
+from corral.store.engine_source import VERSION
 from tests.store.mocks import mock, ranged
 
 TAG = f"manylinux_2_17_{platform.machine()}"

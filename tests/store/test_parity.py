@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 import corral
 from corral.gguf.header import read_header
-from corral.store.convert.tokenizer import PRE_TOKENIZERS
+from corral.gguf.pre_tokenizers import PRE_TOKENIZERS
 from corral.store.store import Store
 from tests.helpers import DATA
 from tests.store.checkpoints import (
@@ -48,7 +48,7 @@ def exact(home):
 
 
 def assert_same_ids(model, definition):
-    reference = Tokenizer.from_str(json.dumps(definition)).compile()
+    reference = Tokenizer.from_str(json.dumps(definition))
     for text in TEXTS:
         assert model.tokenize(text, add_special=True) == list(reference.encode(text).ids), text
 

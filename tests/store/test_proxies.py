@@ -13,8 +13,7 @@ import pytest
 
 from corral.core.errors import DownloadFailed
 from corral.core.progress import silent
-from corral.engine.builds import source
-from corral.store import transfer
+from corral.store import engine_source, transfer
 from tests.helpers import succeeding
 from tests.library.test_vision import as_seen, circle
 from tests.store.hub_server import serving_hub
@@ -96,15 +95,15 @@ def test_an_image(proxy):
 
 
 def test_the_engines_source_from_a_private_index(proxy, tmp_path, monkeypatch):
-    name = f"xllamacpp-{source.VERSION}.tar.gz"
+    name = f"xllamacpp-{engine_source.VERSION}.tar.gz"
     files = {
         "/simple/xllamacpp/": f'<a href="../../{name}">{name}</a>'.encode(),
         f"/{name}": b"tar",
     }
     with mock(lambda request: (200, {}, files[request.path])) as (host, seen):
         index = f"http://me:secret@{renamed(host, 'index.test')}/simple"
-        monkeypatch.setattr(source, "package_index", lambda: index)
-        source.download_archive(archive := io.BytesIO(), silent)
+        monkeypatch.setattr(engine_source, "package_index", lambda: index)
+        engine_source.download_archive(archive := io.BytesIO(), silent)
     assert (archive.getvalue(), proxy.hosts) == (b"tar", {"index.test"})
     assert [password for _, password in seen] == ["Basic bWU6c2VjcmV0"] * 2
 

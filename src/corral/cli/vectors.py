@@ -28,7 +28,10 @@ def embed(
     model: ModelArgument,
     file: File = None,
     field: FieldOption = None,
-    prefix: Annotated[str, Option(help="Put this before each text, such as 'query: '.")] = "",
+    input_type: Annotated[
+        str | None, Option(help="query or document: put the model's own prefix before each text.")
+    ] = None,
+    prefix: Annotated[str | None, Option(help="Put this before each text instead.")] = None,
     dimensions: Annotated[int | None, Option(help="Keep this many dimensions.")] = None,
     truncate: Truncate = False,
     json: Annotated[bool, Option("--json", hidden=True)] = True,
@@ -37,7 +40,8 @@ def embed(
     batches = _batches(inputs.records(file, field))
     # A file that cannot be read should not cost a download.
     first = list(itertools.islice(batches, 1))
-    options = {"prefix": prefix, "dimensions": dimensions, "truncate": truncate}
+    options: dict[str, Any] = {"input_type": input_type, "prefix": prefix}
+    options |= {"dimensions": dimensions, "truncate": truncate}
     with opened(model) as loaded:
         for batch in itertools.chain(first, batches):
             _embed_batch(loaded, batch, options)

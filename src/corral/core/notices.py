@@ -7,6 +7,7 @@ variable does. Where nobody collects them, as in the library, what cannot be hon
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -84,9 +85,15 @@ def lenient() -> Notices | None:
 def notify(kind: Kind, message: str) -> None:
     """For what is no reason to refuse even a strict request."""
     if (notices := _current.get()) is None:
-        log.warning("%s", message)
+        _log_once(message)
     else:
         notices.add(kind, message)
+
+
+@functools.lru_cache(_MOST_NOTICES)
+def _log_once(message: str) -> None:
+    """A long job would repeat it for each of its batches."""
+    log.warning("%s", message)
 
 
 def tolerate(refusal: InvalidRequest, kind: Kind, message: str) -> None:

@@ -147,18 +147,24 @@ class AsyncModel:
         self,
         texts: str | Iterable[str],
         *,
-        prefix: str = "",
+        input_type: str | None = None,
+        prefix: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
         progress: bool = True,
     ) -> NDArray[np.float32]:
-        """A unit vector for a text, or a row for each of several. `prefix` goes before each."""
-        string(prefix, "prefix")
+        """A unit vector for a text, or a row for each of several.
+
+        `input_type`, such as "query" or "document", puts the model's own prefix before each.
+        """
         given = [texts] if isinstance(texts, str) else strings(texts, "texts")
-
-        def embed(batch: Sequence[str]) -> Awaitable[NDArray[np.float32]]:
-            return self._handle.embed([prefix + text for text in batch], dimensions, truncate)
-
+        embed = partial(
+            self._handle.embed,
+            input_type=None if input_type is None else string(input_type, "input_type"),
+            prefix=None if prefix is None else string(prefix, "prefix"),
+            dimensions=dimensions,
+            truncate=bool(truncate),
+        )
         with Bars(enabled=progress) as bars:
             rows = await self._do(partial(embed_all, given, embed, bars))
         return rows.reshape(-1) if isinstance(texts, str) else rows

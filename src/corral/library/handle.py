@@ -80,9 +80,7 @@ class Handle(ABC):
     async def count_tokens(self, request: Request) -> int: ...
 
     @abstractmethod
-    async def embed(
-        self, texts: Sequence[str], dimensions: int | None, truncate: bool
-    ) -> NDArray[np.float32]: ...
+    async def embed(self, texts: Sequence[str], **options: Any) -> NDArray[np.float32]: ...
 
     @abstractmethod
     async def rerank(

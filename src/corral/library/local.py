@@ -69,11 +69,8 @@ class LocalHandle(Handle):
     async def count_tokens(self, request: Request) -> int:
         return len((await self.runtime.render(self.spec, request)).tokens)
 
-    async def embed(
-        self, texts: Sequence[str], dimensions: int | None, truncate: bool
-    ) -> NDArray[np.float32]:
-        found = await self.runtime.embed(self.spec, texts, dimensions=dimensions, truncate=truncate)
-        return found.rows
+    async def embed(self, texts: Sequence[str], **options: Any) -> NDArray[np.float32]:
+        return (await self.runtime.embed(self.spec, texts, **options)).rows
 
     async def rerank(
         self, query: str, documents: Sequence[str], truncate: bool

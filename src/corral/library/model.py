@@ -135,16 +135,25 @@ class Model:
         self,
         texts: str | Iterable[str],
         *,
-        prefix: str = "",
+        input_type: str | None = None,
+        prefix: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
         progress: bool = True,
     ) -> NDArray[np.float32]:
-        """A unit vector for a text, or a row for each of several. `prefix` goes before each."""
+        """A unit vector for a text, or a row for each of several.
+
+        `input_type`, such as "query" or "document", puts the model's own prefix before each.
+        """
         batch = texts if isinstance(texts, str) else listed(texts, "texts")
         return self._wait(
             self._async.embed(
-                batch, prefix=prefix, dimensions=dimensions, truncate=truncate, progress=progress
+                batch,
+                input_type=input_type,
+                prefix=prefix,
+                dimensions=dimensions,
+                truncate=truncate,
+                progress=progress,
             )
         )
 

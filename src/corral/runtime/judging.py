@@ -25,7 +25,7 @@ def is_headless_reranker(name: str, header: Header) -> bool:
 
 
 async def answer_tokens(worker: Worker) -> list[int]:
-    spelled = await worker.tokenize_each(yes_no.ANSWERS)
+    spelled = await worker.tokenizer.encode_each(yes_no.ANSWERS)
     if any(len(tokens) != 1 for tokens in spelled):
         raise InvalidModel('The model has no tokens for "yes" and "no", so it cannot rerank.')
     return [token for (token,) in spelled]

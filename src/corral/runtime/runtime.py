@@ -151,27 +151,15 @@ class Runtime:
             return await first_prompt(self.pool, await self._prepare(spec, request))
 
     async def embed(
-        self,
-        spec: Spec,
-        texts: Sequence[str | Sequence[int]],
-        *,
-        dimensions: int | None = None,
-        truncate: bool = False,
-        normalize: bool = True,
+        self, spec: Spec, texts: Sequence[str | Sequence[int]], **options: Any
     ) -> vectors.Vectors:
+        """`options` are those of `vectors.embed`."""
         if self._bounded and len(texts) > limits.TEXTS_TO_EMBED:
             raise InvalidRequest(
                 f"There are {len(texts):,} inputs; the limit is {limits.TEXTS_TO_EMBED:,}.", "input"
             )
         with self.intake.admit():
-            return await vectors.embed(
-                self.pool,
-                spec,
-                texts,
-                dimensions=dimensions,
-                truncate=truncate,
-                normalize=normalize,
-            )
+            return await vectors.embed(self.pool, spec, texts, **options)
 
     async def rerank(
         self, spec: Spec, query: str, documents: Sequence[str], *, truncate: bool = False
@@ -192,7 +180,7 @@ class Runtime:
         with self.intake.admit():
             check_size(len(text))
             async with self.pool.lease(spec) as loaded:
-                tokenize = partial(loaded.worker.tokenize, parse_special=parse_special)
+                tokenize = partial(loaded.worker.tokenizer.encode, parse_special=parse_special)
                 is_limited = self._bounded and to_spell
                 if is_limited and await overlong_start(tokenize, text, limits.SPELLED_TOKENS):
                     raise _too_many_to_spell()

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from corral.core import notices
 from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.engine.client import vectors
 from corral.engine.client.worker import Worker
-from corral.gguf import yes_no
+from corral.gguf import keys, yes_no
+from corral.gguf.embedders import with_known_facts
 from corral.runtime import judging
+from corral.runtime.input_types import prefix_for
 from corral.runtime.request.checks import check_mode, check_size
 from corral.runtime.spec import Spec
 from corral.runtime.workers.pool import Pool
@@ -42,9 +46,13 @@ async def embed(
     texts: Sequence[str | Sequence[int]],
     *,
     dimensions: int | None = None,
-    truncate: bool = False,
+    truncate: bool | None = False,
     normalize: bool = True,
+    input_type: str | None = None,
+    prefix: str | None = None,
 ) -> Vectors:
+    """A `truncate` of None is for APIs that cut unasked: a cut then gets a notice. `prefix` takes
+    the place of the model's own."""
     import numpy as np
 
     header = (await pool.files(spec)).header
@@ -52,9 +60,19 @@ async def embed(
     width = header.get("embedding_length_out") or header.get("embedding_length")
     if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= width):
         raise InvalidRequest(f"dimensions should be from 1 to {width}.", "dimensions")
+    if input_type and (prefix or not all(isinstance(text, str) for text in texts)):
+        raise InvalidRequest("input_type cannot go with a prefix or token ids.", "input_type")
+    if prefix is None or input_type:
+        prefix = prefix_for(input_type, spec.name, header)
+    if prefix:
+        texts = [prefix + text if isinstance(text, str) else text for text in texts]
     if not texts:
         return Vectors(np.empty((0, dimensions or width), np.float32), 0)
-    found = await _pool_all(pool, spec, texts, vectors.frame_texts, truncate)
+
+    async def frame(worker: Worker, batch: Sequence[Any], _: int) -> list[vectors.Framed]:
+        return await vectors.frame_texts(worker, batch)
+
+    found = await _pool_all(pool, spec, texts, frame, truncate)
     rows = found.rows[:, :dimensions]
     if normalize:
         rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
@@ -79,9 +97,9 @@ async def rerank(
     if lacks_head:
         return await _judge_all(pool, spec, query, documents, truncate)
 
-    async def frame(worker: Worker, batch: Sequence[str]) -> list[vectors.Framed]:
+    async def frame(worker: Worker, batch: Sequence[str], limit: int) -> list[vectors.Framed]:
         await _check_query(worker, query)
-        return await vectors.frame_pairs(worker, query, batch)
+        return await vectors.frame_pairs(worker, query, batch, limit if truncate else None)
 
     found = await _pool_all(pool, spec, documents, frame, truncate)
     return Vectors(found.rows[:, 0], found.tokens)
@@ -91,32 +109,41 @@ async def _pool_all(
     pool: Pool,
     spec: Spec,
     texts: Sequence[Text],
-    frame: Callable[[Worker, Sequence[Text]], Awaitable[list[vectors.Framed]]],
-    truncate: bool,
+    frame: Callable[[Worker, Sequence[Text], int], Awaitable[list[vectors.Framed]]],
+    truncate: bool | None,
 ) -> Vectors:
     import numpy as np
 
     check_size(max(map(len, texts)))
-    blocks, tokens = [], 0
+    header = (await pool.files(spec)).header
+    trained = with_known_facts(header.metadata, spec.name).get(keys.MAX_SEQ_LENGTH, sys.maxsize)
+    # A causal model keeps one position free, as if it were going to write.
+    spare, cuts = header.get("attention.causal", True), truncate is not False
+    blocks, tokens, longest = [], 0, 0
     for start, batch in _batches(texts):
         context = 0
         while True:
             async with pool.lease(spec, context) as loaded, loaded.batch_turn:
                 worker = loaded.worker
-                # A causal model keeps one position free, as if it were going to write.
-                spare = worker.launch.files.header.get("attention.causal", True)
-                limit = worker.plan.context_limit - spare
-                batch = await _shortened(worker, batch, start, limit, truncate)
-                inputs = [
-                    _fitted(framed, number, limit, truncate)
-                    for number, framed in enumerate(await frame(worker, batch), start)
-                ]
+                limit = min(worker.plan.context_limit - spare, trained if cuts else sys.maxsize)
+                batch = await _shortened(worker, batch, start, limit, cuts)
+                framed = await frame(worker, batch, limit)
+                inputs = [_fitted(each, at, limit, cuts) for at, each in enumerate(framed, start)]
                 context = max(map(len, inputs)) + spare
                 if worker.plan.covers(context):
                     loaded.needs.note_context(context)
                     blocks.append(await vectors.pool(worker, inputs))
                     tokens += sum(map(len, inputs))
+                    longest = max(longest, *map(len, framed))
                     break
+    if truncate is None and longest > limit:
+        notices.notify("truncation", f"Text past the model's limit of {limit} tokens was cut.")
+    elif not cuts and longest > trained:
+        notices.notify(
+            "content",
+            f"A text of over {trained} tokens was read whole, though this model was made for no "
+            "more. With truncate, it is cut there, as sentence-transformers does.",
+        )
     return Vectors(np.concatenate(blocks), tokens)
 
 

@@ -26,6 +26,7 @@ from corral.server.http.app import App
 from corral.server.http.connections import Acceptor, Connection, room_for_connections
 from corral.server.http.guard import Guard
 from corral.server.service import Service
+from corral.store.upgrades import upgrade_all
 
 log = logging.getLogger("corral.server")
 
@@ -116,6 +117,7 @@ async def start(runtime: Runtime, model: str | None) -> Service:
     with Bars() as bars:
         runtime.tune(bars)
         await asyncio.to_thread(runtime.cache.trim)
+        await asyncio.to_thread(upgrade_all, runtime.store, bars)
         if runtime.config.settings.import_ollama:
             await asyncio.to_thread(from_ollama.adopt_ollamas_models, runtime.config, runtime.store)
         default = (await runtime.obtain(model, bars)).name if model else None

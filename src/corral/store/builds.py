@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from corral.core.errors import InvalidModel, ModelNotFound
+from corral.core.progress import Progress
 from corral.gguf.draft_heads import as_head, mismatch, own_head
 from corral.gguf.header import Header, parse_header, read_header
 from corral.store import gguf_files
-from corral.store.disk import Workspace
+from corral.store.disk import Disk, Workspace
 from corral.store.files import link_or_copy
 from corral.store.manifest import Layer, Role, fingerprint
 from corral.store.model import Preview
 from corral.store.package import Package
-from corral.store.source import Delivering, Folder, Source, conversion_recipe
+from corral.store.source import Delivering, Folder, Source
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,9 @@ class Build:
         )
 
 
-def choose_build(source: Source, tag: str | None, file: str | None = None) -> Build:
+def choose_build(
+    source: Source, disk: Disk, progress: Progress, tag: str | None, file: str | None = None
+) -> Build:
     """A publisher's own GGUF file where one matches, and otherwise a conversion."""
     published = _Published(source)
     ggufs = published.weights
@@ -70,7 +73,7 @@ def choose_build(source: Source, tag: str | None, file: str | None = None) -> Bu
     if not isinstance(source, Folder) and (weights := published.pick(tag)):
         return published.build(weights, is_default=tag is None)
     if any(name.endswith(".safetensors") for name in source.files):
-        return _converted(source, tag)
+        return _converted(source, disk, progress, tag)
     if not ggufs and (heads := gguf_files.heads_among(source.files)):
         raise InvalidModel(
             f"{source.name} holds only draft heads. To use one, name it in the setting `draft` "
@@ -196,10 +199,10 @@ class _Published:
         return parse_header(partial(source.read, name), size, f"{name} in {source.name}")
 
 
-def _converted(source: Source, tag: str | None) -> Build:
+def _converted(source: Source, disk: Disk, progress: Progress, tag: str | None) -> Build:
     from corral.store.convert.conversion import Conversion
 
-    conversion = Conversion(source, tag)
+    conversion = Conversion(source, tag, disk.root / "converter", progress)
 
     def run(work: Workspace) -> list[Layer]:
         written = conversion.write(work.folder, work.progress)
@@ -208,5 +211,5 @@ def _converted(source: Source, tag: str | None) -> Build:
     def headers() -> list[tuple[Role, Header]]:
         return list(conversion.headers().items())
 
-    recipe = conversion_recipe(source, conversion.variant)
-    return Build(source.location, conversion.variant, recipe, run, headers, conversion.variants)
+    variant, recipe = conversion.variant, conversion.recipe
+    return Build(source.location, variant, recipe, run, headers, conversion.variants)

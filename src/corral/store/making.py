@@ -13,6 +13,7 @@ from pathlib import Path
 from corral.core.errors import CorralError, InvalidModel, InvalidRequest, ModelNotFound
 from corral.core.progress import Progress, silent
 from corral.gguf.header import Header
+from corral.store import upgrades
 from corral.store.builds import choose_build
 from corral.store.disk import Workspace
 from corral.store.files import require_space, sync
@@ -81,7 +82,8 @@ def create_from_blobs(
     with _writing(store, name, progress) as (target, work):
         source = _Blobs(name, {file: held_blob(work, digest) for file, digest in files.items()})
         if any(file.endswith(".safetensors") for file in files):
-            layers, loose = choose_build(source, variant).run(work), list(extras)
+            build = choose_build(source, store.disk, progress, variant)
+            layers, loose = build.run(work), list(extras)
         elif variant:
             raise InvalidRequest("Only safetensors weights can be quantised.", "quantize")
         else:
@@ -132,7 +134,11 @@ def adopt(store: Store, found: Found, progress: Progress = silent) -> LocalModel
 
 
 def renew(store: Store, model: LocalModel, progress: Progress = silent) -> LocalModel:
-    """The model, rewritten if an earlier Corral stored it in Ollama's layout. Uses no network."""
+    """The model, rewritten if an earlier Corral made less of its files. Uses no network."""
+    return upgrades.upgraded(store, _in_llamas_layout(store, model, progress), progress)
+
+
+def _in_llamas_layout(store: Store, model: LocalModel, progress: Progress) -> LocalModel:
     manifest = model.manifest
     if not manifest or manifest.source.startswith("hf://") or Path(model.name).is_absolute():
         return model

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from corral.core.errors import ModelNotFound
 from corral.store.manifest import fingerprint
@@ -15,7 +15,7 @@ from corral.store.manifest import fingerprint
 # Raise this when the converter's output changes, so that a pull redoes older conversions.
 CONVERTER_VERSION = 1
 
-# All that the converter may read. A change to any other file leaves a conversion current.
+# All that Corral's converter reads. A change to any other file leaves a conversion current.
 _CONVERTER_INPUTS = (
     "*.safetensors",
     "model.safetensors.index.json",
@@ -26,6 +26,9 @@ _CONVERTER_INPUTS = (
     "additional_chat_templates/*.jinja",
     "modules.json",
 )
+_PROMPTS = "config_sentence_transformers.json"
+# All that the engine's converter is shown. None of them can hold code, as a pickle can.
+_DATA_ENDINGS = (".json", ".jsonl", ".jinja", ".txt", ".model", ".model.v3", ".safetensors")
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,19 +120,30 @@ def describe_file(path: Path) -> SourceFile:
     return SourceFile(status.st_size, f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}")
 
 
-def converter_inputs(source: Source) -> dict[str, SourceFile]:
-    patterns: tuple[str, ...] = _CONVERTER_INPUTS
-    has_score = any(name.endswith("_LogitScore/config.json") for name in source.files)
-    if has_score or {"modules.json", "chat_template.jinja"} <= source.files.keys():
-        # It holds a reranker's instruction, and nothing that other models need.
-        patterns += ("config_sentence_transformers.json",)
+def data_files(source: Source) -> dict[str, SourceFile]:
+    """Those at the top, and in the folders of sentence-transformers' modules and of templates."""
     return {
         name: file
         for name, file in sorted(source.files.items())
-        if any(fnmatchcase(name, pattern) for pattern in patterns)
+        if name.endswith(_DATA_ENDINGS)
+        and re.fullmatch(r"((\d+_\w+|additional_chat_templates)/)?[^/\\:]+", name)
     }
 
 
-def conversion_recipe(source: Source, variant: str) -> str:
-    versions = {name: file.version for name, file in converter_inputs(source).items()}
-    return fingerprint([CONVERTER_VERSION, variant, versions])
+class Recipes(NamedTuple):
+    """Fingerprints of all that goes into a conversion."""
+
+    builtin: str
+    engine: str
+    without_prompts: str
+    """What is stored with an embedder from before its prompts were carried over."""
+
+
+def conversion_recipes(source: Source, variant: str) -> Recipes:
+    def recipe(names: Iterable[str]) -> str:
+        versions = {name: source.files[name].version for name in sorted(names)}
+        return fingerprint([CONVERTER_VERSION, variant, versions])
+
+    read = {n for n in source.files if any(fnmatchcase(n, each) for each in _CONVERTER_INPUTS)}
+    engine = fingerprint(["engine", recipe(data_files(source))])
+    return Recipes(recipe(read | source.files.keys() & {_PROMPTS}), engine, recipe(read))

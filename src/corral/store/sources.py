@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from corral.core.errors import DoesNotFit, DownloadFailed, InvalidModel, ModelNotFound
@@ -55,7 +56,8 @@ class Sources:
     ) -> Iterator[Offer]:
         """`variant` is what an earlier pull chose. Raises `Transient` if there is no answer."""
         if isinstance(target, FolderReference):
-            yield Offer(target.name, choose_build(Folder(target.path), target.tag))
+            build = choose_build(Folder(target.path), self._disk, progress, target.tag)
+            yield Offer(target.name, build)
         elif isinstance(target, HubReference):
             yield self._from_hub(target, variant, progress)
         else:
@@ -83,10 +85,11 @@ class Sources:
         def offer(source: hub.Repository) -> Offer:
             is_same = source.name.lower() == target.repository.lower()
             name = replace(target, repository=source.name).name if is_same else target.name
+            choose = partial(choose_build, source, self._disk, progress)
             if variant and not target.tag and not target.file:
                 with suppress(ModelNotFound):
-                    return Offer(name, choose_build(source, variant))
-            return Offer(name, choose_build(source, target.tag, target.file))
+                    return Offer(name, choose(variant))
+            return Offer(name, choose(target.tag, target.file))
 
         try:
             source = hub.open_repository(target, self._transfers, progress)

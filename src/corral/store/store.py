@@ -36,7 +36,7 @@ from corral.store.references import (
     parse_name,
     parse_reference,
 )
-from corral.store.source import Folder, conversion_recipe
+from corral.store.source import Folder, conversion_recipes
 
 if TYPE_CHECKING:
     from corral.core.settings import Settings
@@ -241,7 +241,7 @@ class Store:
         """Whether its files are gone, or shared. A running model keeps them until `prune`."""
         assert model.manifest
         with self.explaining():
-            return not self.disk.remove(_key_of(model), model.manifest)
+            return not self.disk.remove(key_of(model), model.manifest)
 
     def verify(self, model: LocalModel, progress: Progress = silent) -> bool:
         """Whether its files match their digests. A blob that does not is removed."""
@@ -257,7 +257,7 @@ class Store:
                     if not layer.path:
                         path.unlink(missing_ok=True)
             if intact:
-                self.disk.vouch_for(_key_of(model))
+                self.disk.vouch_for(key_of(model))
         return intact
 
     def layers_made_by(self, recipe: str, work: Workspace) -> tuple[Layer, ...]:
@@ -340,7 +340,7 @@ class Store:
             return self.disk.commit(work, manifest)
 
 
-def _key_of(model: LocalModel) -> str:
+def key_of(model: LocalModel) -> str:
     if Path(model.name).is_absolute():
         return os.path.normcase(model.name)
     return parse_name(model.name).key
@@ -352,6 +352,6 @@ def _is_outdated(model: LocalModel, target: StoredReference) -> bool:
         return False
     source = Folder(target.path)
     has_weights = any(name.endswith(".safetensors") for name in source.files)
-    return has_weights and model.manifest.recipe != conversion_recipe(
+    return has_weights and model.manifest.recipe not in conversion_recipes(
         source, model.manifest.variant
     )

@@ -32,6 +32,7 @@ class Abilities:
     image_marker: str
     source: str
     renders_calls: bool
+    writes_bos: bool
 
     @property
     def reasons(self) -> bool:
@@ -71,6 +72,7 @@ class Template:
             props.get("media_marker", "<__media__>"),
             source,
             bool(props.get("chat_template_caps", {}).get("supports_tool_calls")),
+            "bos_token" in source or (props.get("bos_token") or "bos_token") in source,
         )
         return self._abilities
 
@@ -144,7 +146,8 @@ class Template:
         """Users' texts are defused first, so that the markup which is added here stays real."""
         # A template may leave out much of what the assistant wrote.
         texts = [message.text for message in chat.messages if message.role != "assistant"]
-        await overlong.check_prompt(self._worker.tokenize, texts, self._worker.plan.context_limit)
+        limit = self._worker.plan.context_limit
+        await overlong.check_prompt(self._worker.tokenizer.encode, texts, limit)
         turns, body = list(map(self._turn, chat.messages)), await self._reasoning_fields(chat)
         if chat.tools or any(m.tool_calls or m.role == "tool" for m in chat.messages):
             tooling, turns = await self.tooling(), fitting.with_paired_results(turns)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from corral.core.errors import EngineError, InvalidReply
@@ -82,7 +82,7 @@ async def generate(
 
     ends = frozenset() if controls.sampling.ignore_eos else prompt.ends
     ends = controls.grammar.ends if controls.grammar else ends
-    is_over = False
+    is_over, joiners = False, target.worker.vocabulary.joiner_filter(prompt.text)
 
     def on_event(event: dict[str, Any]) -> bool:
         nonlocal is_over
@@ -101,6 +101,11 @@ async def generate(
             return True
         if state.ids and state.ids[-1] in ends:
             state.text, is_over = "", True
+        if joiners:
+            state.reasoning, state.text = joiners.text(state.reasoning), joiners.text(state.text)
+            state.calls = tuple(
+                replace(call, arguments=joiners.arguments(call.arguments)) for call in state.calls
+            )
         return listener(state)
 
     body, sampler = target.fields | _fields(controls), target.worker.device_sampling

@@ -50,7 +50,7 @@ async def score(
 async def _by_decoy(target: Target, seen: list[int], token: int, count: int) -> dict[str, Any]:
     """The engine reports nothing for a token that ends inside a character. So force a whole one
     for its logprob, then let only the two compete, which gives the ratio between them."""
-    decoy = (await target.worker.tokenize("a"))[-1]
+    decoy = (await target.worker.tokenizer.encode("a"))[-1]
     known = await _force(target, seen, {decoy: _FORCE}, count)
     if known:
         handicap = _LEAD - known["logprob"]

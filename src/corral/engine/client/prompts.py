@@ -13,6 +13,7 @@ from corral.core.messages import without_images
 from corral.core.request import Chat, Completion
 from corral.engine.chat.template import Template
 from corral.engine.client import overlong
+from corral.engine.client.tokenizer import Place
 from corral.engine.client.worker import Worker
 
 _DROPS_IMAGES = "This model's chat template drops images in that role."
@@ -53,7 +54,7 @@ class Prompter:
             return Prompt(
                 await self._with_images(text, images, body), text, images, body, parsed=True
             )
-        return Prompt(await self._tokenize([text]), text, body=body, parsed=True)
+        return Prompt(await self._tokenize([text], "engine"), text, body=body, parsed=True)
 
     async def answer(self, chat: Chat, calls: str = "") -> Prompt:
         """For the answer alone, or the rest of `calls`, as plain text. Any reasoning is closed."""
@@ -63,27 +64,33 @@ class Prompter:
         ends = frozenset(() if calls else vocabulary.special_in(turn.answer_end).values())
         if images := _images(chat):
             return Prompt(await self._with_images(text, images, body), text, images, ends=ends)
-        return Prompt(await self._tokenize(vocabulary.pieces(text)), text, body=body, ends=ends)
+        tokens = await self._tokenize(vocabulary.pieces(text), await self._place_of_chats())
+        return Prompt(tokens, text, body=body, ends=ends)
 
     async def forks(self, prompt: Prompt) -> list[list[int]]:
         """The starts that later prompts are likely to share with this one and then part from: the
         system prompt, and all up to the last user message's end. Templates rewrite what follows."""
         texts = await self.template.around_users(prompt.body) if prompt.body else []
-        return [await self._tokenize([text]) for text in texts]
+        place = "engine" if prompt.parsed or not texts else await self._place_of_chats()
+        return [await self._tokenize([text], place) for text in texts]
 
-    async def completion(self, completion: Completion, begun: str = "") -> Prompt:
-        worker, prefix = self._worker, completion.prefix
-        if not isinstance(prefix, str):
-            worker.vocabulary.check(prefix, "prompt")
-            return Prompt([*prefix, *(await worker.tokenize(begun) if begun else ())])
+    async def completion(self, completion: Completion) -> Prompt:
+        vocabulary, tokenizer = self._worker.vocabulary, self._worker.tokenizer
+        if not isinstance(prefix := completion.prefix, str):
+            vocabulary.check(prefix, "prompt")
+            return Prompt(list(prefix))
         if completion.suffix is None:
-            return Prompt(await self._tokenize([prefix + begun]))
+            return Prompt(await self._tokenize([prefix], "start"))
         # The engine's own infill route silently cuts both sides to fit one batch.
-        if not (marks := worker.vocabulary.infill):
+        if not (marks := vocabulary.infill):
             raise Unsupported("suffix needs a model with fill-in-the-middle tokens.", "suffix")
-        sides = await worker.tokenize_each([prefix, completion.suffix, begun])
-        start, _ = await worker.wrapping()
+        sides = [*await tokenizer.encode_each([prefix, completion.suffix]), []]
+        start, _ = await tokenizer.wrapping()
         return Prompt(start + [t for m, side in zip(marks, sides, strict=True) for t in (m, *side)])
+
+    async def _place_of_chats(self) -> Place:
+        """The engine takes a template's BOS token off the text, to add it as a token."""
+        return "inside" if (await self.template.abilities()).writes_bos else "start"
 
     async def _with_shown_images(self, chat: Chat) -> Chat:
         """Many templates take images from the user alone, and not in a tool's result."""
@@ -96,10 +103,10 @@ class Prompter:
         messages = without_images(chat.messages, lambda m, _: None if m.role == "user" else refusal)
         return replace(chat, messages=messages)
 
-    async def _tokenize(self, pieces: list[str]) -> list[int]:
-        tokenize = partial(self._worker.tokenize, parse_special=True)
-        await overlong.check_prompt(tokenize, pieces, self._worker.plan.context_limit)
-        return await self._worker.tokenize(pieces, add_special=True, parse_special=True)
+    async def _tokenize(self, pieces: list[str], place: Place) -> list[int]:
+        encode = partial(self._worker.tokenizer.encode, parse_special=True, place=place)
+        await overlong.check_prompt(encode, pieces, self._worker.plan.context_limit)
+        return await encode(pieces, add_special=True)
 
     async def _with_images(
         self, text: str, images: tuple[bytes, ...], body: dict[str, Any]
@@ -108,15 +115,15 @@ class Prompter:
         marker = (await self.template.abilities()).image_marker
         if text.count(marker) != len(images):
             raise Unsupported(_DROPS_IMAGES, "messages")
-        counted = await self._tokenize((await self.template.render(body)).split(marker))
+        counted = await self._tokenize((await self.template.render(body)).split(marker), "engine")
         total = (await self._worker.call("/v1/chat/completions/input_tokens", body))["input_tokens"]
         share, extra = divmod(total - len(counted), len(images))
         first, *rest = text.split(marker)
-        tokens = await self._tokenize([first])
+        tokens = await self._tokenize([first], "engine")
         for image, after in zip(images, rest, strict=True):
             stand_in = -2 - int.from_bytes(hashlib.sha256(image).digest()[:4]) // 4
             tokens += [stand_in] * (share + extra)
-            tokens += await self._worker.tokenize(after, parse_special=True)
+            tokens += await self._worker.tokenizer.encode(after, parse_special=True, place="engine")
             extra = 0
         return tokens
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, pairwise
 
 from corral.core import limits
 from corral.core.errors import InvalidRequest
@@ -40,6 +40,23 @@ class SpecialTokens:
                 yield text[start : found.end()], self._ids[found[0]]
                 start, count = found.start(), 0
         yield text[start:], None
+
+    def opens(self, text: str) -> bool:
+        return bool(self._pattern.match(text))
+
+    def without_leading_spaces(self, text: str, space_token: int) -> list[str | int]:
+        """Each stretch between special tokens loses a first space, which the engine puts back.
+        It would not for a stretch that is only that space, which so becomes its token."""
+        edges = [0, *(edge for found in self._pattern.finditer(text) for edge in found.span())]
+        content, kept = list[str | int](), list[str]()
+        for at, (start, end) in enumerate(pairwise([*edges, len(text)])):
+            stretch, is_text = text[start:end], at % 2 == 0
+            if is_text and stretch in (" ", "▁"):
+                content += ["".join(kept), space_token]
+                kept.clear()
+            else:
+                kept.append(stretch[1:] if is_text and stretch[:1] in " ▁" else stretch)
+        return [*content, "".join(kept)]
 
     def check_whole(self, text: str) -> None:
         if self._are_over(limits.SPECIAL_TOKENS, text):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import base64
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from corral.core.errors import InvalidModel
+from corral.core.errors import InvalidModel, InvalidRequest
 from corral.engine.client import overlong
 from corral.engine.client.worker import Worker
-from corral.gguf import yes_no
+from corral.gguf import keys, yes_no
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_SEGMENT_OFFSET = "corral.segment_offset"
 _QUERY, _DOCUMENT = "{query}", "{document}"
 
 
@@ -63,7 +61,7 @@ def check_head(name: str, header: Header) -> None:
     if not {"cls.weight", "cls.output.weight"} <= shapes.keys():
         raise InvalidModel(f"{name} lacks BERT's pooler, so its scores would be wrong. {remedy}")
     segments = shapes.get("token_types.weight", ())[1:]
-    if segments > (1,) and _SEGMENT_OFFSET not in header.metadata:
+    if segments > (1,) and keys.SEGMENT_OFFSET not in header.metadata:
         raise InvalidModel(
             f"{name} cannot tell the query from the document, since the engine ignores BERT's "
             f"segments, so its scores would be wrong. {remedy}"
@@ -71,40 +69,60 @@ def check_head(name: str, header: Header) -> None:
 
 
 async def overlong_start(worker: Worker, text: str, limit: int) -> overlong.Start | None:
-    async def tokenize(start: str) -> list[int]:
-        return (await _tokenize(worker, [start]))[0]
-
-    return await overlong.overlong_start(tokenize, text, limit)
+    return await overlong.overlong_start(worker.tokenizer.encode, text, limit)
 
 
 async def frame_texts(worker: Worker, texts: Sequence[str | Sequence[int]]) -> list[Framed]:
-    before, after = await worker.wrapping()
-    bodies = iter(await _tokenize(worker, [text for text in texts if isinstance(text, str)]))
-    framed = []
-    for text in texts:
-        if isinstance(text, str):
-            framed.append(Framed(before, next(bodies), after))
-        else:
-            worker.vocabulary.check(text, "input")
-            framed.append(Framed([], list(text), []))
-    return framed
+    before, after = await worker.tokenizer.wrapping()
+    given = [text for text in texts if isinstance(text, str)]
+    bodies = iter(await worker.tokenizer.encode_each(given, parse_special=True))
+
+    def body_of(ids: list[int]) -> list[int]:
+        end = len(ids) - len(after)
+        if not ids:
+            raise InvalidRequest("An input is empty.", "input")
+        if end < len(before) or ids[: len(before)] != before or ids[end:] != after:
+            raise InvalidRequest(
+                f"These token ids are another tokenizer's: this model's inputs have the form "
+                f"{' '.join(map(str, (*before, '…', *after)))}. Send text. LangChain's "
+                "OpenAIEmbeddings does with check_embedding_ctx_length=False.",
+                "input",
+            )
+        worker.vocabulary.check(ids, "input")
+        return ids[len(before) : end]
+
+    found = (next(bodies) if isinstance(text, str) else body_of(list(text)) for text in texts)
+    return [Framed(before, body, after) for body in found]
 
 
-async def frame_pairs(worker: Worker, query: str, documents: Sequence[str]) -> list[Framed]:
+async def frame_pairs(
+    worker: Worker, query: str, documents: Sequence[str], cut_at: int | None
+) -> list[Framed]:
+    """With `cut_at`, a cross-encoder's query gives up its share, as sentence-transformers has it:
+    the longer of the two texts is cut first."""
     metadata = worker.launch.files.header.metadata
     if prompt := metadata.get(yes_no.PROMPT_KEY) or await _rendered_prompt(worker):
         return await frame_prompts(worker, prompt, query, documents)
-    asked, *bodies = await _tokenize(worker, [query, *documents])
-    before, after = await worker.wrapping()
+    asked, *bodies = await worker.tokenizer.encode_each([query, *documents], parse_special=True)
+    before, after = await worker.tokenizer.wrapping()
     # RoBERTa's family doubles the separator. Early files of XLM-RoBERTa do not say so.
     algorithm = metadata.get("tokenizer.ggml.model")
     doubled = algorithm != "bert" and metadata.get(
         "tokenizer.ggml.add_sep_token", algorithm == "t5"
     )
-    head = before + asked + after * (2 if doubled else 1)
+    between = after * (2 if doubled else 1)
     # The converter added a copy of the vocabulary that carries BERT's second segment.
-    shift = metadata.get(_SEGMENT_OFFSET, 0)
-    return [Framed(head, [t + shift for t in body], [t + shift for t in after]) for body in bodies]
+    shift = metadata.get(keys.SEGMENT_OFFSET, 0)
+
+    def framed(body: list[int]) -> Framed:
+        kept = len(asked)
+        if cut_at:
+            room = cut_at - len(before + between + after)
+            kept = room // 2 if kept <= len(body) else room - min(len(body), room // 2)
+        second = ([token + shift for token in part] for part in (body, after))
+        return Framed(before + asked[:kept] + between, *second)
+
+    return list(map(framed, bodies))
 
 
 async def frame_prompts(
@@ -128,12 +146,12 @@ async def frame_prompts(
             if at % 2:
                 tokens.append(controls[pieces[at]])
             else:
-                tokens += (await _tokenize(worker, [pieces[at].replace(_QUERY, query)]))[0]
+                tokens += await worker.tokenizer.encode(pieces[at].replace(_QUERY, query))
         return tokens
 
     opening, closing = await fixed(range(middle)), await fixed(range(middle + 1, len(pieces)))
     texts = [lead, trail, *(lead + document + trail for document in documents)]
-    leading, trailing, *wholes = await _tokenize(worker, texts)
+    leading, trailing, *wholes = await worker.tokenizer.encode_each(texts)
     framed = []
     for whole in wholes:
         start = _shared_length(leading, whole)
@@ -154,14 +172,6 @@ async def _rendered_prompt(worker: Worker) -> str | None:
     blame = "The model's template failed on a query and a document"
     answer = await worker.call("/apply-template", {"messages": messages}, blame=blame)
     return str(answer["prompt"])
-
-
-async def _tokenize(worker: Worker, texts: Sequence[str]) -> list[list[int]]:
-    """The engine does not compose accents. Qwen's tokenizers do, though only our files say so."""
-    header = worker.launch.files.header
-    if header.metadata.get("corral.normal_form") == "NFC" or header.architecture.startswith("qwen"):
-        texts = [unicodedata.normalize("NFC", text) for text in texts]
-    return await worker.tokenize_each(texts)
 
 
 def _shared_length(left: list[int], right: list[int]) -> int:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from corral.core.errors import InvalidRequest
+from corral.engine.client.joiners import JOINER, JoinerFilter
 from corral.engine.client.special_tokens import SpecialTokens
+from corral.gguf import keys
 from corral.gguf.header import Header
+from corral.gguf.pre_tokenizers import normal_form
 from corral.gguf.traits import infill_tokens
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
@@ -21,8 +25,6 @@ _KEEP_SPACES = {
     *("qwen2", "qwen35", "deepseek-r1-qwen", "deepseek-v3", "gpt-4o", "llama4", "tekken"),
     *("smollm", "command-r", "kimi-k2", "minimax-m2", "hunyuan", "bailingmoe2", "seed-coder"),
 }
-# U+2060 WORD JOINER: it has no width and no meaning.
-_JOINER = "\u2060"
 
 
 class Vocabulary:
@@ -32,6 +34,8 @@ class Vocabulary:
         self.size = len(self._texts)
         sentencepiece = self._metadata.get("tokenizer.ggml.model") in ("llama", "t5")
         self.adds_space: bool = self._metadata.get("tokenizer.ggml.add_space_prefix", sentencepiece)
+        self.prepend_scheme: str | None = self._metadata.get(keys.PREPEND_SCHEME)
+        self._composes = normal_form(self._metadata) == "NFC"
         pre = self._metadata.get("tokenizer.ggml.pre")
         self.cleans_spaces = not sentencepiece and pre not in _KEEP_SPACES
         self._parsed: dict[bool, SpecialTokens] = {}
@@ -48,8 +52,8 @@ class Vocabulary:
 
     @cached_property
     def named_ends(self) -> frozenset[int]:
-        keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
-        return frozenset(self._metadata[key] for key in keys if key in self._metadata)
+        names = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+        return frozenset(self._metadata[key] for key in names if key in self._metadata)
 
     def special_in(self, markup: str) -> dict[str, int]:
         """The special tokens that it spells."""
@@ -90,6 +94,13 @@ class Vocabulary:
     def infill(self) -> tuple[int, ...] | None:
         return infill_tokens(self._metadata)
 
+    @cached_property
+    def space_token(self) -> int:
+        return self._texts.index("▁")
+
+    def normalised(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text) if self._composes else text
+
     def spelling(self, token: int) -> str:
         return self._texts[token]
 
@@ -109,15 +120,16 @@ class Vocabulary:
                 )
 
     def defuse(self, value: Any) -> Any:
-        """JSON-like `value`, with a joiner inside every control token's spelling.
+        """JSON-like `value`, normalised, and with a joiner in each control token's spelling.
 
         The engine looks for those spellings in the whole rendered prompt, so this is what keeps
         a user's `<|im_end|>` from ending the turn.
         """
         if isinstance(value, str):
+            value = self.normalised(value)
             for first, pattern in self._starts.items():
                 # With no group in it, the replacement takes no step of Python's.
-                value = pattern.sub(first.replace("\\", r"\\") + _JOINER, value)
+                value = pattern.sub(first.replace("\\", r"\\") + JOINER, value)
             return value
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
@@ -128,9 +140,15 @@ class Vocabulary:
     def pieces(self, rendered: str) -> list[str]:
         """A defused prompt without its joiners, cut so that no piece spells a control token."""
         # SentencePiece would put a space at each cut, which changes more than the joiner does.
-        if _JOINER not in rendered or self.adds_space:
+        if JOINER not in rendered or self.adds_space:
             return [rendered]
         return self._joiners.split(rendered)
+
+    def joiner_filter(self, rendered: str) -> JoinerFilter | None:
+        """For the reply to a prompt that holds joiners of ours."""
+        if JOINER not in rendered or not (ours := len(self._joiners.findall(rendered))):
+            return None
+        return JoinerFilter("".join(self._rests) if rendered.count(JOINER) > ours else None)
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
@@ -146,7 +164,7 @@ class Vocabulary:
     @cached_property
     def _joiners(self) -> re.Pattern[str]:
         arms = (f"(?<={re.escape(first)}.)(?={rest})" for first, rest in self._rests.items())
-        return re.compile(f"{_JOINER}(?:{'|'.join(arms) or '(?!)'})")
+        return re.compile(f"{JOINER}(?:{'|'.join(arms) or '(?!)'})")
 
     @cached_property
     def _rests(self) -> dict[str, str]:

@@ -6,22 +6,22 @@ import asyncio
 import contextlib
 import errno
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from corral.core.errors import EngineError, InvalidRequest, Unavailable
-from corral.core.tasks import in_turn
+from corral.core.tasks import in_thread
 from corral.engine.builds.engine import Engine
 from corral.engine.client.device_sampling import DeviceSampling
+from corral.engine.client.tokenizer import LibraryTokenizer, Tokenizer
 from corral.engine.client.vocabulary import Vocabulary
 from corral.engine.client.wire import Listener, Refused
 from corral.engine.process.launch import Launch
 from corral.engine.process.process import Process
-
-_SHORT_TEXT, _LONG_TEXT = 1000, 1 << 18
+from corral.gguf.tokenizer import read_tokenizer
+from corral.gguf.traits import mode_of
 
 
 class Worker:
@@ -32,15 +32,22 @@ class Worker:
         self.plan = launch.plan
         self.process = process
         self.vocabulary = Vocabulary(launch.files.header)
+        self.tokenizer = Tokenizer(self.vocabulary, self._tokenize)
         self.device_sampling = DeviceSampling()
         self.has_served = False
         self.calls = self.progress = self._queued_calls = 0
         self._check: asyncio.Task[None] | None = None
-        self._wrapping: tuple[list[int], list[int]] | None = None
 
     @classmethod
     async def start(cls, engine: Engine, launch: Launch, home: Path) -> Worker:
-        return cls(engine, launch, await Process.start(engine, launch, home))
+        header = launch.files.header
+        # A generator's text is split by the engine, whose chat route takes no token ids.
+        is_generator = mode_of(header) == "generate"
+        own = None if is_generator else await in_thread(lambda: read_tokenizer(header.metadata))
+        worker = cls(engine, launch, await Process.start(engine, launch, home))
+        if own:
+            worker.tokenizer = LibraryTokenizer(worker.vocabulary, worker._tokenize, own)
+        return worker
 
     async def call(
         self,
@@ -104,81 +111,12 @@ class Worker:
             self._queued_calls += 1
             self._check = asyncio.create_task(check())
 
-    async def tokenize(
-        self, text: str | list[str], *, add_special: bool = False, parse_special: bool = False
-    ) -> list[int]:
-        """Of several texts, only the first gets the tokens of `add_special`."""
-        texts = [text] if isinstance(text, str) else text
-        if not await self._crowded(texts, parse_special):
-            return await self._tokens(text, add_special, parse_special)
-        before, after = await self.wrapping() if add_special else ([], [])
-        first, *rest = await self.tokenize_each(texts, parse_special=parse_special)
-        return list(chain(before, first, after, *rest))
-
-    async def tokenize_each(
-        self, texts: Sequence[str], *, parse_special: bool = False
-    ) -> list[list[int]]:
-        """Many texts in one call, with no tokens added."""
-        crowded = await self._crowded(texts, parse_special)
-        # The engine passes numbers through, so -1 marks the end of each text.
-        content = [x for at, text in enumerate(texts) for x in ("" if at in crowded else text, -1)]
-        tokens, each, start = await self._tokens(content, False, parse_special), [], 0
-        for _ in texts:
-            end = tokens.index(-1, start)
-            each.append(tokens[start:end])
-            start = end + 1
-        for at in crowded:
-            each[at] = await self._in_parts(texts[at], parse_special)
-        return each
-
-    async def _crowded(self, texts: Sequence[str], parse_special: bool) -> set[int]:
-        """The places of the texts that hold too many special tokens for one call."""
-
-        def find() -> set[int]:
-            special = self.vocabulary.parsed(parse_special)
-            return {at for at, text in enumerate(texts) if special.crowd(text)}
-
-        if (size := sum(map(len, texts))) < _SHORT_TEXT:
-            return set()
-        return find() if size < _LONG_TEXT else await in_turn("texts", find)
-
-    async def _in_parts(self, text: str, parse_special: bool) -> list[int]:
-        special = self.vocabulary.parsed(parse_special)
-        tokens: list[int] = []
-        shared: list[int] = []
-        for part, last in special.parts(text):
-            found = await self._tokens(part, False, parse_special)
-            if found[: len(shared)] != shared or (last is not None and found[-1:] != [last]):
-                # The engine has its own idea of which tokens are special.
-                special.check_whole(text)
-                return await self._tokens(text, False, parse_special)
-            tokens += found[len(shared) :]
-            shared = found[-1:]
-        return tokens
-
-    async def _tokens(self, content: object, add_special: bool, parse_special: bool) -> list[int]:
-        """Millions of them are parsed a slice at a time, so that other requests go on."""
-        body = {"content": content, "add_special": add_special, "parse_special": parse_special}
-        answer = await self.call("/tokenize", body, raw=True)
-        start, last = answer.index(b"[") + 1, answer.rindex(b"]")
-        tokens: list[int] = []
-        while (end := answer.find(b",", start + _LONG_TEXT, last)) > 0:
-            tokens += orjson.loads(b"[%b]" % answer[start:end])
-            start = end + 1
-            await asyncio.sleep(0)
-        tokens += orjson.loads(b"[%b]" % answer[start:last])
-        return tokens
-
-    async def wrapping(self) -> tuple[list[int], list[int]]:
-        """The tokens that the model wants before and after a text."""
-        if self._wrapping is None:
-            bare, whole = await self.tokenize("a"), await self.tokenize("a", add_special=True)
-            start = whole.index(bare[0])
-            self._wrapping = whole[:start], whole[start + len(bare) :]
-        return self._wrapping
+    async def _tokenize(self, body: dict[str, Any]) -> bytes:
+        return bytes(await self.call("/tokenize", body, raw=True))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return str((await self.call("/detokenize", {"tokens": tokens}))["content"])
+        text = str((await self.call("/detokenize", {"tokens": tokens}))["content"])
+        return text.removeprefix(" ") if self.vocabulary.prepend_scheme == "first" else text
 
     async def spell(self, tokens: Sequence[int]) -> list[bytes]:
         """Each token's bytes, which need not be whole characters."""

@@ -12,13 +12,13 @@ from pathlib import Path
 from corral.core.errors import EngineError
 from corral.core.progress import Progress
 from corral.core.settings import Settings
-from corral.engine.builds import source
 from corral.engine.builds.engine import GpuBuild
 from corral.engine.builds.probe import probe_wheel
 from corral.engine.gpu.packages import Packages
 from corral.engine.gpu.recipes import TITLES, Recipe
 from corral.engine.kernels.build import compile_target
 from corral.engine.kernels.tools import c_compiler, run_tool
+from corral.store import engine_source
 
 # In the order in which they need each other.
 _RUNTIME_LIBRARIES = ("cudart", "cublasLt", "cublas")
@@ -26,7 +26,7 @@ _RUNTIME_LIBRARIES = ("cudart", "cublasLt", "cublas")
 
 def assemble(recipe: Recipe, root: Path, settings: Settings, progress: Progress) -> GpuBuild:
     """Puts its files below `root`. Those that are there already are kept."""
-    folder = root / "builds" / f"{source.VERSION}-{recipe.name}"
+    folder = root / "builds" / f"{engine_source.VERSION}-{recipe.name}"
     build = GpuBuild(recipe.name, recipe.backend)
     with Packages(root, settings) as packages:
 
@@ -45,7 +45,7 @@ def assemble(recipe: Recipe, root: Path, settings: Settings, progress: Progress)
                 registrations=tuple(map(tuple, recipe.registrations)),
             )
         index = f"{settings.gpu_mirror.rstrip('/')}/{recipe.name}"
-        wheel = _unpacked(packages, {"xllamacpp": source.VERSION}, folder, progress, index)
+        wheel = _unpacked(packages, {"xllamacpp": engine_source.VERSION}, folder, progress, index)
         build = replace(build, wheel=wheel)
         if recipe.runtime and not _loads(build):
             return replace(build, libraries=_libraries_in(runtime()))
@@ -65,7 +65,9 @@ def _unpacked(
     packages: Packages, versions: dict[str, str], folder: Path, progress: Progress, index: str = ""
 ) -> Path:
     if not folder.exists():
-        wheels = [packages.find(index or source.package_index(), *p) for p in versions.items()]
+        wheels = [
+            packages.find(index or engine_source.package_index(), *p) for p in versions.items()
+        ]
         with _drafted(folder) as draft:
             for wheel in wheels:
                 packages.unpack(wheel, draft, progress)
@@ -106,7 +108,7 @@ def _compile(
         if recipe.compiler and runtime:
             compiler = _unpacked(packages, recipe.compiler, work / "compiler", progress)
             flags += _toolkit_flags(compiler, runtime)
-        tree = source.fetch_source(work, progress)
+        tree = engine_source.fetch_source(work, progress)
         label = f"Building the {TITLES.get(recipe.backend, recipe.backend)} engine"
         compile_target(tree, work / "build", progress, recipe.target, *flags, label=label).rename(
             folder

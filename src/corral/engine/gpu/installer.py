@@ -16,7 +16,6 @@ from pathlib import Path
 from corral.core.errors import CorralError, DownloadFailed, EngineError, StorageError
 from corral.core.progress import Progress, Step
 from corral.core.settings import Settings
-from corral.engine.builds import source
 from corral.engine.builds.engine import GpuBuild
 from corral.engine.gpu import background
 from corral.engine.gpu.hardware import find_cards
@@ -32,6 +31,7 @@ from corral.engine.gpu.recipes import (
 )
 from corral.engine.gpu.records import Failure, Record, read_record, write_record
 from corral.engine.kernels.build import cannot_compile
+from corral.store import engine_source
 from corral.store.files import is_locked, locked
 
 log = logging.getLogger("corral")
@@ -61,7 +61,7 @@ class Installer:
         """Of the record. A new driver or GPU gets a new one, as do unlike machines of one home."""
         traits = sorted({(c.model, c.architecture, c.driver) for c in self._usable})
         key = hashlib.sha256(json.dumps(traits).encode()).hexdigest()[:12]
-        return self.root / f"{source.VERSION}-{key}.json"
+        return self.root / f"{engine_source.VERSION}-{key}.json"
 
     @property
     def record(self) -> Record:

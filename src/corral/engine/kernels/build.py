@@ -18,12 +18,12 @@ from corral.core.errors import CorralError, DownloadFailed, EngineError
 from corral.core.home import replace_file
 from corral.core.progress import Progress, Step
 from corral.core.units import GIB
-from corral.engine.builds import source
 from corral.engine.builds.probe import probe_wheel
 from corral.engine.kernels import own
 from corral.engine.kernels.tools import C_COMPILERS, run_module, run_tool
 from corral.planner.cores import read, usable_cores
 from corral.planner.hardware import free_ram_bytes
+from corral.store import engine_source
 from corral.store.files import locked
 
 _LABEL = "Building kernels for this CPU"
@@ -50,7 +50,7 @@ class Kernels:
     def __init__(self, home: Path) -> None:
         self._home = home
         self.folder = (
-            home / "engines" / "kernels" / f"{source.VERSION}-{cpu_key()}-{own.source_key()}"
+            home / "engines" / "kernels" / f"{engine_source.VERSION}-{cpu_key()}-{own.source_key()}"
         )
         self._verdict = self.folder / "failed.json"
 
@@ -108,7 +108,7 @@ class Kernels:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
         try:
-            tree = source.fetch_source(work, progress)
+            tree = engine_source.fetch_source(work, progress)
             built = compile_target(tree, work / "build", progress)
             run_module("selftest", "their self-test failed", "ggml", built / _LIBRARY)
             probe_wheel(built / _LIBRARY)
@@ -125,7 +125,7 @@ def cannot_compile() -> str | None:
     if sys.platform != "linux":
         return "they can be loaded only on Linux"
     if not wheel_is_pinned():
-        return f"they are made for xllamacpp {source.VERSION}"
+        return f"they are made for xllamacpp {engine_source.VERSION}"
     for variable, names in (("CC", C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
         chosen = os.environ.get(variable, "").split()[:1]
         if not any(map(shutil.which, chosen or names)):
@@ -166,7 +166,7 @@ def compile_target(
 
 
 def wheel_is_pinned() -> bool:
-    return importlib.metadata.version("xllamacpp") == source.VERSION
+    return importlib.metadata.version("xllamacpp") == engine_source.VERSION
 
 
 def cpu_key() -> str:

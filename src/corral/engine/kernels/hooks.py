@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 
 from corral.core.errors import EngineError
-from corral.engine.builds import source
 from corral.engine.kernels.build import cpu_key, wheel_is_pinned
 from corral.engine.kernels.tools import c_compiler, run_tool
+from corral.store import engine_source
 
 log = logging.getLogger("corral")
 
@@ -42,4 +42,5 @@ def hooks_library(home: Path) -> Path | None:
 
 @functools.cache
 def _name() -> str:
-    return f"{source.VERSION}-{cpu_key()}-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:8]}"
+    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()
+    return f"{engine_source.VERSION}-{cpu_key()}-{digest[:8]}"

@@ -96,13 +96,11 @@ class RemoteHandle(Handle):
     async def count_tokens(self, request: Request) -> int:
         return int(await self._ask("count", **await in_thread(lambda: encode_request(request))))
 
-    async def embed(
-        self, texts: Sequence[str], dimensions: int | None, truncate: bool
-    ) -> NDArray[np.float32]:
+    async def embed(self, texts: Sequence[str], **options: Any) -> NDArray[np.float32]:
         import numpy as np
 
-        rows = await self._ask("embed", texts=texts, dimensions=dimensions, truncate=truncate)
-        width = dimensions or self._info.dimensions or 0
+        rows = await self._ask("embed", texts=texts, **options)
+        width = options["dimensions"] or self._info.dimensions or 0
         return np.array(rows, np.float32).reshape(len(texts), width)
 
     async def rerank(

@@ -70,9 +70,7 @@ async def _write_one(
             if isinstance(prompt, Chat):
                 await ChatTurn(steps, prompt).write()
             else:
-                await steps.answer(
-                    lambda prompter: prompter.completion(prompt, output.text), binding
-                )
+                await steps.answer(lambda prompter: prompter.completion(prompt), binding)
             reason = "tool_calls" if output.calls else "length" if output.is_cut else "stop"
         except OutOfTokens:
             reason = "length"

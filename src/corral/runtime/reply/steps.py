@@ -63,11 +63,13 @@ class Steps:
         markup: Markup = _NO_MARKUP,
     ) -> None:
         """Generate until the model or the listener stops. While `resumable` says so, the step may
-        end early, and `render` must then give the prompt to go on from."""
-        paused = False
+        end early. It goes on from its tokens or, where the engine takes only text, from what
+        `render` gives then."""
+        paused, heard = False, 0
 
         def listen(state: Generation) -> bool:
-            nonlocal paused
+            nonlocal paused, heard
+            heard = state.generated_tokens
             if not listener(state):
                 return False
             if resumable and resumable():
@@ -84,13 +86,25 @@ class Steps:
             if len(prompt.tokens) <= outgrown:
                 # Nothing that it wrote is in the prompt, so no context would ever end it.
                 raise OutOfTokens
-            state, paused, resumed = Generation(), False, True
+            state, paused, heard, resumed = Generation(), False, 0, True
             await self._generate(prompt, replace(controls, end_at=end_at), state, listen)
             if state.ended != "limit" and not paused:
                 return
             if not (resumable and resumable()):
                 raise OutOfTokens
             outgrown = 0 if paused else len(prompt.tokens)
+            if not (prompt.parsed or prompt.images) and self._left() > 0:
+                # A step goes on from its last whole character.
+                self.output.generated_tokens -= state.generated_tokens - heard
+                render = _going_on(prompt, await self._written(prompt, state.ids, heard))
+
+    async def _written(self, prompt: Prompt, streamed: list[int], count: int) -> list[int]:
+        """The engine streams only the last token of a split character, and its slot never holds
+        the very last that was sampled."""
+        if len(streamed) == count:
+            return streamed
+        held = (await self.lease.held_tokens())[len(prompt.tokens) :]
+        return [*held[: count - 1], streamed[-1]]
 
     async def announce(self, render: Render) -> None:
         """Accept the request now, for a reply that has output before its first step."""
@@ -109,24 +123,18 @@ class Steps:
             return
         chat = self.job.request.prompt
         has_images = isinstance(chat, Chat) and any(message.images for message in chat.messages)
-        resumable, so_far = not binding and not has_images, None
-
-        async def render_or_resume(prompter: Prompter) -> Prompt:
-            # By ids, since the text might be split into other tokens than were reported.
-            return Prompt(so_far) if so_far else await render(prompter)
-
+        resumable, resumed = not binding and not has_images, False
         while True:
-            prompt, controls = await self._prepare(
-                render_or_resume, binding, resumable, bool(so_far)
-            )
-            so_far = await self._with_logprobs(prompt, controls, alternatives, resumable)
-            if not so_far:
+            prompt, controls = await self._prepare(render, binding, resumable, resumed)
+            written = await self._with_logprobs(prompt, controls, alternatives, resumable)
+            if written is None:
                 return
+            render, resumed = _going_on(prompt, written), True
 
     async def _with_logprobs(
         self, prompt: Prompt, controls: Controls, alternatives: int, resumable: bool
     ) -> list[int] | None:
-        """The tokens to go on from, if the answer is not finished."""
+        """The tokens that it wrote, if the answer is not finished."""
         output, worker, cap = self.output, await self.lease.worker(), controls.max_tokens
         if prompt.images and worker.plan.speculates and not worker.process.is_hooked:
             raise Unsupported(
@@ -160,7 +168,7 @@ class Steps:
         output.add_text("", await recorder.rest(self.lease, total))
         if is_cut and not goes_on:
             raise OutOfTokens
-        return prompt.tokens + recorder.ids if goes_on else None
+        return recorder.ids if goes_on else None
 
     def _left(self) -> int:
         return (self.job.request.sampling.max_tokens or 2**31) - self.output.generated_tokens
@@ -229,3 +237,12 @@ class Steps:
                 self.output.cached_tokens = max(len(prompt.tokens) - self.lease.read_tokens, 0)
             self.output.generated_tokens += state.generated_tokens
             self.begun = True
+
+
+def _going_on(prompt: Prompt, written: list[int]) -> Render:
+    """By ids: their text might split into other tokens, and has lost any invalid UTF-8."""
+
+    async def render(_: Prompter) -> Prompt:
+        return replace(prompt, tokens=prompt.tokens + written, body=None)
+
+    return render

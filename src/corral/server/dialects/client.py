@@ -56,6 +56,8 @@ class TextsBody(ModelBody):
     texts: list[str] = Field(fail_fast=True)
     query: str = ""
     dimensions: Any = None
+    input_type: str | None = None
+    prefix: str | None = None
     truncate: bool = False
 
 
@@ -142,7 +144,7 @@ async def count(call: Call, body: GenerateBody) -> int:
 @dialect.route("POST", "/_corral/client/embed")
 async def embed(call: Call, body: TextsBody) -> list[Any]:
     """The library's `embed`."""
-    options = body.model_dump(include={"dimensions", "truncate"})
+    options = body.model_dump(include={"dimensions", "truncate", "input_type", "prefix"})
     return list((await call.service.runtime.embed(_spec(call, body), body.texts, **options)).rows)
 
 

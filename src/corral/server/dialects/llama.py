@@ -18,7 +18,7 @@ from corral.core.sampling import Integer, llama_name
 from corral.core.tasks import in_thread, run_all
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
-from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, as_batch
+from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, InputTypeBody, as_batch
 from corral.server.dialects.openai.wire import logprobs_of
 from corral.server.dialects.options import (
     Options,
@@ -105,7 +105,7 @@ class DetokenizeBody(ModelBody):
     tokens: list[StrictInt]
 
 
-class EmbeddingBody(ModelBody):
+class EmbeddingBody(ModelBody, InputTypeBody):
     content: Inputs | None = None
     input: Inputs | None = None
     embd_normalize: Literal[-1, 2] = 2
@@ -225,7 +225,9 @@ async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
 async def embedding(call: Call, body: EmbeddingBody) -> list[dict[str, Any]]:
     """A vector for each text."""
     spec, batch = call.service.find(body.model), as_batch(body.content or body.input or "")
-    found = await call.service.runtime.embed(spec, batch, normalize=body.embd_normalize == 2)
+    found = await call.service.runtime.embed(
+        spec, batch, input_type=body.kind, normalize=body.embd_normalize == 2
+    )
     return [{"index": at, "embedding": [row]} for at, row in enumerate(found.rows)]
 
 

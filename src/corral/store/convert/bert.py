@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from gguf import PoolingType
 from pydantic import BaseModel, NonNegativeInt
 
+from corral.gguf import keys
 from corral.store.convert import sentence
 from corral.store.convert.checkpoint import (
     Checkpoint,
@@ -70,7 +71,6 @@ XLM_ROBERTA = Encoder(_RobertaConfig, "classifier.dense", "classifier.out_proj")
 def plan_embedder(encoder: Encoder, checkpoint: Checkpoint) -> Plan:
     config = checkpoint.read("config.json", encoder.config)
     vocabulary = _vocabulary(checkpoint, config)
-    sentence.apply_letter_case(checkpoint, vocabulary)
     # As sentence-transformers would pool, which for a bare encoder is by the mean.
     file = sentence.read_modules(checkpoint, ("Pooling",)).get("Pooling")
     pooling = sentence.read_pooling(checkpoint, file) if file else PoolingType.MEAN
@@ -96,7 +96,7 @@ def plan_reranker(encoder: Encoder, checkpoint: Checkpoint) -> Plan:
         *module("cls", encoder.pooler, (hidden, hidden), "full"),
         *module("cls.output", encoder.classifier, (1, hidden), "full"),
     ]
-    offset = {"corral.segment_offset": config.vocab_size * has_segments}
+    offset = {keys.SEGMENT_OFFSET: config.vocab_size * has_segments}
     return _plan(config, PoolingType.RANK, vocabulary.metadata() | offset, tensors)
 
 
@@ -108,7 +108,7 @@ def _words_in_both_segments(config: _Config) -> TensorPlan:
     """The engine puts every token in segment 0, and BERT's document belongs in segment 1.
 
     So the vocabulary gets a second copy, whose embeddings carry the difference between the two.
-    Adding `corral.segment_offset` to a token's id moves it into segment 1.
+    Adding the segment's offset to a token's id moves it into segment 1.
     """
     if config.type_vocab_size < 2:
         raise Unconvertible("it has no second segment to put a document in")

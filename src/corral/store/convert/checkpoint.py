@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from corral.core.errors import InvalidModel
 from corral.core.units import MIB
-from corral.store.source import Source, converter_inputs
+from corral.store.source import Source, data_files
 
 T = TypeVar("T")
 
@@ -28,6 +27,10 @@ class Unconvertible(Exception):
     """Why a sound checkpoint has no faithful GGUF form here."""
 
 
+class Unknown(Unconvertible):
+    """Something that Corral's own converter does not know, and the engine's may."""
+
+
 class _Index(BaseModel):
     weight_map: dict[str, str]
 
@@ -35,8 +38,8 @@ class _Index(BaseModel):
 class Checkpoint:
     def __init__(self, source: Source) -> None:
         self.name = source.name
-        self._source = source
-        self._files = converter_inputs(source)
+        self.source = source
+        self._files = data_files(source)
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -46,7 +49,7 @@ class Checkpoint:
             raise Unconvertible(f"it has no {name}")
         if self._files[name].size_bytes > _LARGEST_TEXT_BYTES:
             raise self._damaged(name, "is far too large")
-        data = self._source.fetch([name])[0].read_bytes()
+        data = self.source.fetch([name])[0].read_bytes()
         try:
             text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError:
@@ -66,6 +69,16 @@ class Checkpoint:
                 raise self._damaged(name, f"is not JSON: {problem['ctx']['error']}") from None
             raise Unconvertible(f"in {name}, {_describe(problem)}") from None
 
+    @property
+    def small_files(self) -> list[str]:
+        """All but the weights."""
+        weights = self.weight_files()
+        return [
+            name
+            for name, file in self._files.items()
+            if name not in weights and file.size_bytes <= _LARGEST_TEXT_BYTES
+        ]
+
     def weight_files(self) -> list[str]:
         if self.has("model.safetensors"):
             return ["model.safetensors"]
@@ -77,11 +90,8 @@ class Checkpoint:
                 raise self._damaged(_INDEX, f"lists {name}, which is missing")
         return names
 
-    def fetch(self, names: list[str]) -> list[Path]:
-        return self._source.fetch(names)
-
     def _damaged(self, name: str, problem: str) -> InvalidModel:
-        return InvalidModel(f"{name} in {self._source.name} {problem}.")
+        return InvalidModel(f"{name} in {self.source.name} {problem}.")
 
 
 def _describe(problem: Any) -> str:

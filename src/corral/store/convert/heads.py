@@ -77,7 +77,6 @@ def _embedder(checkpoint: Checkpoint, config: DecoderConfig, architecture: str, 
         # A decoder that pools in another way nearly always has code of its own to see ahead.
         raise Unconvertible("it is a decoder that does not pool by its last token")
     vocabulary = text_vocabulary(checkpoint, config, config.vocab_size)
-    sentence.apply_letter_case(checkpoint, vocabulary)
     metadata = {f"{architecture}.pooling_type": int(pooling), **vocabulary.metadata()}
     return Head(metadata, [], (re.escape(_OUTPUT),))
 
@@ -124,7 +123,7 @@ def _spelled_answers(vocabulary: Vocabulary) -> _Answers:
 def _pair_prompt(checkpoint: Checkpoint) -> Metadata:
     """Qwen3-Reranker's own revisions without a template for pairs give the prompt only in prose."""
     template = chat_templates(checkpoint).get("default", "")
-    instruction = sentence.default_prompt(checkpoint)
+    instruction = sentence.read_prompts(checkpoint).default
     if yes_no.takes_pairs(template):
         stated: Metadata = {yes_no.INSTRUCTION_KEY: instruction} if instruction else {}
         return {"tokenizer.chat_template": template, **stated}

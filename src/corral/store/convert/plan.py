@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from corral.store.convert.weights import Floats, Shape, Weights
 from corral.store.manifest import Role
@@ -17,6 +17,17 @@ Metadata: TypeAlias = dict[str, Value]
 # "full" stays float32, because the engine adds it to activations or a score hangs on it.
 # "high" is for the embeddings and the output layer, to which a variant may give more bits.
 Precision: TypeAlias = Literal["full", "high", "any"]
+
+
+class TensorInfo(Protocol):
+    """What decides a tensor's type."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def precision(self) -> Precision: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,7 @@ from typing import Any
 from gguf import PoolingType
 from pydantic import BaseModel
 
-from corral.store.convert.checkpoint import Checkpoint, Unconvertible
-from corral.store.convert.tokenizer import Vocabulary
+from corral.store.convert.checkpoint import Checkpoint, Size, Unconvertible
 
 # By sentence-transformers' names, old and new.
 _POOLINGS = {
@@ -26,13 +25,18 @@ class _Module(BaseModel):
     path: str
 
 
-class _Input(BaseModel):
+class Input(BaseModel):
+    max_seq_length: Size | None = None
     do_lower_case: bool = False
 
 
-class _Prompts(BaseModel):
-    prompts: dict[str, str] = {}
+class Prompts(BaseModel):
+    prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
+
+    @property
+    def default(self) -> str | None:
+        return self.prompts[self.default_prompt_name] if self.default_prompt_name else None
 
 
 def read_modules(checkpoint: Checkpoint, known: Collection[str]) -> dict[str, str]:
@@ -53,19 +57,18 @@ def read_pooling(checkpoint: Checkpoint, file: str) -> PoolingType:
     mode = str(settings.get("pooling_mode") or " and ".join(flags).replace("pooling_mode_", ""))
     if mode not in _POOLINGS:
         raise Unconvertible(f"it pools by {mode or 'nothing'}, which the engine does not")
+    skips_prompts = settings.get("include_prompt") is False and _POOLINGS[mode] != PoolingType.LAST
+    if skips_prompts and any(read_prompts(checkpoint).prompts.values()):
+        raise Unconvertible("it leaves its prompts out of the pooling, which the engine cannot")
     return _POOLINGS[mode]
 
 
-def apply_letter_case(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
-    if checkpoint.read("sentence_bert_config.json", _Input, optional=True).do_lower_case:
-        if vocabulary.settings["model"] != "bert":
-            raise Unconvertible("it sets do_lower_case, which the engine has only for WordPiece")
-        vocabulary.settings["normalizer.lowercase"] = True
+def read_input(checkpoint: Checkpoint) -> Input:
+    return checkpoint.read("sentence_bert_config.json", Input, optional=True)
 
 
-def default_prompt(checkpoint: Checkpoint) -> str | None:
-    found = checkpoint.read("config_sentence_transformers.json", _Prompts, optional=True)
-    name = found.default_prompt_name
-    if name and name not in found.prompts:
+def read_prompts(checkpoint: Checkpoint) -> Prompts:
+    found = checkpoint.read("config_sentence_transformers.json", Prompts, optional=True)
+    if (name := found.default_prompt_name) and name not in found.prompts:
         raise Unconvertible(f"its default_prompt_name, {name!r:.80}, is not one of its prompts")
-    return found.prompts[name] if name else None
+    return found

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 
 from gguf import TokenType
 
-from corral.store.convert.checkpoint import Checkpoint, Unconvertible
+from corral.gguf.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS, Rule
+from corral.gguf.tokenizer import SPACE
+from corral.store.convert.checkpoint import Checkpoint, Unconvertible, Unknown
 from corral.store.convert.plan import Metadata, prefixed
 from corral.store.convert.tokenizer_json import (
     AddedToken,
@@ -24,37 +26,6 @@ from corral.store.convert.tokenizer_json import (
     Stage,
     flattened,
 )
-
-_SPACE = "▁"
-_DIGIT = r"\p{N}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_DEEPSEEK_CODER = (
-    "[\r\n]",
-    r"\s?\p{L}+",
-    r"\s?\p{P}+",
-    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
-    _DIGIT,
-)
-
-# (the patterns that split text, in order; whether a word in the vocabulary skips the merges)
-PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
-    ((_GPT2,), False): "gpt-2",
-    ((_DIGIT, _GPT2), False): "smollm",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "smaug-bpe",
-    ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
-    ((_TEKKEN,), True): "tekken",
-    (_DEEPSEEK_CODER, False): "deepseek-coder",
-}
 
 
 @dataclass(slots=True)
@@ -67,8 +38,6 @@ class Vocabulary:
     pairing: Pairing
     settings: Metadata = field(default_factory=dict)
     scores: list[float] = field(default_factory=list)
-    normal_form: str | None = None
-    """A Unicode normalisation that the tokenizer applies and the engine does not."""
 
     def metadata(self) -> Metadata:
         # The engine aborts on a vocabulary with a repeated entry.
@@ -78,8 +47,7 @@ class Vocabulary:
         listed: Metadata = {"tokens": self.tokens, "token_type": [int(t) for t in self.types]}
         if self.scores:
             listed["scores"] = self.scores
-        own: Metadata = {"corral.normal_form": self.normal_form} if self.normal_form else {}
-        return prefixed("tokenizer.ggml", self.settings | listed) | own
+        return prefixed("tokenizer.ggml", self.settings | listed)
 
     def extend_to(self, size: int) -> None:
         """Adds entries that no text can produce."""
@@ -92,11 +60,13 @@ class Vocabulary:
 def read_vocabulary(
     checkpoint: Checkpoint, size: int, algorithms: tuple[Algorithm, ...]
 ) -> Vocabulary:
+    if not checkpoint.has("tokenizer.json"):
+        raise Unknown("it has no tokenizer.json")
     definition = checkpoint.read("tokenizer.json", Definition)
     model = definition.model
     if model.type not in algorithms:
         expected = " or ".join(algorithms)
-        raise Unconvertible(f"its tokenizer is {model.type} where {expected} is expected")
+        raise Unknown(f"its tokenizer is {model.type} where {expected} is expected")
     entries, added_tokens = model.entries, definition.added_tokens
     ids = dict(entries) | {token.content: token.id for token in added_tokens}
     vocabulary = Vocabulary([], [], ids, added_tokens, definition.frame, definition.pairing)
@@ -133,10 +103,9 @@ def _as_byte_level(definition: Definition, vocabulary: Vocabulary) -> None:
     for stage in flattened(definition.normalizer):
         if stage.type != "NFC":
             raise _unknown("normalizer", [stage])
-        vocabulary.normal_form = stage.type
     stages = list(flattened(definition.pre_tokenizer))
     patterns = tuple(pattern for stage in stages for pattern in _split_patterns(stage))
-    name = PRE_TOKENIZERS.get((patterns, definition.model.ignore_merges))
+    name = PRE_TOKENIZERS.get(Rule(patterns, definition.model.ignore_merges))
     if name is None or stages[-1].type != "ByteLevel":
         raise _unknown("pre_tokenizer", stages)
     merges = [m if isinstance(m, str) else " ".join(m) for m in definition.model.merges]
@@ -147,9 +116,9 @@ def _as_byte_level(definition: Definition, vocabulary: Vocabulary) -> None:
 
 def _split_patterns(stage: Stage) -> list[str]:
     if stage.type == "ByteLevel" and not stage.add_prefix_space:
-        return [_GPT2] if stage.use_regex else []
+        return [GPT2] if stage.use_regex else []
     if stage.type == "Digits" and stage.individual_digits:
-        return [_DIGIT]
+        return [DIGIT]
     if stage.type == "Split" and stage.behavior == "Isolated" and "Regex" in stage.pattern:
         return [stage.pattern["Regex"]]
     raise _unknown("pre_tokenizer", [stage])
@@ -166,8 +135,8 @@ def _as_sentence_piece(definition: Definition, vocabulary: Vocabulary) -> None:
             continue
         if added.normalized:
             # The engine looks for added tokens before it replaces spaces.
-            vocabulary.tokens[added.id] = added.content.replace(_SPACE, " ")
-        elif not added.content.strip(_SPACE):
+            vocabulary.tokens[added.id] = added.content.replace(SPACE, " ")
+        elif not added.content.strip(SPACE):
             # Gemma's runs of spaces. Merges make them, and as added tokens they would print as ▁.
             vocabulary.types[added.id] = TokenType.NORMAL
     # The engine joins the pair whose result scores highest, so a score is a merge's rank, negated.
@@ -187,13 +156,13 @@ def _as_sentence_piece(definition: Definition, vocabulary: Vocabulary) -> None:
 def _prepends_space(definition: Definition) -> bool:
     replaces = prepends = False
     for stage in definition.preparation:
-        if (stage.type, stage.prepend) == ("Prepend", _SPACE):
+        if (stage.type, stage.prepend) == ("Prepend", SPACE):
             prepends = True
-        elif (stage.type, stage.pattern, stage.content) == ("Replace", {"String": " "}, _SPACE):
+        elif (stage.type, stage.pattern, stage.content) == ("Replace", {"String": " "}, SPACE):
             replaces = True
-        elif (stage.type, stage.replacement, stage.split) == ("Metaspace", _SPACE, False):
+        elif (stage.type, stage.replacement, stage.split) == ("Metaspace", SPACE, False):
             replaces = True
-            prepends |= stage.add_prefix_space and stage.prepend_scheme != "never"
+            prepends |= stage.prepends != "never"
         # Gemma splits at spaces once there are none left.
         elif not (replaces and (stage.type, stage.pattern) == ("Split", {"String": " "})):
             raise _unknown("text preparation", [stage])
@@ -203,16 +172,16 @@ def _prepends_space(definition: Definition) -> bool:
 
 
 def _as_word_piece(definition: Definition, vocabulary: Vocabulary) -> None:
-    stages = definition.preparation
-    if [stage.type for stage in stages] != ["BertNormalizer", "BertPreTokenizer"]:
-        raise _unknown("text preparation", stages)
+    """This and Unigram are for other programs. Corral splits an encoder's text itself."""
     # WordPiece marks the pieces that continue a word; the engine marks those that start one.
     continues = re.compile(re.escape(definition.model.continuing_subword_prefix or "##") + "(.+)")
     for index, token in enumerate(vocabulary.tokens):
         if vocabulary.types[index] == TokenType.NORMAL:
             match = continues.fullmatch(token)
-            vocabulary.tokens[index] = match[1] if match else _SPACE + token
-    lowercase, strip_accents = stages[0].lowercase, stages[0].strip_accents
+            vocabulary.tokens[index] = match[1] if match else SPACE + token
+    stages = {stage.type: stage for stage in definition.preparation}
+    normalizer = stages.get("BertNormalizer", Stage(type="", lowercase="Lowercase" in stages))
+    lowercase, strip_accents = normalizer.lowercase, normalizer.strip_accents
     vocabulary.settings |= {
         "model": "bert",
         "normalizer.lowercase": lowercase,
@@ -222,43 +191,21 @@ def _as_word_piece(definition: Definition, vocabulary: Vocabulary) -> None:
 
 def _as_unigram(definition: Definition, vocabulary: Vocabulary) -> None:
     model = definition.model
-    if model.byte_fallback:
-        raise Unconvertible(
-            "its Unigram tokenizer falls back to bytes, which the engine's does not"
-        )
     if model.unk_id is None or model.unk_id >= len(model.pieces):
         raise Unconvertible("its Unigram tokenizer has no token for unknown text")
     vocabulary.types[model.unk_id] = TokenType.UNKNOWN
     vocabulary.scores = [score for _, score in model.pieces]
     vocabulary.extend_to(len(vocabulary.tokens))
-    vocabulary.settings |= {"model": "t5", "unknown_token_id": model.unk_id}
-    vocabulary.settings |= _unigram_preparation(definition.preparation)
-
-
-def _unigram_preparation(stages: list[Stage]) -> Metadata:
-    """The engine maps characters, may collapse spaces, and writes them as ▁, in that order."""
-    settings: Metadata = {}
-    between, last = stages[:-1], stages[-1] if stages else None
-    if not last or (last.type, last.replacement) != ("Metaspace", _SPACE):
-        raise _unknown("text preparation", stages)
-    if between and between[0].type == "Precompiled":
-        settings["precompiled_charsmap"] = _character_map(between.pop(0))
-    collapses = False
-    for stage in between:
-        # The engine collapses only spaces. It is the map that makes spaces of tabs and newlines.
-        if (stage.type == "WhitespaceSplit" and settings) or (
-            stage.type == "Replace"
-            and stage.pattern == {"Regex": " {2,}"}
-            and stage.content in (" ", _SPACE)
-        ):
-            collapses = True
-        elif stage.type != "Strip":
-            raise _unknown("text preparation", [stage])
-    prepends = last.add_prefix_space and last.prepend_scheme != "never"
-    # Collapsing also strips both ends and prepends a space, and nothing else does.
-    if between and not (collapses and prepends):
-        raise _unknown("text preparation", [*between, last])
-    return settings | {"add_space_prefix": prepends, "remove_extra_whitespaces": collapses}
+    stages = {stage.type: stage for stage in definition.preparation}
+    spaces = stages.get("Metaspace")
+    vocabulary.settings |= {
+        "model": "t5",
+        "unknown_token_id": model.unk_id,
+        "add_space_prefix": bool(spaces and spaces.prepends != "never"),
+        "remove_extra_whitespaces": bool(stages.keys() & {"WhitespaceSplit", "Replace"}),
+    }
+    if mapping := stages.get("Precompiled"):
+        vocabulary.settings["precompiled_charsmap"] = _character_map(mapping)
 
 
 def _character_map(stage: Stage) -> bytes:
@@ -277,6 +224,6 @@ def _placeholder(index: int) -> str:
     return f"<unused {index}>"
 
 
-def _unknown(part: str, stages: list[Stage]) -> Unconvertible:
+def _unknown(part: str, stages: list[Stage]) -> Unknown:
     described = ", ".join(stage.model_dump_json(exclude_defaults=True) for stage in stages)
-    return Unconvertible(f"the engine has no match for its tokenizer's {part} ({described:.300})")
+    return Unknown(f"its tokenizer has a {part} of its own ({described:.300})")

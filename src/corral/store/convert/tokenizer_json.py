@@ -39,13 +39,16 @@ class Stage(BaseModel):
     split: bool = True
     lowercase: bool = True
     strip_accents: bool | None = None
-    clean_text: Literal[True] = True
-    handle_chinese_chars: Literal[True] = True
-    precompiled_charsmap: str | None = Field(None, exclude=True)
+    precompiled_charsmap: str | None = Field(default=None, exclude=True)
     pair: list[dict[str, dict[str, Any]]] = []
     single: list[dict[str, dict[str, Any]]] = []
     cls: tuple[str, int] | None = None
     sep: tuple[str, int] | None = None
+
+    @property
+    def prepends(self) -> str:
+        """Where a `Metaspace` does: "always", "first" or "never"."""
+        return self.prepend_scheme if self.add_prefix_space else "never"
 
 
 class AddedToken(BaseModel):
@@ -87,17 +90,22 @@ class Model(BaseModel):
         return [*self.vocab.items(), *((piece, at) for at, (piece, _) in enumerate(self.pieces))]
 
 
-class Definition(BaseModel):
-    model: Model
-    added_tokens: list[AddedToken] = []
+class Pipeline(BaseModel):
+    """The part of the file that is quick to read."""
+
     normalizer: Stage | None = None
     pre_tokenizer: Stage | None = None
-    post_processor: Stage | None = None
 
     @property
     def preparation(self) -> list[Stage]:
         """All that is done to a text before the model splits it."""
         return [*flattened(self.normalizer), *flattened(self.pre_tokenizer)]
+
+
+class Definition(Pipeline):
+    model: Model
+    added_tokens: list[AddedToken] = []
+    post_processor: Stage | None = None
 
     @property
     def frame(self) -> Frame | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
-from corral.store.convert.plan import TensorPlan
+from corral.store.convert.plan import TensorInfo
 
 
 class Mixture(NamedTuple):
@@ -35,11 +36,11 @@ VARIANTS = {name: LlamaFileType[f"MOSTLY_{name}"] for name in MIXTURES}
 
 # For rows that do not divide into a type's blocks. The last resort is F16.
 _FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-_SENSITIVE = ("attn_v.weight", "attn_qkv.weight", "ffn_down.weight")
+_SENSITIVE = ("attn_v.", "attn_qkv.", "attn_kv_b.", "ffn_down")
 _LAYERS_OF_70B = 80
 
 
-def tensor_types(tensors: Sequence[TensorPlan], variant: str) -> list[Type]:
+def tensor_types(tensors: Sequence[TensorInfo], variant: str) -> list[Type]:
     """`tensors` are all those of one file, since a type can depend on the others."""
     mixture, shapes = MIXTURES[variant], {tensor.name: tensor.shape for tensor in tensors}
     layers = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
@@ -47,7 +48,7 @@ def tensor_types(tensors: Sequence[TensorPlan], variant: str) -> list[Type]:
     # In so large a model the values are a tiny share of the weights, and worth one more bit.
     raises_values = layers == _LAYERS_OF_70B and groups_heads and mixture.usual == Type.Q4_K
 
-    def wanted(tensor: TensorPlan) -> Type:
+    def wanted(tensor: TensorInfo) -> Type:
         if tensor.precision == "full" or len(tensor.shape) == 1:
             return Type.F32
         if tensor.precision == "high":
@@ -55,13 +56,18 @@ def tensor_types(tensors: Sequence[TensorPlan], variant: str) -> list[Type]:
             return mixture.embeddings if is_input else mixture.output
         if tensor.name.startswith("blk."):
             _, layer, part = tensor.name.split(".", 2)
-            if part in _SENSITIVE and _is_sensitive(int(layer), layers):
+            if part.startswith(_SENSITIVE) and _is_sensitive(int(layer), layers):
                 return mixture.sensitive
             if part == "attn_v.weight" and raises_values:
                 return Type.Q5_K
         return mixture.usual
 
     return [_fitted(wanted(tensor), tensor.shape[-1]) for tensor in tensors]
+
+
+def size_bytes(tensor: TensorInfo, kind: Type) -> int:
+    block_elements, block_bytes = GGML_QUANT_SIZES[kind]
+    return math.prod(tensor.shape) // block_elements * block_bytes
 
 
 def _is_sensitive(layer: int, layers: int) -> bool:

@@ -15,16 +15,14 @@ from corral.gguf.header import Header, Tensor
 from corral.store.convert.checkpoint import Unconvertible
 from corral.store.convert.plan import FilePlan, TensorPlan
 from corral.store.convert.quantiser import Quantiser
-from corral.store.convert.variants import MIXTURES, VARIANTS, tensor_types
+from corral.store.convert.variants import MIXTURES, VARIANTS, size_bytes, tensor_types
 from corral.store.convert.weights import Floats, Weights
-
-__all__ = ["VARIANTS", "header_of", "stored_bytes", "write_gguf"]
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 
 
 def stored_bytes(tensors: Sequence[TensorPlan], variant: str) -> int:
-    return sum(map(_size_bytes, tensors, tensor_types(tensors, variant)))
+    return sum(map(size_bytes, tensors, tensor_types(tensors, variant)))
 
 
 def header_of(plan: FilePlan, variant: str) -> Header:
@@ -32,7 +30,7 @@ def header_of(plan: FilePlan, variant: str) -> Header:
     tensors, end = [], 0
     for tensor, kind in _typed(plan, variant):
         tensors.append(
-            Tensor(tensor.name, tensor.shape[::-1], kind.name, _size_bytes(tensor, kind), end)
+            Tensor(tensor.name, tensor.shape[::-1], kind.name, size_bytes(tensor, kind), end)
         )
         end += tensors[-1].size_bytes
     return Header({"general.architecture": plan.architecture, **plan.metadata}, tensors, end)
@@ -46,7 +44,8 @@ def write_gguf(
     with Quantiser(tensor_types(plan.tensors, variant)) as quantiser, path.open("ab") as file:
         for tensor, kind in _typed(plan, variant):
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            blocks = (_in_range(tensor, block, kind) for block in tensor.produce(weights))
+            name = next(iter(tensor.inputs), tensor.name)
+            blocks = (in_range(name, block, kind) for block in tensor.produce(weights))
             if MIXTURES[variant].by_way_of_f16 and kind != Type.F32:
                 blocks = (block.astype(np.float16).astype(np.float32) for block in blocks)
             for data in quantiser.quantise(blocks, kind):
@@ -66,8 +65,8 @@ def _write_header(path: Path, plan: FilePlan, variant: str) -> None:
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for tensor, kind in _typed(plan, variant):
-            size_bytes = _size_bytes(tensor, kind)
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size_bytes, kind)
+            size = size_bytes(tensor, kind)
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size, kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -77,14 +76,8 @@ def _typed(plan: FilePlan, variant: str) -> Iterator[tuple[TensorPlan, Type]]:
     return zip(plan.tensors, tensor_types(plan.tensors, variant), strict=True)
 
 
-def _size_bytes(tensor: TensorPlan, kind: Type) -> int:
-    block_elements, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    return math.prod(tensor.shape) // block_elements * block_bytes
-
-
-def _in_range(tensor: TensorPlan, block: Floats, kind: Type) -> Floats:
+def in_range(name: str, block: Floats, kind: Type) -> Floats:
     largest = float(np.abs(block).max())
     if not math.isfinite(largest) or (kind != Type.F32 and largest > _LARGEST_F16):
-        source = next(iter(tensor.inputs), tensor.name)
-        raise Unconvertible(f"{source} holds the value {largest:g}, which {kind.name} cannot run")
+        raise Unconvertible(f"{name} holds the value {largest:g}, which {kind.name} cannot run")
     return block

@@ -22,6 +22,7 @@ from corral.core.settings import Duration
 from corral.runtime.spec import Spec
 from corral.server.dialects.ollama import context
 from corral.server.dialects.ollama.wire import dialect, lines
+from corral.server.dialects.openai.vectors import InputTypeBody
 from corral.server.dialects.openai.wire import logprobs_of
 from corral.server.dialects.options import logprobs_for
 from corral.server.http.bodies import Body, Neutral
@@ -207,9 +208,9 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     return await exchange.answer(body.request(prompt))
 
 
-class EmbedBody(ModelBody):
+class EmbedBody(ModelBody, InputTypeBody):
     input: str | list[str] = ""
-    truncate: bool = True
+    truncate: bool | None = None
     dimensions: Integer = 0
 
 
@@ -224,7 +225,11 @@ async def embed(call: Call, body: EmbedBody) -> dict[str, Any]:
     loaded = time.perf_counter_ns()
     texts = [body.input] if isinstance(body.input, str) else body.input
     found = await runtime.embed(
-        spec, texts, dimensions=body.dimensions or None, truncate=body.truncate
+        spec,
+        texts,
+        input_type=body.kind,
+        dimensions=body.dimensions or None,
+        truncate=body.truncate,
     )
     return answer | {
         "embeddings": list(found.rows),
@@ -234,7 +239,7 @@ async def embed(call: Call, body: EmbedBody) -> dict[str, Any]:
     }
 
 
-class EmbeddingsBody(ModelBody):
+class EmbeddingsBody(ModelBody, InputTypeBody):
     prompt: str = ""
 
 
@@ -245,7 +250,9 @@ async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     if not body.prompt:
         await runtime.load(spec)
         return {"embedding": []}
-    found = await runtime.embed(spec, [body.prompt], truncate=True, normalize=False)
+    found = await runtime.embed(
+        spec, [body.prompt], input_type=body.kind, truncate=None, normalize=False
+    )
     return {"embedding": found.rows[0]}
 
 

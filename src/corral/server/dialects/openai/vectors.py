@@ -15,7 +15,7 @@ from corral.server.http.dialect import Call
 from corral.server.service import shown
 
 Inputs = str | list[str] | list[StrictInt] | list[list[StrictInt]]
-RERANK_PATHS = ("/v1/rerank", "/v1/reranking", "/rerank", "/reranking")
+RERANK_PATHS = ("/v1/rerank", "/v1/reranking", "/v2/rerank", "/rerank", "/reranking")
 
 
 def as_batch(inputs: Inputs) -> list[Any]:
@@ -24,7 +24,18 @@ def as_batch(inputs: Inputs) -> list[Any]:
     return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
 
 
-class EmbeddingsBody(Body):
+class InputTypeBody(Body):
+    """Cohere and Voyage have the first name, and sentence-transformers the second."""
+
+    input_type: str | None = None
+    prompt_name: str | None = None
+
+    @property
+    def kind(self) -> str | None:
+        return self.prompt_name or self.input_type
+
+
+class EmbeddingsBody(InputTypeBody):
     IGNORED = wire.BOOKKEEPING
 
     model: str | None = None
@@ -39,7 +50,11 @@ async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     """A unit vector for each text."""
     spec = call.service.find(body.model)
     found = await call.service.runtime.embed(
-        spec, as_batch(body.input), dimensions=body.dimensions, truncate=body.truncate
+        spec,
+        as_batch(body.input),
+        input_type=body.kind,
+        dimensions=body.dimensions,
+        truncate=body.truncate,
     )
     packed = body.encoding_format == "base64"
     rows = (

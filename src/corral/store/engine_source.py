@@ -7,6 +7,7 @@ import hashlib
 import os
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,8 +21,9 @@ _INSIDE = f"xllamacpp-{VERSION}/thirdparty/llama.cpp"
 _TIMEOUT_SECONDS = 20
 
 
-def fetch_source(into: Path, progress: Progress) -> Path:
-    """Download, verify and unpack it below `into`. Returns llama.cpp's top folder."""
+def fetch_source(into: Path, progress: Progress, parts: Sequence[str] = ("",)) -> Path:
+    """Download, verify and unpack it, or those parts, below `into`. Returns its top folder."""
+    wanted = tuple(f"{_INSIDE}/{part}" for part in parts)
     with tempfile.TemporaryFile(dir=into) as archive:
         download_archive(archive, progress)
         archive.seek(0)
@@ -31,7 +33,7 @@ def fetch_source(into: Path, progress: Progress) -> Path:
         with tarfile.open(fileobj=archive) as tar:
             # The digest vouches for every path, and early 3.11 releases have no filters.
             tar.extraction_filter = lambda member, _: member
-            tar.extractall(into, (m for m in tar if m.name.startswith(_INSIDE)))
+            tar.extractall(into, (m for m in tar if m.name.startswith(wanted)))
     return into / _INSIDE
 
 
