@@ -23,6 +23,7 @@ from corral.library.options import chat_request
 from corral.store import engine_source as source
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

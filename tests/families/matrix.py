@@ -179,7 +179,12 @@ CELLS = {
         thinks=True,
     ),
     "reasoning bounded": Cell(
-        lambda outcome: answers(outcome) and 0 < len(outcome.reasoning.strip()) < len(THOUGHT),
+        # A puppet sees only the last token, so after a line break it may think all over again.
+        lambda outcome: (
+            outcome.finish == "stop"
+            and 0 < len(outcome.reasoning.strip()) < len(THOUGHT)
+            and " ".join(outcome.text.split()).replace(THOUGHT, "").strip() in (ANSWER, "")
+        ),
         options={"reasoning": 3},
         thinks=True,
     ),
@@ -255,9 +260,11 @@ class Family:
 
             self.turn = asyncio.run(probe_turn(render, template))
             listing = asyncio.run(render([probing.ASKED], tools=probing.TOOLS))
-            self.native = asyncio.run(probe_calls(render, self.turn)) or unrendered_format(listing)
+            unrendered = unrendered_format(listing) if probing.PURPOSE in listing else None
+            self.native = asyncio.run(probe_calls(render, self.turn)) or unrendered
             self.form = self.native or COMMON
-        has = {"": True, "native": self.native, "parallel": self.native and self.form.later_head}
+        is_parsed = not self.form.openers
+        has = {"": True, "native": is_parsed, "parallel": is_parsed and self.form.later_head}
         self.cells = {
             name: cell
             for name, cell in CELLS.items()

@@ -7,6 +7,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.families.matrix import ASK, BRIEF, HELLO, TOOLS, called, said
 
+BOS = "<|bos|>"
 _ODD = 'He said "it\'s <b>5 & 6</b>"\\n\n\tcafé, 北京, 🙂'
 _NOTE = {
     "type": "function",
@@ -18,15 +19,35 @@ _NOTE = {
             "properties": {
                 "text": {"type": "string", "description": "<b>Any</b> text, or C:\\a & b"},
                 "pinned": {"type": "boolean", "description": "On top?", "default": False},
-                "weight": {"type": "number", "description": "How much", "maximum": 2.5},
+                "weight": {
+                    "type": "number",
+                    "description": "How much",
+                    "maximum": 2.5,
+                },
             },
             "required": ["text"],
         },
     },
 }
+_PLAN = {
+    "type": "function",
+    "function": {
+        "name": "plan",
+        "parameters": {
+            "$defs": {"Stop": {"type": "object", "properties": {"town": {"type": "string"}}}},
+            "properties": {
+                "first": {"$ref": "#/$defs/Stop"},
+                "days": {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None},
+            },
+            "required": ["first"],
+            "type": "object",
+        },
+    },
+}
 _NOTED = {"name": "note", "arguments": json.dumps({"text": _ODD, "pinned": True, "weight": 0.5})}
 _NOTING = [
-    said("assistant", "") | {"tool_calls": [{"id": "abcdefghi", "type": "function", "function": _NOTED}]},
+    said("assistant", "")
+    | {"tool_calls": [{"id": "abcdefghi", "type": "function", "function": _NOTED}]},
     said("tool", '{"saved": true}') | {"tool_call_id": "abcdefghi"},
 ]
 _AGAIN, _THOUGHT = said("user", "And Rome?"), {"reasoning_content": "I ponder."}
@@ -41,6 +62,7 @@ CONVERSATIONS = {
     "tools": ([ASK], TOOLS),
     "tools, system": ([BRIEF, ASK], TOOLS),
     "odd tool": ([ASK], [_NOTE]),
+    "pydantic's tool": ([ASK], [_PLAN]),
     "result": ([ASK, _CALL, _RESULT], TOOLS),
     "odd call": ([ASK, *_NOTING], [_NOTE]),
     "thought, call": ([ASK, _CALL | _THOUGHT, _RESULT], TOOLS),
@@ -57,14 +79,19 @@ def reference_prompt(template, messages, tools, **variables):
             tools=tools,
             chat_template=template,
             add_generation_prompt=True,
+            bos_token=BOS,
+            eos_token="<|eos|>",
             **variables,
         )
     except (TemplateError, TypeError):
         return None
     words = [word for message in messages for word in message["content"].split()[-1:]]
-    words += [tool["function"]["description"][:9] for tool in tools or ()]
+    words += [tool["function"].get("description", "town")[:9] for tool in tools or ()]
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
-    words += ["北京" if call["name"] == "note" else "12" for call in calls[:1]]
+    given = [json.loads(call["arguments"]) for call in calls]
+    words += [str(arguments.get("days", "北京")) for arguments in given[:1]]
+    if len(calls) > 1 and "Rome" not in prompt:
+        return None
     escaped = [(word, json.dumps(word)[1:-1]) for word in words]
     return prompt if all(a in prompt or b in prompt for a, b in escaped) else None
 
@@ -85,3 +112,9 @@ def _as_transformers_takes(messages):
 def _with_object(call):
     function = call["function"]
     return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+
+
+def has_switch(template):
+    """Whether `enable_thinking` changes its prompt."""
+    on, off = (reference_prompt(template, [ASK], None, enable_thinking=x) for x in (True, False))
+    return on != off

@@ -20,6 +20,7 @@ MAIN = [
     "GLM-4.7-Flash",
     "deepseek-ai-DeepSeek-V4",
     "LFM2.5-Instruct",
+    "ibm-granite-granite-3.3-2B-Instruct",
     "MiniMax-M2",
 ]
 
@@ -42,6 +43,10 @@ def test_family(home, templates, tmp_path, name):
         is_recited = name in MAIN and CELLS[cell].needs != "parallel"
         if not is_right(ours) and (is_recited or is_right(bare)):
             wrong[cell] = ours
+        if cell == "reasoning bounded":
+            assert family.turn.has_closed_reasoning(
+                prompts[-1].removesuffix(family.turn.answer_start)
+            )
         start = "".join(ours.prompt.partition(ASK["content"])[:2])
         for prompt in prompts if ASK["content"] in start else ():
             assert start in prompt, f"{cell}: the prompt's start changed in mid-reply"

@@ -19,6 +19,12 @@ def empty_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def plain_install(monkeypatch):
+    """Without the extra `convert`."""
+    monkeypatch.setattr("corral.store.convert.upstream.find_spec", lambda name: None)
+
+
+@pytest.fixture
 def tiny(tmp_path):
     return tiny_model(tmp_path, "llama")
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from corral.core.errors import InvalidModel, ModelNotFound
+from corral.core.progress import silent
 from corral.gguf.header import read_header
 from corral.store.convert.checkpoint import Unconvertible
 from corral.store.convert.conversion import Conversion
@@ -34,6 +35,8 @@ from tests.store.checkpoints import (
     write_checkpoint,
 )
 from tests.store.scorers import UNIGRAM, XLM_ROBERTA, framing, modules
+
+pytestmark = pytest.mark.usefixtures("plain_install")
 
 
 @pytest.fixture
@@ -384,4 +387,4 @@ def test_any_damage_to_a_setting_gives_a_typed_error_or_a_plan(tmp_path_factory,
     place[key] = data.draw(st.sampled_from([None, 0, -1, 1, 3, 1e99, "", "x", [], {}, [[]], True]))
     path.write_text(json.dumps(whole), "utf-8")
     with contextlib.suppress(InvalidModel):
-        assert Conversion(Folder(folder), None).headers()["weights"].tensors
+        assert Conversion(Folder(folder), None, folder, silent).headers()["weights"].tensors

@@ -81,7 +81,7 @@ def test_each_form_of_llama(home, store, tmp_path, form):
 
 
 @pytest.mark.parametrize("form", FAMILIES)
-def test_each_form_of_the_other_families(home, store, tmp_path, form):
+def test_each_form_of_the_other_families(home, plain_install, store, tmp_path, form):
     folder = write_checkpoint(tmp_path / "m", FAMILIES[form])
     with corral.load(store.pull(f"{folder}:F16").weights[0]) as model:
         for case in NEXT_TOKENS[form]:

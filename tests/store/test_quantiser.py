@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import corral
 from corral.core.errors import EngineError, InvalidModel
+from corral.core.progress import silent
 from corral.gguf.header import read_header
 from corral.store.convert import quantiser, quantiser_child
 from corral.store.convert.conversion import Conversion
@@ -70,7 +71,7 @@ def test_sizes_are_known_without_the_quantiser_and_the_result_runs(own_home, tmp
     folder = write_checkpoint(tmp_path / "m", WIDE | {"intermediate_size": 96})
     with monkeypatch.context() as patch:
         patch.setattr(quantiser, "_COMMAND", ("no-such-program",))
-        foreseen = Conversion(Folder(folder), None).variants()
+        foreseen = Conversion(Folder(folder), None, tmp_path, silent).variants()
         assert corral.fit(f"{folder}:q4_k_m").quantisations.keys() == foreseen.keys()
     for tag, size_bytes in foreseen.items():
         path = corral.pull(f"{folder}:{tag}", progress=False).path
@@ -108,6 +109,6 @@ def test_a_wheel_without_the_quantiser_is_found_out_before_the_download(tmp_path
     fetch = source.fetch
     source.fetch = lambda names: fetched.extend(names) or fetch(names)
     with pytest.raises(InvalidModel, match="does not export its quantiser"):
-        Conversion(source, "Q5_K_M").write(tmp_path, lambda step: None)
+        Conversion(source, "Q5_K_M", tmp_path, silent).write(tmp_path, silent)
     assert "config.json" in fetched
     assert "model.safetensors" not in fetched

@@ -35,17 +35,23 @@ def fit(
     marks = "█▓▒░·" if sys.stdout.encoding.lower().startswith("utf") else "#=+-."
     for device in found.devices:
         print(harmless(_drawn(device, marks)))
+    if found.fits and found.starting_ram_bytes < found.ram_bytes:
+        start = format_bytes(found.starting_ram_bytes)
+        print(
+            f"\nThat is the ceiling. It starts with {start} of RAM, and grows as its caches fill."
+        )
     if len(found.quantisations) > 1:
         rows = [
             (
                 tag,
+                format_bytes(other.starting_ram_bytes + other.vram_bytes),
                 format_bytes(other.ram_bytes + other.vram_bytes),
                 f"yes: {_summary(other)}" if other.fits else "no",
             )
             for tag, other in found.quantisations.items()
         ]
         print()
-        print_table([("QUANTISATION", "MEMORY", "FITS"), *rows])
+        print_table([("QUANTISATION", "AT FIRST", "AT MOST", "FITS"), *rows])
 
 
 def _decoded(fields: dict[str, Any]) -> corral.Fit:

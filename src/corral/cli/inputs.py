@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import select
 import stat
 import sys
@@ -19,6 +20,12 @@ from corral.cli.output import tell
 from corral.core import limits, text
 from corral.core.errors import InvalidRequest
 from corral.core.units import format_bytes
+
+# As a terminal writes a file that is dropped on it: in quotes, or with its spaces escaped.
+_ENDING = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
+_IMAGE = re.compile(
+    rf"""(["'])([^"'\n]+{_ENDING})\1|(?<!\S)((?:\\ |\S)+{_ENDING})(?!\w)""", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +63,20 @@ def read_image(path: Path) -> str:
     return f"data:;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
+def split_images(text: str) -> tuple[str, list[Path]]:
+    """`text` without the image files that it names, and those."""
+    paths: list[Path] = []
+
+    def take(found: re.Match[str]) -> str:
+        with contextlib.suppress(OSError, RuntimeError):
+            if (path := Path(found[2] or found[3].replace("\\ ", " ")).expanduser()).is_file():
+                paths.append(path)
+                return ""
+        return found[0]
+
+    return _IMAGE.sub(take, text).strip(), paths
+
+
 def read_json(given: str) -> Any:
     """JSON written on the command line, or the file that holds it."""
     inline = given.lstrip().startswith(("{", "["))
@@ -75,17 +96,17 @@ def records(path: Path | None, field: str | None) -> Iterator[Record]:
     is_json = True if field or (path and path.suffix.lower() in (".jsonl", ".ndjson")) else None
     with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as file:
         assert isinstance(file, io.BufferedReader)
-        encoding = text.encoding_of(file.peek(4))
-        # Bad bytes are let through here so that their own line can be named.
+        # Only a wide encoding, which has a mark, changes where the lines end.
+        is_wide = (start := file.peek(4)[:4]).startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe"))
+        encoding = text.encoding_of(start) if is_wide else "utf-8"
         lines = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         number = 0
         try:
             for number, line in enumerate(iter(lambda: lines.readline(limits.PROMPT_BYTES), ""), 1):
                 if len(line) == limits.PROMPT_BYTES:
                     raise ValueError(f"it is over {format_bytes(limits.PROMPT_BYTES)}")
-                # Files joined with `cat` have a byte-order mark at each seam.
-                if line := line.lstrip("\ufeff").strip():
-                    line.encode()
+                # Files that were joined may each have their own encoding and mark.
+                if line := text.decode(line.encode(errors="surrogateescape")).strip():
                     is_json = _is_object(line) if is_json is None else is_json
                     yield (
                         _from_json(number, line, field or "text")
@@ -93,7 +114,7 @@ def records(path: Path | None, field: str | None) -> Iterator[Record]:
                         else Record(number, line)
                     )
         except UnicodeError:
-            raise InvalidRequest(f"{name}, line {number}: it is not UTF-8 text.") from None
+            raise InvalidRequest(f"{name}, line {number}: it is not text.") from None
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"{name}, line {number}: {error}.") from None
 

@@ -94,6 +94,11 @@ def run(
     stats: Annotated[
         bool, Option("--stats", "--verbose", help="Show token counts and speed.")
     ] = False,
+    no_wrap: Annotated[
+        bool, Option("--nowordwrap", help="In a chat, print replies as plain text.")
+    ] = False,
+    dimensions: Annotated[int | None, Option(help="Keep this many of an embedder's.")] = None,
+    truncate: Annotated[bool, Option("--truncate", help="Cut an embedder's text to fit.")] = False,
 ) -> None:
     """Answer a prompt, or start a chat. The model is pulled first if need be."""
     from corral.cli import replies
@@ -147,16 +152,31 @@ def run(
 
         check_request(chat_request("Hello", options))
         with opened(model, 1, **settings) as loaded:
-            Session(loaded, model, options, stats=stats, hide_reasoning=hide_reasoning).run()
+            Session(
+                loaded, model, options, stats=stats, hide_reasoning=hide_reasoning, plain=no_wrap
+            ).run()
         return
 
-    text = "\n\n".join(filter(None, [" ".join(prompt or ()), inputs.piped(required=not prompt)]))
-    if not text.strip():
+    typed, piped = " ".join(prompt or ()), inputs.piped(required=not prompt)
+    if not (text := _joined(typed, piped)).strip():
         raise corral.InvalidRequest("There is no prompt. Give one as an argument, or pipe it in.")
     # A mistake should not cost a download.
     request = (completion_request if is_raw else chat_request)(text, options)
     check_request(request)
     with opened(model, min(n, 8), **settings) as loaded:
+        if "embed" in loaded.info.abilities:
+            vector = loaded.embed(text, dimensions=dimensions, truncate=truncate)
+            print(jsonlib.dumps(vector.tolist()))
+            return
+        if dimensions or truncate:
+            raise corral.InvalidRequest("--dimensions and --truncate are for embedders.")
+        # Piped text is not the user's own, so a path in it opens nothing.
+        rest, paths = (typed, []) if is_raw else inputs.split_images(typed)
+        if paths and "vision" in loaded.info.abilities:
+            options["images"] = [*options.get("images", ()), *map(inputs.read_image, paths)]
+            text = _joined(rest, piped)
+        elif paths:
+            tell(f"{loaded.info.name} cannot see images. It gets the path as text.")
         stream = (loaded.stream_complete if is_raw else loaded.stream)(text, **options)
         chunks = replies.without_reasoning(stream) if hide_reasoning else stream
         if as_json:
@@ -170,6 +190,10 @@ def run(
             tell(f"The reply was cut after {reply.usage.completion_tokens} tokens.")
         if stats:
             tell(replies.describe_speed(reply))
+
+
+def _joined(typed: str, piped: str) -> str:
+    return "\n\n".join(filter(None, [typed, piped]))
 
 
 def _as_list(value: Any) -> Any:

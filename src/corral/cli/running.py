@@ -28,7 +28,7 @@ def ps(json: JsonFlag = False) -> None:
     if target.server():
         statuses = [status_files.Status(**fields) for fields in target.ask("ps")]
     else:
-        statuses = list(status_files.loaded(find_home()).values())
+        statuses = [status.measured() for status in status_files.loaded(find_home()).values()]
     statuses.sort(key=lambda status: status.model)
     if json:
         print_json([asdict(status) for status in statuses])
@@ -125,7 +125,7 @@ def _row(status: Status) -> tuple[object, ...]:
         status.engine,
         status.context,
         f"{status.busy_slots} of {status.slots}",
-        format_bytes(status.ram_bytes),
+        f"{format_bytes(status.used_bytes)} of {format_bytes(status.ram_bytes)}",
         format_bytes(status.vram_bytes) if status.vram_bytes else "-",
         unloads,
         status.device,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import inspect
 import json
 import os
 import re
@@ -16,6 +18,7 @@ from pydantic_core import to_json
 from corral.core import limits, notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.placeholders import newest_question, placeholder
+from corral.core.text import decode
 
 T = TypeVar("T")
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
@@ -71,11 +74,17 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": function}
 
     def invoke(self, function: Callable[..., T]) -> T:
-        """Call `function` with the arguments, converted to the types that it declares."""
+        """Call `function` with the arguments, converted to its types. Await an async one's."""
         return pydantic.validate_call(function)(**self.arguments)
 
     def result(self, value: object) -> dict[str, Any]:
         """The message that answers this call. Anything but text is sent as JSON."""
+        if inspect.isawaitable(value):
+            raise InvalidRequest(
+                f"{self.name} is an async function, whose result has not been awaited. "
+                "Write: call.result(await call.invoke(function))",
+                "value",
+            )
         content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
@@ -98,6 +107,7 @@ class Message:
         return [part for part in self.parts if isinstance(part, Image)]
 
 
+_TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))(;[\w=-]+)*?;base64,", re.I)
 _READ = {"role", "content", "images", "name", "tool_calls", "tool_call_id"}
 _REASONING = ("reasoning", "reasoning_content")
 # Clients hand back whole reply objects, and these fields of them mean nothing to a model.
@@ -180,6 +190,16 @@ def read_image(source: object, where: str, *, paths: bool) -> Image:
     raise InvalidRequest(f"{where} should be a path, bytes or a data URL.", where)
 
 
+def text_in(data_url: object) -> str | None:
+    """A text file's content, set apart from the text around it. None for any other file."""
+    if not (isinstance(data_url, str) and (start := _TEXT_FILE.match(data_url))):
+        return None
+    try:
+        return f"\n\n{decode(base64.b64decode(data_url[start.end() :]))}\n\n"
+    except ValueError:
+        return None
+
+
 def _message(item: object, where: str, paths: bool, is_newest: bool) -> Message:
     fields = _mapping(item, where)
     for key, value in fields.items():
@@ -237,6 +257,11 @@ def _part(item: object, where: str, paths: bool) -> str | Image | Unreadable:
             target = part.get("image_url")
             url = target.get("url") if isinstance(target, Mapping) else target
             return read_image(url, f"{where}.image_url", paths=paths)
+        case "file" if isinstance(file := part.get("file"), Mapping):
+            if (text := text_in(file.get("file_data"))) is not None:
+                return text
+            cause = f"{where} is a file that is not text in a data URL, which is not supported."
+            return Unreadable("file", Unsupported(cause, where))
         case other:
             cause = (
                 f"{where} has type {other!r:.100}; only text, image and image_url are supported."

@@ -12,12 +12,19 @@ from corral.core.errors import InvalidRequest
 
 
 def newest_question(roles: Sequence[object]) -> int | None:
-    """The place of the user's last message, unless the assistant has acted on it already."""
+    """The place of the user's last message, unless the assistant has acted on it already.
+
+    One that follows a tool's result is how agents pass on what that tool has opened.
+    """
     # A last turn by the assistant is the start of the answer.
     last = len(roles) - 1 - ("assistant" in roles[-1:])
     while last >= 0 and roles[last] in ("system", "developer"):
         last -= 1
-    return last if last >= 0 and roles[last] == "user" else None
+    return (
+        last
+        if last >= 0 and roles[last] == "user" and "tool" not in roles[last - 1 : last]
+        else None
+    )
 
 
 def placeholder(kind: str, refusal: InvalidRequest, cause: str) -> str:

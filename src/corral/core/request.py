@@ -12,6 +12,7 @@ from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Message
 from corral.core.reasoning import Reasoning
 from corral.core.sampling import Sampling
+from corral.core.unknown_fields import pass_over
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,17 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     strict: bool = False
+    native_parameters: Mapping[str, Any] | None = None
+    """Its schema as the engine's own grammars can take it, once the request is prepared."""
+
+
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_TOOL_KEYS = {
+    *("type", "function", "name", "description", "strict", *_SCHEMA_KEYS),
+    # These are for the caller's own program, or for a provider's cache and search.
+    *("title", "annotations", "icons", "_meta", "meta", "execution", "cache_control"),
+    *("outputSchema", "output_schema", "defer_loading", "eager_input_streaming"),
+}
 
 
 def read_tools(items: Iterable[object]) -> tuple[Tool, ...]:
@@ -86,15 +98,19 @@ def usable_tools(tools: Iterable[Tool]) -> tuple[Tool, ...]:
 
 
 def read_tool(item: object) -> Tool:
-    """A tool in OpenAI's shape, with or without the `function` wrapper."""
+    """A tool in OpenAI's shape, with or without the `function` wrapper, or MCP's or Anthropic's."""
     if not isinstance(item, Mapping):
         raise InvalidRequest("Each of tools should be an object.", "tools")
-    if item.get("type") not in (None, "function"):
+    if item.get("type") not in (None, "function", "custom"):
         raise Unsupported(f"Tools of type {item['type']!r} are not supported.", "tools")
     function = item.get("function", item)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InvalidRequest("Each of tools needs a function with a name.", "tools")
-    description, parameters = function.get("description") or "", function.get("parameters") or {}
+    for key, value in (*function.items(), *(item.items() if item is not function else ())):
+        if key not in _TOOL_KEYS and value is not None:
+            pass_over(str(key), value, _TOOL_KEYS, "tools.")
+    description = function.get("description") or ""
+    parameters: object = next(filter(None, map(function.get, _SCHEMA_KEYS)), {})
     if not isinstance(description, str) or not isinstance(parameters, Mapping):
         raise InvalidRequest(
             f"The tool {function['name'][:200]} needs text as its description, and a JSON Schema "

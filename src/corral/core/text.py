@@ -1,27 +1,34 @@
-"""Reads text files as people save them."""
+"""Text as people save and send it."""
 
 from __future__ import annotations
 
-import codecs
+import re
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes announce. Decoding with it drops the mark."""
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+def encoding_of(content: bytes) -> str:
+    """Raises `ValueError` if it is not text. Decoding with it drops any byte-order mark."""
+    import chardet
+
+    found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    if not found:
+        raise ValueError("it is not text")
+    return found
 
 
 def decode(content: bytes) -> str:
-    """Text with plain line ends. Raises `ValueError` with the line, if it is not Unicode."""
+    """Text with plain line ends. Raises `ValueError` if it is not text."""
     try:
-        text = content.decode(encoding_of(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 text; save it as UTF-8") from None
+        # Detection would add half a second to every start.
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode(encoding_of(content), "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def whole_characters(text: str) -> str:
+    """With U+FFFD for half a surrogate pair, which is what a cut string leaves of an emoji."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -19,6 +19,13 @@ _INFILL = (
     (("fim_suf", "suffix"), r"<\|?fim[_-]suffix\|?>|<｜fim▁hole｜>|▁?<SUF>"),
     (("fim_mid", "middle"), r"<\|?fim[_-]middle\|?>|<｜fim▁end｜>|▁?<MID>"),
 )
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "penalty_window",
+    **{name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
+}
 
 
 def mode_of(header: Header) -> Mode:
@@ -27,6 +34,13 @@ def mode_of(header: Header) -> Mode:
     if pooling == _RANK_POOLING or (has_head and not pooling):
         return "rerank"
     return "embed" if pooling or header.get("attention.causal") is False else "generate"
+
+
+def sampling_defaults(header: Header) -> dict[str, float]:
+    """Those that the engine takes from the file, by the names of Corral's settings."""
+    found = ((name, header.metadata.get(f"general.sampling.{k}")) for k, name in _SAMPLING.items())
+    # They are stored as float32.
+    return {name: round(value, 6) for name, value in found if isinstance(value, int | float)}
 
 
 def infill_tokens(metadata: Mapping[str, Any]) -> tuple[int, ...] | None:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from corral.gguf.header import read_header
+from corral.gguf.traits import sampling_defaults
 from corral.store.model import LocalModel
 
 
@@ -22,6 +23,7 @@ def in_full(model: LocalModel) -> dict[str, Any]:
     package, header = model.package, read_header(model.weights[0])
     more = {
         "template": package.template or header.metadata.get("tokenizer.chat_template"),
+        "settings": sampling_defaults(header) | dict(package.settings),
         "replaces_template": bool(package.template),
         "modelfile": format_modelfile(model.name, package),
         "source": model.manifest.source if model.manifest else "",

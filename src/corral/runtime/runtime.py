@@ -162,10 +162,11 @@ class Runtime:
             return await vectors.embed(self.pool, spec, texts, **options)
 
     async def rerank(
-        self, spec: Spec, query: str, documents: Sequence[str], *, truncate: bool = False
+        self, spec: Spec, query: str, documents: Sequence[str], **options: Any
     ) -> vectors.Vectors:
+        """`options` are those of `vectors.rerank`."""
         with self.intake.admit():
-            return await vectors.rerank(self.pool, spec, query, documents, truncate=truncate)
+            return await vectors.rerank(self.pool, spec, query, documents, **options)
 
     async def tokenize(
         self,

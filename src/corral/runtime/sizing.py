@@ -15,7 +15,7 @@ from corral.gguf.header import read_header
 from corral.planner.fit import Parts, attempt
 from corral.planner.hardware import free_ram_bytes, this_machine, total_ram_bytes
 from corral.planner.machine import Machine
-from corral.planner.plan import DeviceMemory
+from corral.planner.plan import DeviceMemory, Plan
 from corral.runtime.drafting import with_drafter
 from corral.runtime.gpu_hints import hints_among, within_reach
 from corral.store.model import Preview
@@ -45,6 +45,8 @@ class Fit:
     """Tokens in the KV cache, which all slots share."""
     draft_head: str | None = None
     """The kind of head that would draft for it, such as `mtp`."""
+    starting_ram_bytes: int = 0
+    """What it takes once loaded. `ram_bytes` is the ceiling, with every cache full."""
 
 
 class Sizing:
@@ -127,12 +129,19 @@ def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Mach
             quantisations={},
             tokens=plan.tokens,
             draft_head=plan.draft_head,
+            starting_ram_bytes=plan.ram_bytes - _later_bytes(plan, machine),
         )
 
     own_bytes = preview.variants.get(preview.variant or "", 1)
     by_size = sorted(preview.variants.items(), key=lambda item: item[1])
     others = {tag: judged(_scaled(parts, size / own_bytes)) for tag, size in by_size}
     return replace(judged(parts), quantisations=others)
+
+
+def _later_bytes(plan: Plan, machine: Machine) -> int:
+    """With the hooks, a KV cache on the CPU takes memory only as it fills."""
+    ram, is_lazy = plan.devices[0], machine.has_hooks and not plan.shared_bytes
+    return ram.snapshot_bytes + ram.kv_bytes * is_lazy
 
 
 def _scaled(parts: Parts, ratio: float) -> Parts:

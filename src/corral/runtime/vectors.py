@@ -80,9 +80,15 @@ async def embed(
 
 
 async def rerank(
-    pool: Pool, spec: Spec, query: str, documents: Sequence[str], *, truncate: bool = False
+    pool: Pool,
+    spec: Spec,
+    query: str,
+    documents: Sequence[str],
+    *,
+    truncate: bool | None = False,
+    as_chances: bool = False,
 ) -> Vectors:
-    """Its rows are the documents' scores."""
+    """Its rows are the documents' scores. With `as_chances`, a logit becomes its sigmoid."""
     import numpy as np
 
     header = (await pool.files(spec)).header
@@ -99,10 +105,13 @@ async def rerank(
 
     async def frame(worker: Worker, batch: Sequence[str], limit: int) -> list[vectors.Framed]:
         await _check_query(worker, query)
-        return await vectors.frame_pairs(worker, query, batch, limit if truncate else None)
+        return await vectors.frame_pairs(worker, query, batch, None if truncate is False else limit)
 
     found = await _pool_all(pool, spec, documents, frame, truncate)
-    return Vectors(found.rows[:, 0], found.tokens)
+    scores = found.rows[:, 0]
+    if as_chances and header.architecture != yes_no.ARCHITECTURE:
+        scores = np.exp(-np.logaddexp(0, -scores))
+    return Vectors(scores, found.tokens)
 
 
 async def _pool_all(
@@ -137,7 +146,7 @@ async def _pool_all(
                     longest = max(longest, *map(len, framed))
                     break
     if truncate is None and longest > limit:
-        notices.notify("truncation", f"Text past the model's limit of {limit} tokens was cut.")
+        _tell_of_cut(limit)
     elif not cuts and longest > trained:
         notices.notify(
             "content",
@@ -148,12 +157,12 @@ async def _pool_all(
 
 
 async def _judge_all(
-    pool: Pool, spec: Spec, query: str, documents: Sequence[str], truncate: bool
+    pool: Pool, spec: Spec, query: str, documents: Sequence[str], truncate: bool | None
 ) -> Vectors:
     import numpy as np
 
     check_size(max(map(len, documents)))
-    scores, tokens = [], 0
+    scores, tokens, cuts = [], 0, truncate is not False
     for start, batch in _batches(documents):
         async with pool.lease(spec) as loaded:
             worker = loaded.worker
@@ -161,12 +170,18 @@ async def _judge_all(
             # The answer takes a position too.
             limit = worker.plan.context_limit - 1
             await _check_query(worker, query)
-            batch = await _shortened(worker, batch, start, limit, truncate)
+            batch = await _shortened(worker, batch, start, limit, cuts)
             framed = await vectors.frame_prompts(worker, yes_no.qwen3_prompt(), query, batch)
-        prompts = [_fitted(each, at, limit, truncate) for at, each in enumerate(framed, start)]
+        prompts = [_fitted(each, at, limit, cuts) for at, each in enumerate(framed, start)]
+        if truncate is None and max(map(len, framed)) > limit:
+            _tell_of_cut(limit)
         scores += [await judging.chance_of_yes(pool, spec, each, answers) for each in prompts]
         tokens += sum(map(len, prompts))
     return Vectors(np.array(scores, np.float32), tokens)
+
+
+def _tell_of_cut(limit: int) -> None:
+    notices.notify("truncation", f"Text past the model's limit of {limit} tokens was cut.")
 
 
 async def _check_query(worker: Worker, query: str) -> None:

@@ -87,6 +87,11 @@ class Service:
         # Clients of servers that hold one model take the first.
         return sorted(models, key=lambda model: model.name != self.default)
 
+    def context_of(self, model: LocalModel) -> int:
+        """The most tokens in a request, unless memory sets a lower limit."""
+        fixed = self.runtime.config.for_model(model.name, {}).ctx
+        return fixed or model.summary().trained_context
+
     def stored(self, name: str) -> LocalModel:
         """A model to change or remove, even if files of it are missing."""
         if self.default and name == shown(self.default) != self.default:

@@ -20,6 +20,8 @@ class Summary:
     trained_context: int = 0
     abilities: tuple[str, ...] = ()
     """Of `generate`, `chat`, `reason`, `infill`, `vision`, `embed` and `rerank`."""
+    embedding_length: int = 0
+    """Absent from the manifests of earlier releases."""
 
     @property
     def parameter_size(self) -> str:
@@ -46,6 +48,7 @@ def summarise(weights: Sequence[Header], template: str | None, has_projector: bo
         _quantisation(weights),
         context if isinstance(context, int) else 0,
         (mode, *(name for name, has in abilities.items() if has and mode == "generate")),
+        width if isinstance(width := first.get("embedding_length"), int) else 0,
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,11 +17,6 @@ from corral.cli.chat.conversation import SETTINGS
 
 _QUOTES = '"""'
 _OPENING = re.compile(rf"\s*(/(set\s+)?system\s+)?{_QUOTES}")
-# As a terminal writes a file that is dropped on it: in quotes, or with its spaces escaped.
-_ENDING = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
-_IMAGE = re.compile(
-    rf"""(["'])([^"'\n]+{_ENDING})\1|(?<!\S)((?:\\ |\S)+{_ENDING})(?!\w)""", re.IGNORECASE
-)
 
 
 class Editor:
@@ -52,20 +46,6 @@ class Editor:
         text = self._session.prompt().strip()
         is_quoted = text.startswith(_QUOTES) and text.endswith(_QUOTES)
         return text[3:-3].strip("\n") if is_quoted else text
-
-
-def split_images(text: str) -> tuple[str, list[Path]]:
-    """`text` without the image files that it names, and those."""
-    paths: list[Path] = []
-
-    def take(found: re.Match[str]) -> str:
-        with contextlib.suppress(OSError, RuntimeError):
-            if (path := Path(found[2] or found[3].replace("\\ ", " ")).expanduser()).is_file():
-                paths.append(path)
-                return ""
-        return found[0]
-
-    return _IMAGE.sub(take, text).strip(), paths
 
 
 def _bindings() -> KeyBindings:

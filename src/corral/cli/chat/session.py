@@ -12,7 +12,7 @@ from rich.console import Console
 
 from corral.cli import catalogue, inputs, replies
 from corral.cli.chat.conversation import SETTINGS, Conversation
-from corral.cli.chat.editor import Editor, split_images
+from corral.cli.chat.editor import Editor
 from corral.cli.chat.view import ReplyView
 from corral.cli.output import harmless
 from corral.core.errors import CorralError, InvalidRequest, PromptTooLong, Unsupported
@@ -45,9 +45,10 @@ class Session:
         *,
         stats: bool,
         hide_reasoning: bool,
+        plain: bool,
     ) -> None:
         self._model, self._stats, self._hide_reasoning = model, stats, hide_reasoning
-        self._reference = reference
+        self._reference, self._plain = reference, plain
         self._images: list[str] = options.pop("images", [])
         self._chat = Conversation(options)
         self._screen, self._aside = Console(), Console(stderr=True)
@@ -92,7 +93,7 @@ class Session:
         self._note(self._commands[name](found[2] or ""))
 
     def _send(self, text: str) -> None:
-        rest, paths = split_images(text)
+        rest, paths = inputs.split_images(text)
         images, self._images = self._images + [inputs.read_image(path) for path in paths], []
         try:
             self._exchange(
@@ -131,7 +132,7 @@ class Session:
 
     def _show(self, chunks: Iterable[Chunk]) -> None:
         chunks = replies.without_reasoning(chunks) if self._hide_reasoning else chunks
-        if not self._screen.is_terminal or self._screen.is_dumb_terminal:
+        if self._plain or not self._screen.is_terminal or self._screen.is_dumb_terminal:
             replies.print_stream(chunks)
             return
         with ReplyView(self._screen) as view:

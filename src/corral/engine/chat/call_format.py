@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from corral.core.syntax import JSON, Syntax
@@ -60,6 +60,8 @@ class CallFormat:
     text: Frame | None = None
     """For a string that is written as it is, with no escapes. None if strings are values too."""
     syntax: Syntax = JSON
+    openers: tuple[str, ...] = ()
+    """Texts that show that a call has begun, where the engine does not find the calls."""
 
     @property
     def is_json(self) -> bool:
@@ -105,8 +107,9 @@ COMMON = CallFormat(
     value=Frame(f'"{KEY}": ', f', "{KEY}": '),
     last="}}\n</tool_call>",
     empty="}}\n</tool_call>",
+    openers=(OPENER,),
 )
-# Some templates list tools and render no calls. The engine knows these by the list's heading.
+# Some templates list tools and render no calls. These go by a sign in the prompt with tools.
 _UNRENDERED = {
     "List of tools: ": CallFormat(
         head=f"<|tool_call_start|>[{NAME}(",
@@ -115,7 +118,18 @@ _UNRENDERED = {
         last=")",
         empty=")",
         finish="]<|tool_call_end|>",
-    )
+    ),
+    "<|tool_call|> followed by a JSON list": replace(
+        COMMON,
+        head=f'<|tool_call|>[{{"name": "{NAME}", "arguments": {{',
+        later_head=f', {{"name": "{NAME}", "arguments": {{',
+        last="}}",
+        empty="}}",
+        finish="]",
+        # The marker is a control token, which the engine does not print.
+        openers=("<|tool_call|>", f'[{{"name": "{NAME}"', '[{"arguments": {'),
+    ),
+    OPENER: COMMON,
 }
 
 

@@ -18,6 +18,7 @@ from corral.engine.chat.probing import (
     ANSWER,
     ASKED,
     RESULT,
+    THOUGHT,
     TOOLS,
     Render,
     Turn,
@@ -28,10 +29,7 @@ from corral.engine.chat.probing import (
 # Templates that insist on a turn also refuse an empty one.
 _FILLERS = {"user": "...", "assistant": "OK."}
 # Without its last sentence, a small model repeats its call for ever.
-_GUIDE = """You can use these tools:
-{tools}
-
-To use one, write a call in this form, then wait for its result:
+_GUIDE = """To use one, write a call in this form, then wait for its result:
 {call}
 If no tool is needed, just answer. Once you have the results that you need, answer in plain \
 words."""
@@ -78,9 +76,11 @@ def with_results_as_text(turns: list[Turn]) -> list[Turn]:
 
 
 def with_tools_described(turns: list[Turn], tools: list[Turn], form: CallFormat) -> list[Turn]:
-    lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    """`tools` is empty where the template lists them, and does not say how to call one."""
+    lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     call = form.written([("TOOL", "ID", {"PARAMETER": "VALUE"})]).strip()
-    guide = _GUIDE.format(tools="\n".join(lines), call=call)
+    heading = f"You can use these tools:\n{lines}\n\n" if tools else "You have tools. "
+    guide = heading + _GUIDE.format(call=call)
     if turns[0]["role"] == "system":
         return [said("system", _joined(turns[0]["content"], guide)), *turns[1:]]
     return [said("system", guide), *turns]
@@ -180,6 +180,10 @@ def _answer_after_results(turns: list[Turn]) -> list[Turn]:
     return kept
 
 
+def _without_reasoning(turns: list[Turn]) -> list[Turn]:
+    return [{key: x for key, x in turn.items() if key != "reasoning_content"} for turn in turns]
+
+
 def _merging(role: str) -> Callable[[list[Turn]], list[Turn]]:
     def merged(turns: list[Turn]) -> list[Turn]:
         kept: list[Turn] = []
@@ -220,6 +224,7 @@ _RULES = (
     Rule(_some_user, [[_marked("system")]]),
     Rule(_user_before_assistant, [[_ANSWERED, ASKED], [_marked("system"), _ANSWERED, ASKED]]),
     Rule(_answer_after_results, [[ASKED, *exchange({}), _AGAIN]]),
+    Rule(_without_reasoning, [[ASKED, _ANSWERED | {"reasoning_content": THOUGHT}, _AGAIN]]),
     Rule(_merging("user"), [[ASKED, _AGAIN]]),
     Rule(_merging("assistant"), [[ASKED, _ANSWERED, _marked("assistant"), _AGAIN]]),
 )

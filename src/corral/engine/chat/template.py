@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 import secrets
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -13,15 +14,20 @@ from corral.core import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Image, Message
 from corral.core.reasoning import EFFORTS
-from corral.core.request import Chat, Tool
+from corral.core.request import Chat
 from corral.engine.chat import fitting
-from corral.engine.chat.call_format import COMMON, CallFormat, probe_calls, unrendered_format
-from corral.engine.chat.probing import ASKED, PURPOSE, TOOLS, Turn, said
+from corral.engine.chat.numbers import with_exact_numbers
+from corral.engine.chat.probing import ASKED, TOOLS, Turn
+from corral.engine.chat.tool_lists import Tooling, native, probe_tooling
 from corral.engine.chat.turn_format import TurnFormat, probe_effort, probe_turn
 from corral.engine.client import overlong
 from corral.engine.client.worker import Worker
 
 _MARK = f"mark{secrets.token_hex(8)}"
+# Unless this is unset, llama-server keeps old thoughts that a template would leave out.
+_OWN_DEFAULTS = {"preserve_reasoning": None}
+# The engine sets it to today, also where the template has a date that the model was trained with.
+_FIXED_DATE = re.compile(r"set date_string = [\"']([^\"']+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +43,6 @@ class Abilities:
     @property
     def reasons(self) -> bool:
         return self.turn.reasons
-
-
-@dataclass(frozen=True, slots=True)
-class Tooling:
-    form: CallFormat
-    is_native: bool
-    """Whether the engine is given the tools, and finds the calls in a reply."""
-    is_listed: bool
-    """Whether the template tells the model of the tools."""
 
 
 class Template:
@@ -78,28 +75,34 @@ class Template:
 
     async def tooling(self) -> Tooling:
         if not self._tooling:
-            abilities, listing = await self.abilities(), await self._try([ASKED], tools=TOOLS)
-            if abilities.renders_calls:
-                form: CallFormat | None = await probe_calls(self._try, abilities.turn) or COMMON
-            else:
-                form = unrendered_format(listing)
-            self._tooling = Tooling(form or COMMON, bool(form), bool(form) and PURPOSE in listing)
+            known = await self.abilities()
+            self._tooling = await probe_tooling(
+                self._try, known.turn, renders_calls=known.renders_calls
+            )
         return self._tooling
 
-    async def for_turn(self, chat: Chat) -> tuple[dict[str, Any], str]:
-        """The body for the engine's chat route, and the prompt that it will make of that."""
+    async def budget(self, chat: Chat) -> int | None:
+        """The tokens after which Corral ends a thought. None if it is not to."""
+        if isinstance(wanted := chat.reasoning, str):
+            return None if await self._effort(wanted) else EFFORTS[wanted]
+        return None if wanted is None or wanted is True else int(wanted)
+
+    async def for_turn(self, chat: Chat, *, closed: bool = False) -> tuple[dict[str, Any], str]:
+        """The body for the engine's chat route, and the prompt that it will make of that. With
+        `closed`, the turn goes on past its reasoning."""
         turn, (history, begun) = (await self.abilities()).turn, _split(chat)
-        body = await self._body(history)
-        if begun.text or begun.reasoning:
-            body["messages"].append(self._turn(begun))
+        body, budget = await self._body(history), await self.budget(chat)
+        if budget and chat.tools and turn.answer_start:
+            # Here an answer's start would rule out a call, and the engine writes only the end.
+            body["reasoning_budget_tokens"] = budget
+        if closed or begun.text or begun.reasoning:
+            body = await self._continued(body, begun, closed=closed or bool(begun.text))
         text = await self.render(body)
-        if chat.reasoning in (False, 0) and turn.reasoning_end and not begun.text:
+        if budget == 0 and turn.reasoning_end and not (closed or begun.text):
             # The engine miscounts a budget of 0 where the prompt has begun the reasoning.
             if turn.has_open_reasoning(text) and not begun.reasoning:
-                body["messages"].append(said("assistant", "") | {"reasoning_content": "\n"})
-                body |= {"continue_final_message": "content", "add_generation_prompt": False}
-                text = await self.render(body)
-            elif not turn.has_closed_reasoning(text):
+                return await self.for_turn(chat, closed=True)
+            if not turn.has_closed_reasoning(text):
                 body["reasoning_budget_tokens"] = 0
         return body, text
 
@@ -110,16 +113,30 @@ class Template:
         body = await self._body(history)
         text = await self.render(body)
         if turn.reasoning_end and (begun.reasoning or turn.has_open_reasoning(text)):
-            # The engine counts the space before the end of the reasoning as a part of both.
-            space = turn.reasoning_end.removesuffix(turn.reasoning_end.lstrip())
-            closed = self._turn(Message("assistant", (_MARK,), begun.reasoning.removesuffix(space)))
-            text = await self.render(body | {"messages": [*body["messages"], closed]})
+            marked = Message("assistant", (_MARK,), begun.reasoning)
+            text = await self.render(await self._continued(body, marked, closed=True))
             text = text.removesuffix(_MARK)
         text = text.removesuffix(turn.answer_start)
         # An answer that has a start of its own cannot run on into calls.
         if not (calls and turn.answer_start):
             text += turn.answer_start + self._worker.vocabulary.defuse(begun.text)
         return body, text + (calls.lstrip() if text[-1:].isspace() else calls)
+
+    async def _continued(
+        self, body: dict[str, Any], begun: Message, *, closed: bool
+    ) -> dict[str, Any]:
+        """With the assistant's turn so far, spaced as the model writes it."""
+        turn = (await self.abilities()).turn
+        # Around a prefilled answer, the engine writes an empty thought by itself.
+        is_prefill = begun.text not in ("", _MARK) and not begun.reasoning
+        if turn.reasoning_end and (any(turn.padding) or not is_prefill):
+            reasoning, answer = turn.padded(begun.reasoning, begun.text if closed else None)
+            begun = replace(begun, parts=(answer,), reasoning=reasoning)
+        return body | {
+            "messages": [*body["messages"], self._turn(begun)],
+            "continue_final_message": "content" if closed else "reasoning_content",
+            "add_generation_prompt": False,
+        }
 
     async def around_users(self, body: dict[str, Any]) -> list[str]:
         """The prompt up to the start of the first user message's text, and up to the end of the
@@ -138,7 +155,10 @@ class Template:
 
     async def _try(self, turns: list[Turn], /, **fields: Any) -> str:
         try:
-            return await self.render({"messages": turns, **fields})
+            variables = _OWN_DEFAULTS | fields.pop("chat_template_kwargs", {})
+            return await self.render(
+                {"messages": turns, "chat_template_kwargs": variables, **fields}
+            )
         except InvalidRequest:
             return ""
 
@@ -148,36 +168,56 @@ class Template:
         texts = [message.text for message in chat.messages if message.role != "assistant"]
         limit = self._worker.plan.context_limit
         await overlong.check_prompt(self._worker.tokenizer.encode, texts, limit)
-        turns, body = list(map(self._turn, chat.messages)), await self._reasoning_fields(chat)
+        turns, variables = list(map(self._turn, chat.messages)), await self._variables(chat)
+        body: dict[str, Any] = {"chat_template_kwargs": variables}
         if chat.tools or any(m.tool_calls or m.role == "tool" for m in chat.messages):
             tooling, turns = await self.tooling(), fitting.with_paired_results(turns)
-            tools = self._worker.vocabulary.defuse(list(map(_tool, chat.tools)))
+            tools = self._worker.vocabulary.defuse(list(map(native, chat.tools)))
             if not (await self.abilities()).renders_calls:
                 turns = fitting.with_calls_as_text(turns, tooling.form)
-            if not tooling.is_native:
+            turns = with_exact_numbers(turns, tooling.numbers)
+            if not (tooling.is_native or tooling.is_listed):
                 turns = fitting.with_results_as_text(turns)
             elif tools:
+                # The engine builds its grammar from these, and a variable outranks them.
                 body["tools"] = tools
-            if tools and not tooling.is_listed:
-                turns = fitting.with_tools_described(turns, tools, tooling.form)
+                variables.setdefault("tools", await self._listed(chat, tooling, tools))
+            if tools and not (tooling.is_listed and tooling.is_explained):
+                unlisted = [] if tooling.is_listed else tools
+                turns = fitting.with_tools_described(turns, unlisted, tooling.form)
         return body | {"messages": await self._fitter.fit(turns)}
 
-    async def _reasoning_fields(self, chat: Chat) -> dict[str, Any]:
+    async def _listed(self, chat: Chat, tooling: Tooling, safe: list[Any]) -> list[Any]:
+        """Many templates fail on a schema with no `type`, or the like."""
+        given = tooling.listed(chat.tools, self._worker.vocabulary.defuse)
+        if given == safe or await self._try(
+            [ASKED], tools=TOOLS, chat_template_kwargs={"tools": given}
+        ):
+            return given
+        return safe
+
+    async def _variables(self, chat: Chat) -> dict[str, Any]:
         abilities, wanted = await self.abilities(), chat.reasoning
         if wanted and not (abilities.reasons or chat.reasoning_optional):
             refusal = Unsupported("This model's chat template has no reasoning.", "reasoning")
             notices.tolerate(refusal, "field", f"{refusal} It answered without.")
-        variables = {} if wanted is None else abilities.turn.switched(on=bool(wanted))
-        budget = None if isinstance(wanted, bool | str) else wanted
+        variables: dict[str, Any] = dict(_OWN_DEFAULTS)
+        if "strftime_now" not in abilities.source and (
+            date := _FIXED_DATE.search(abilities.source)
+        ):
+            variables["date_string"] = date[1]
+        if wanted is not None:
+            variables |= abilities.turn.switched(on=bool(wanted))
         if isinstance(wanted, str):
-            if wanted not in self._efforts:
-                self._efforts[wanted] = await probe_effort(self._try, abilities.source, wanted)
-            variables |= self._efforts[wanted]
-            budget = None if self._efforts[wanted] else EFFORTS[wanted]
+            variables |= await self._effort(wanted)
         given = {k: v for k, v in chat.template_variables.items() if v is not None}
-        variables |= self._worker.vocabulary.defuse(given)
-        fields = {"chat_template_kwargs": variables, "reasoning_budget_tokens": budget}
-        return {name: value for name, value in fields.items() if value}
+        return variables | dict(self._worker.vocabulary.defuse(given))
+
+    async def _effort(self, effort: str) -> dict[str, str]:
+        if effort not in self._efforts:
+            source = (await self.abilities()).source
+            self._efforts[effort] = await probe_effort(self._try, source, effort)
+        return self._efforts[effort]
 
     def _turn(self, message: Message) -> Turn:
         """Its images must be PNG bytes by now."""
@@ -203,11 +243,6 @@ def _split(chat: Chat) -> tuple[Chat, Message]:
     if last.role == "assistant":
         return replace(chat, messages=tuple(history)), last
     return chat, Message("assistant")
-
-
-def _tool(tool: Tool) -> dict[str, Any]:
-    fields = {"name": tool.name, "description": tool.description}
-    return {"type": "function", "function": fields | {"parameters": dict(tool.parameters)}}
 
 
 def _content(message: Message) -> str | list[dict[str, Any]]:

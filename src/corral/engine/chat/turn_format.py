@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from corral.core.reasoning import EFFORTS
 from corral.engine.chat.probing import (
@@ -31,6 +31,18 @@ _EFFORT_NAMES = ("reasoning_effort", "thinking_effort")
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
+class Padding(NamedTuple):
+    """Blank space that the model writes around a thought's markers, and the engine leaves out
+    where it renders an unfinished turn."""
+
+    after_start: str = ""
+    before_end: str = ""
+    after_end: str = ""
+
+
+_NO_PADDING = Padding()
+
+
 @dataclass(frozen=True, slots=True)
 class TurnFormat:
     header: str
@@ -41,12 +53,31 @@ class TurnFormat:
     reasoning_start: str = ""
     reasoning_end: str = ""
     """From the reasoning to the answer. Empty if the engine would not tell the two apart."""
+    padding: Padding = _NO_PADDING
     reasons: bool = False
     """Whether the template has reasoning. The engine looks for it in some relatives too."""
     switch: tuple[str, Any, Any] = _SWITCHES[0]
 
     def switched(self, *, on: bool) -> dict[str, Any]:
         return {name: yes if on else no for name, yes, no in (_SWITCHES[0], self.switch)}
+
+    @property
+    def reasoning_markers(self) -> list[str]:
+        markers = (self.reasoning_start, self.reasoning_end.removesuffix(self.answer_start))
+        return [marker.strip() for marker in markers if marker.strip()]
+
+    def padded(self, reasoning: str, answer: str | None) -> tuple[str, str]:
+        """Both, such that the engine renders the turn as the model would have written it. With
+        no `answer`, the thought is still open."""
+        thought = self.padding.after_start + (
+            reasoning.lstrip("\n") if self.padding.after_start else reasoning
+        )
+        if answer is None:
+            return thought, ""
+        # The engine counts the space before the end of the reasoning as a part of both.
+        space = self.padding.before_end or _leading_space(self.reasoning_end)
+        thought = thought.removesuffix(space) if reasoning else thought
+        return thought + self.padding.before_end or "\n", self.padding.after_end + answer
 
     def has_closed_reasoning(self, prompt: str) -> bool:
         end = self.reasoning_end.removesuffix(self.answer_start)
@@ -70,6 +101,39 @@ def _ends_with(text: str, end: str) -> bool:
     return text.rstrip().endswith(end.strip())
 
 
+def _leading_space(text: str) -> str:
+    return text.removesuffix(text.lstrip())
+
+
+def _trailing_space(text: str) -> str:
+    return text.removeprefix(text.rstrip())
+
+
+async def _probe_padding(render: Render, turn: TurnFormat, unfinished: str) -> Padding:
+    """From a past thought, if the template shows those. Otherwise a thought that starts on a line
+    of its own, in the prompts with reasoning on and off, ends on one too."""
+    opening, end = unfinished.partition(THOUGHT)[0], turn.reasoning_end.strip()
+    thought = said("assistant", ANSWER) | {"reasoning_content": THOUGHT}
+    kept = {"preserve_reasoning": True}
+    past = await render([ASKED, thought, said("user", "And?")], chat_template_kwargs=kept)
+    start, is_shown, ending = past.partition(ANSWER)[0].partition(THOUGHT)
+    if not (is_shown and ending.strip() == end):
+        on, off = [
+            after_question(await render([ASKED], chat_template_kwargs=turn.switched(on=on)))
+            for on in (True, False)
+        ]
+        if "".join(units(opening.rstrip())[-1:]) + "\n" not in on + off + opening[-40:]:
+            return Padding()
+        # DeepSeek's first reasoning models set the custom for this marker.
+        after = _trailing_space(off) if _ends_with(off, end) else ""
+        start, ending = "\n", "\n" + end + (after or "\n\n" * (end == "</think>"))
+    return Padding(
+        "" if _trailing_space(opening) else _trailing_space(start),
+        "" if _leading_space(turn.reasoning_end) else _leading_space(ending),
+        "" if _trailing_space(turn.reasoning_end) else _trailing_space(ending),
+    )
+
+
 async def probe_turn(render: Render, source: str) -> TurnFormat:
     answered = await render([ASKED, said("assistant", ANSWER), said("user", "And?")])
     usual, switch = after_question(await render([ASKED])), _SWITCHES[0]
@@ -90,6 +154,7 @@ async def probe_turn(render: Render, source: str) -> TurnFormat:
         markers = (marker for tag in (start, end) for marker in units(tag.strip())[:1])
         reasons = all(marker in source + usual + answered for marker in markers)
         turn = replace(turn, reasoning_start=start, reasoning_end=end, reasons=reasons)
+        turn = replace(turn, padding=await _probe_padding(render, turn, thinking))
     opening, _, rest = turn.own_writing(answered).partition(ANSWER)
     return replace(
         turn,

@@ -46,10 +46,10 @@ class Prompter:
         self._worker = worker
         self.template = Template(worker)
 
-    async def turn(self, chat: Chat) -> Prompt:
-        """For the assistant's whole turn, parsed by the engine."""
+    async def turn(self, chat: Chat, *, closed: bool = False) -> Prompt:
+        """For the assistant's whole turn, parsed by the engine. `closed` ends its reasoning."""
         chat = await self._with_shown_images(chat)
-        body, text = await self.template.for_turn(chat)
+        body, text = await self.template.for_turn(chat, closed=closed)
         if images := _images(chat):
             return Prompt(
                 await self._with_images(text, images, body), text, images, body, parsed=True

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import orjson
 
-from corral.core.errors import InvalidRequest
 from corral.core.tasks import in_turn
+from corral.core.text import whole_characters
 from corral.engine.client.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -145,10 +145,8 @@ class LibraryTokenizer(Tokenizer):
     ) -> list[list[int]]:
         def encode() -> list[list[int]]:
             self._own.encode_special_tokens = not parse_special
-            try:
-                found = self._own.encode_batch_fast(list(texts), add_special_tokens=False)
-            except TypeError:
-                raise InvalidRequest("A text is not valid Unicode.", "input") from None
+            whole = list(map(whole_characters, texts))
+            found = self._own.encode_batch_fast(whole, add_special_tokens=False)
             return [encoding.ids for encoding in found]
 
         # One thread, since the tokenizer holds that switch.

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from corral.core.errors import InvalidRequest
+from corral.core.text import whole_characters
 from corral.engine.client.joiners import JOINER, JoinerFilter
 from corral.engine.client.special_tokens import SpecialTokens
 from corral.gguf import keys
@@ -99,6 +100,7 @@ class Vocabulary:
         return self._texts.index("▁")
 
     def normalised(self, text: str) -> str:
+        text = whole_characters(text)
         return unicodedata.normalize("NFC", text) if self._composes else text
 
     def spelling(self, token: int) -> str:

@@ -140,13 +140,6 @@ def _serving(plan: Plan, endpoint: Endpoint) -> Iterator[Option]:
     # The engine's own cache in RAM is outside any plan, and mixes up adapters.
     yield Option(None, {"cache_ram_mib": 0}, {"--cache-ram": 0}, {})
     yield Option(None, {"cache_idle_slots": False}, {"--no-cache-idle-slots": None}, {})
-    # A default of the argument parser, which the wheel does not run.
-    yield Option(
-        None,
-        {"default_template_kwargs": {"preserve_reasoning": "true"}},
-        {"--reasoning-preserve": None},
-        {},
-    )
 
 
 def _files(files: Files, private: Path) -> Iterator[Option]:

@@ -24,6 +24,10 @@ def cpu_seconds(processes: Family) -> float:
     return _total(processes, lambda process: sum(process.cpu_times()[:2]))
 
 
+def resident_bytes(processes: Family) -> int:
+    return int(_total(processes, lambda process: process.memory_info().rss))
+
+
 def private_bytes(processes: Family) -> int:
     """The RAM that its exit would free, beyond file pages, which count as free already."""
 

@@ -21,6 +21,7 @@ from corral.core import errors
 from corral.core.config import Config
 from corral.core.progress import Progress, Step
 from corral.core.settings import Settings
+from corral.core.text import whole_characters
 from corral.library.remote.discovery import ServerRecord
 
 log = logging.getLogger("corral")
@@ -222,9 +223,10 @@ def _url(address: str) -> str:
 
 def _encoded(body: Mapping[str, Any]) -> bytes:
     try:
-        return json.dumps(body, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False, default=_plain)
+        return whole_characters(text).encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise errors.InvalidRequest(f"The request is not valid Unicode or JSON: {error}.") from None
+        raise errors.InvalidRequest(f"The request is not valid JSON: {error}.") from None
 
 
 def _plain(value: Any) -> Any:

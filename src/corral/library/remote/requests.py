@@ -27,7 +27,7 @@ def encode_request(request: Request) -> dict[str, Any]:
         return {"prompt": prompt.prefix, "raw": True, "options": options}
     choice = prompt.tool_choice
     options |= {
-        "tools": [asdict(tool) for tool in prompt.tools],
+        "tools": [asdict(tool) | {"native_parameters": None} for tool in prompt.tools],
         "tool_choice": choice.name if isinstance(choice, NamedTool) else choice,
         "parallel_tool_calls": prompt.parallel_tool_calls,
         "reasoning": prompt.reasoning,

@@ -8,6 +8,7 @@ step under a grammar. That is how a constraint binds the answer and leaves the r
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from corral.core import limits
@@ -15,8 +16,8 @@ from corral.core.errors import InvalidReply
 from corral.core.events import ToolCallDelta
 from corral.core.messages import Message
 from corral.core.request import Chat, NamedTool
-from corral.engine.chat.call_format import OPENER
-from corral.engine.chat.template import Tooling
+from corral.engine.chat.call_format import filled
+from corral.engine.chat.tool_lists import Tooling
 from corral.engine.chat.turn_format import TurnFormat
 from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt, Prompter
@@ -24,9 +25,6 @@ from corral.runtime.reply.forced_calls import ForcedCalls
 from corral.runtime.reply.native_call import NativeCall
 from corral.runtime.reply.steps import Steps
 from corral.runtime.reply.stops import StopMatcher
-
-# What opens the reasoning is not counted in its budget.
-_MARKUP_TOKENS = 16
 
 
 class ChatTurn:
@@ -45,13 +43,19 @@ class ChatTurn:
         self._blank = ""
         self._call: NativeCall | None = None
         self._next: Literal["answer", "calls"] | None = None
+        self._budget: int | None = None
+        self._thought_start: int | None = None
+        self._is_cut = False
 
     async def write(self) -> None:
         lease = self._steps.lease
         turn = (await lease.abilities()).turn
         tooling = await lease.ask(lambda p: p.template.tooling()) if self._tools else None
-        if tooling and not tooling.is_native:
-            self._opener = StopMatcher([OPENER])
+        if tooling:
+            openers = (filled(x, name, "") for x in tooling.form.openers for name in self._tools)
+            self._opener = StopMatcher(set(openers))
+        if self._must_call or not (tooling and turn.answer_start):
+            self._budget = await lease.ask(lambda p: p.template.budget(self._chat))
         if self._starts_freely(turn, tooling):
             await self._start_freely(turn)
         else:
@@ -94,13 +98,18 @@ class ChatTurn:
         output = self._output
         # A model that cannot rewind would read its reasoning again for one token too many.
         is_exact = (await self._steps.lease.worker()).plan.checkpoints and not self._tools
+        run = partial(
+            self._steps.run, self._resuming, self._hear, resumable=lambda: not output.calls
+        )
         try:
-            await self._steps.run(
-                self._resuming,
-                self._hear,
-                resumable=lambda: not output.calls,
-                end_at=turn.reasoning_end.strip() if is_exact and self._is_bound else None,
-            )
+            await run(end_at=turn.reasoning_end.strip() if is_exact and self._is_bound else None)
+            if self._is_cut and not (self._must_call or self._is_bound):
+                # A model that was cut short may try to end its thought once more.
+                output.hide(turn.reasoning_markers)
+                if self._tools:
+                    await run()
+                else:
+                    self._next = "answer"
         except InvalidReply:
             # The model garbled its own markup, which matters little if a grammar comes next.
             if not (output.calls or self._must_call or self._is_bound):
@@ -117,26 +126,27 @@ class ChatTurn:
         # What was held back is not in the prompt, so the model writes it again.
         self._opener.flush()
         self._blank = ""
-        return await prompter.turn(self._so_far())
+        return await prompter.turn(self._so_far(), closed=self._is_cut)
 
     def _hear(self, state: Generation) -> bool:
-        if state.reasoning.strip() and self._overruns(state):
-            self._next = "calls" if self._must_call else "answer"
+        if state.reasoning and not self._is_cut and not self._hear_reasoning(state):
             return False
-        # Reasoning that is cut off at once can still leave a line break.
-        if state.reasoning and (self._may_reason or state.reasoning.strip()):
-            self._output.add_reasoning(state.reasoning, state.generated_tokens)
         if state.text and not self._hear_text(state.text):
             return False
         return all(map(self._hear_call, state.calls))
 
-    def _overruns(self, state: Generation) -> bool:
-        """The engine enforces no budget in a few formats. An answer alone can do without it."""
-        budget = self._chat.reasoning
-        if budget is True or not isinstance(budget, int) or (self._tools and not self._must_call):
-            return False
-        spent = self._output.generated_tokens + state.generated_tokens
-        return not budget or spent > budget + _MARKUP_TOKENS
+    def _hear_reasoning(self, state: Generation) -> bool:
+        """The engine could keep to a budget too, but ends a thought as no model would."""
+        written = self._output.generated_tokens + state.generated_tokens
+        # Reasoning that is cut off at once can still leave a line break.
+        if self._budget == 0 or not self._may_reason:
+            self._is_cut = self._budget == 0 and bool(state.reasoning.strip())
+            return not self._is_cut
+        self._output.add_reasoning(state.reasoning, state.generated_tokens)
+        self._thought_start = self._thought_start or written
+        is_over = self._budget is not None and written - self._thought_start + 1 >= self._budget
+        self._is_cut = is_over and not (state.text or state.calls)
+        return not self._is_cut
 
     def _hear_text(self, piece: str) -> bool:
         text = self._opener.feed(piece)

@@ -23,6 +23,7 @@ class Output:
         self._index = index
         self._lines = lines
         self._stops = StopMatcher(stops)
+        self._markers = StopMatcher(())
         self._emit = emit
         self._started = time.perf_counter()
         self._first_token: float | None = None
@@ -57,12 +58,16 @@ class Output:
         self._thoughts.append(text)
         self._emit(Chunk(reasoning=text, index=self._index))
 
+    def hide(self, markers: Iterable[str]) -> None:
+        """From here on, they are left out of the text."""
+        self._markers = StopMatcher(markers)
+
     def add_text(self, text: str, tokens: tuple[Token, ...] = ()) -> bool:
         """False once a stop string has matched, or a limit on lines is reached."""
         shown = ""
         if text := self._lines.feed(text):
             self._texts.append(text)
-            shown = self._stops.feed(text)
+            shown = self._stops.feed(self._markers.erase(text))
         if shown or tokens:
             self._emit(Chunk(shown, tokens=tokens, index=self._index))
         return not (self._stops.matched or self._lines.reached)
@@ -71,7 +76,7 @@ class Output:
         self._emit(Chunk(prompt_tokens=tokens, index=self._index))
 
     def open_call(self, name: str, id: str = "") -> None:
-        if held := self._stops.flush():
+        if held := self._flush():
             self._emit(Chunk(held, index=self._index))
         call = ToolCall(id or new_call_id(), name, "")
         delta = ToolCallDelta(len(self.calls), id=call.id, name=name)
@@ -85,13 +90,17 @@ class Output:
             delta = ToolCallDelta(len(self.calls) - 1, text)
             self._emit(Chunk(tool_call=delta, index=self._index))
 
+    def _flush(self) -> str:
+        held = "" if self.stop else self._markers.flush()
+        return self._stops.feed(held) + self._stops.flush()
+
     def finish(self, reason: FinishReason, load_seconds: float, queue_seconds: float) -> None:
         now = time.perf_counter()
         first = self._first_token or now
         prompt_seconds = max(first - self._started - load_seconds - queue_seconds, 0)
         self._emit(
             Chunk(
-                self._stops.flush(),
+                self._flush(),
                 index=self._index,
                 finish_reason=reason,
                 stop=self.stop,

@@ -31,6 +31,10 @@ class StopMatcher:
         self._held = text[safe:]
         return text[:safe]
 
+    def erase(self, piece: str) -> str:
+        """Like `feed`, but the text goes on after a match."""
+        return "".join(map(self.feed, piece)) if self._stops else piece
+
     def flush(self) -> str:
         """The text still held when the reply ends."""
         held, self._held = self._held, ""

@@ -35,7 +35,7 @@ class Job:
     scales: tuple[float, ...]
     binding: Binding | None = None
     tools: Mapping[str, Parameters] = field(default_factory=dict)
-    """What each tool's calls must satisfy. The request has them as the engine may see them."""
+    """What each tool's calls must satisfy."""
 
 
 async def prepare(spec: Spec, files: Files, request: Request, settings: Settings) -> Job:

@@ -14,7 +14,7 @@ _NAMED_OMISSIONS = 4
 
 
 def read_schema(tool: Tool) -> tuple[Tool, Parameters]:
-    """The tool as the engine may see it, and what its calls must satisfy."""
+    """The tool with its schema for the engine, and what its calls must satisfy."""
     strict = tool.strict or not notices.lenient()
     kinds = tool.parameters.get("type") or "object"
     schema, omissions = {"type": "object", **tool.parameters} | {"type": "object"}, []
@@ -26,9 +26,9 @@ def read_schema(tool: Tool) -> tuple[Tool, Parameters]:
         if strict:
             raise
         schema, omissions = {"type": "object"}, [f"the whole schema. {error}".rstrip(".")]
-        safe = native_parameters(schema)
+        tool, safe = replace(tool, parameters=schema), native_parameters(schema)
     parameters = read_parameters(tool.name, schema, strict=strict)
     if omissions := omissions or parameters.omissions:
         named = omissions[:_NAMED_OMISSIONS] + ["and more"] * (len(omissions) > _NAMED_OMISSIONS)
         notices.notify("tool", f"Not enforced for the tool {tool.name}: {'; '.join(named)}.")
-    return replace(tool, parameters=safe), parameters
+    return replace(tool, native_parameters=safe), parameters

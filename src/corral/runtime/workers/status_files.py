@@ -8,9 +8,10 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from corral.engine.process import usage
 from corral.engine.process.scratch import live_folders
 
 _STATUS = "status.json"
@@ -38,6 +39,11 @@ class Status:
     """Where it runs, in words."""
     slowdown: str | None = None
     """Why a GPU of this machine holds none of it, or only a part."""
+    used_bytes: int = 0
+    """The RAM that it holds now, once `measured`. `ram_bytes` is the most that it may take."""
+
+    def measured(self) -> Status:
+        return replace(self, used_bytes=usage.resident_bytes(usage.family_of(self.pid)))
 
     @property
     def names(self) -> tuple[str, ...]:

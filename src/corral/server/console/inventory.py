@@ -30,7 +30,8 @@ def loaded(service: Service) -> list[dict[str, Any]]:
     workers = status_files.loaded(runtime.config.home).values()
     others = [(name, each) for each in workers if each.pid not in pids for name in each.names]
     return [
-        asdict(worker) | {"model": shown(name), "shared_with": (), "own": worker.pid in pids}
+        asdict(worker.measured())
+        | {"model": shown(name), "shared_with": (), "own": worker.pid in pids}
         for name, worker in own + others
     ]
 

@@ -250,7 +250,7 @@ async def ps(call: Call) -> list[Any]:
     """`corral ps`."""
     return [
         replace(
-            model.worker,
+            model.worker.measured(),
             model=shown(model.spec.name),
             slowdown=model.worker.slowdown and without_paths(model.worker.slowdown),
         )

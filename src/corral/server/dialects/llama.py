@@ -209,9 +209,9 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
 
 @dialect.route("POST", "/detokenize")
 async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, str]:
-    """The text of token ids."""
-    spec = call.service.find(body.model)
-    return {"content": await call.service.runtime.detokenize(spec, body.tokens)}
+    """The text of token ids, under llama-server's name for it and under vLLM's."""
+    text = await call.service.runtime.detokenize(call.service.find(body.model), body.tokens)
+    return {"content": text, "prompt": text}
 
 
 @dialect.route("POST", "/apply-template")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from corral.core import limits, notices
 from corral.core.errors import InvalidRequest, Unsupported
@@ -24,6 +24,10 @@ from corral.runtime.spec import Spec
 from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.service import Service
 
+# Apps send a field that the user left blank.
+KeepAlive = Annotated[
+    Duration | None, BeforeValidator(lambda given: None if given == "" else given)
+]
 _NEVER = -100
 # llama-server also takes the order of its samplers as a word of these letters.
 _LETTERS = {
@@ -71,7 +75,7 @@ class ModelChoice(Body):
     """Apps that know Ollama send its `keep_alive` on every route."""
 
     model: str | None = None
-    keep_alive: Duration | None = None
+    keep_alive: KeepAlive = None
 
     def spec(self, service: Service) -> Spec:
         lasting = {} if self.keep_alive is None else {"keep_alive": self.keep_alive}
@@ -179,8 +183,6 @@ class Options(ModelChoice):
         # Both stand for the default, in llama-server.
         if self.dry_base is not None and self.dry_base < 1:
             del values["dry_base"]
-        if self.stop == "":
-            del values["stop"]
         sampling = read_sampling(values, spellings)
         if isinstance(self.logit_bias, list):
             # Here digits in quotes are text, where as an object's key they are an id.

@@ -87,6 +87,10 @@ def _body_in(hint: Any) -> type[Body] | None:
 
 def read_sampling(values: Mapping[str, Any], spellings: Mapping[str, str]) -> Sampling:
     """`values` go by Corral's names. An error uses the caller's, from `spellings`."""
+    if isinstance(stops := values.get("stop"), str | list):
+        # Apps send a field that the user left blank.
+        listed = [stops] if isinstance(stops, str) else stops
+        values = {**values, "stop": [stop for stop in listed if stop != ""]}
     reads_only = values.get("max_tokens") == 0
     try:
         sampling = validated(Sampling, {**values, "max_tokens": None} if reads_only else values)

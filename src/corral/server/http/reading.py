@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import re
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
 from functools import partial
@@ -27,6 +28,10 @@ log = logging.getLogger("corral.server")
 # A smaller body is read in less time than a thread takes to answer.
 _SMALL_BYTES = 32 * 1024
 _SMALL_VALUES = 2000
+_HIGH, _LOW = rb"d[89ab][0-9a-f]{2}", rb"d[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(
+    rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW), re.IGNORECASE
+)
 
 
 async def read_fields(http: Request, settings: Settings) -> dict[str, Any]:
@@ -81,11 +86,22 @@ def _parsed(content: bytearray) -> dict[str, Any]:
     try:
         fields = orjson.loads(memoryview(content)[len(BOM_UTF8) * content.startswith(BOM_UTF8) :])
     except orjson.JSONDecodeError as error:
+        if "surrogate" in error.msg and (mended := _with_whole_characters(content)) != content:
+            return _parsed(mended)
         raise HttpError(400, f"The request's body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise HttpError(400, "The request's body should be a JSON object.")
     check_shape(fields)
     return fields
+
+
+def _with_whole_characters(content: bytearray) -> bytearray:
+    """JavaScript cuts a string in the middle of an emoji, and then sends it in every later turn."""
+    # Escaped backslashes stand aside meanwhile, as a byte that no UTF-8 holds.
+    if b"\xff" in content:
+        return content
+    mended = _LONE_SURROGATE.sub(rb"\\ufffd", content.replace(b"\\\\", b"\xff"))
+    return bytearray(mended.replace(b"\xff", b"\\\\"))
 
 
 def _is_small(fields: dict[str, Any]) -> bool:

@@ -60,6 +60,7 @@ def read_options(options: Mapping[str, Any]) -> Package:
         elif not (is_number and name in _LEAST and value < _LEAST[name]):
             if is_number and value < 0 and name in ("repeat_last_n", "top_k"):
                 value = UNBOUNDED[SETTINGS[name]]
+            value = _as_ollama_takes(name, value)
             if fault := fault_in(SETTINGS[name], value):
                 raise InvalidRequest(fault.replace(SETTINGS[name], name, 1), name)
             settings[SETTINGS[name]] = value
@@ -75,6 +76,17 @@ def read_request_options(options: Mapping[str, Any], field: str) -> Package:
         if name not in known and not _asks_nothing(name, value):
             pass_over(name, value, known, f"{field}.")
     return read_options({name: options[name] for name in known if name in options})
+
+
+def _as_ollama_takes(name: str, value: Any) -> Any:
+    """It checks no range, and its sampler treats a value beyond one as that range's end."""
+    if name == "stop":
+        return [stop for stop in value if stop != ""] if isinstance(value, list) else value or []
+    if type(value) not in (int, float):
+        return value
+    if name in ("top_p", "min_p", "typical_p"):
+        return min(max(value, 0), 1)
+    return max(value, 0) if name == "temperature" else value
 
 
 def _asks_nothing(name: str, value: object) -> bool:

@@ -37,7 +37,7 @@ function memory({ loaded, ram }) {
   return loaded.length ? free : `No model is loaded. ${free}`;
 }
 
-function row({ model, pid, own, ram_bytes, vram_bytes, context, slots, busy_slots, device, slowdown }, total) {
+function row({ model, pid, own, used_bytes, ram_bytes, vram_bytes, context, slots, busy_slots, device, slowdown }, total) {
   return h(
     "li",
     { key: `${model} ${pid}`, class: "card" },
@@ -46,7 +46,7 @@ function row({ model, pid, own, ram_bytes, vram_bytes, context, slots, busy_slot
     bar([ram_bytes], total),
     quiet(
       `Runs on: ${device}`,
-      `${bytes(ram_bytes)} of RAM`,
+      `${bytes(used_bytes)} of RAM, at most ${bytes(ram_bytes)}`,
       vram_bytes && `${bytes(vram_bytes)} on GPU`,
       `${busy_slots} of ${slots} slots busy`,
       `a context of ${count(context, "token")}`,

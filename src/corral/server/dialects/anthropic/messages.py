@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
@@ -66,9 +67,9 @@ dialect = Dialect("Anthropic", _error_response)
 
 
 class Thinking(Body):
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: Integer | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class Choice(Body):
@@ -112,7 +113,7 @@ class MessagesBody(ModelChoice, Templated):
 
     @property
     def shows_thinking(self) -> bool:
-        return not self.thinking or self.thinking.display != "omitted"
+        return not self.thinking or self.thinking.display == "summarized"
 
     def request(self, spec: Spec) -> Request:
         choice = self.tool_choice
@@ -135,7 +136,8 @@ class MessagesBody(ModelChoice, Templated):
         if not self.thinking:
             is_chosen = spec.settings.reasoning or self.template_variables["enable_thinking"]
             return None if is_chosen else False
-        if self.thinking.type == "disabled":
+        # Anthropic's own client turns the second into the first, for a model that lacks it.
+        if self.thinking.type in ("disabled", "between_tools"):
             return False
         if self.thinking.budget_tokens is not None:
             return self.thinking.budget_tokens
@@ -143,10 +145,12 @@ class MessagesBody(ModelChoice, Templated):
 
 
 def _tool(item: dict[str, Any]) -> Tool:
-    named = {key: item.get(key) for key in ("name", "description", "strict")}
+    tool = read_tool(item | {"input_examples": None})
     if examples := item.get("input_examples"):
-        named["description"] = f"{named['description'] or ''}\nExamples: {dumps(examples).decode()}"
-    return read_tool(named | {"parameters": item.get("input_schema")})
+        return replace(
+            tool, description=f"{tool.description}\nExamples: {dumps(examples).decode()}"
+        )
+    return tool
 
 
 class _Blocks:
@@ -242,7 +246,7 @@ def _is_anthropics(http: Http) -> bool:
 @threaded
 def models(call: Call) -> dict[str, Any]:
     """List the models, for a request with the header `anthropic-version`."""
-    data = [_model(model) for model in call.service.models()]
+    data = [_model(call, model) for model in call.service.models()]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"data": data, "has_more": False, "first_id": first, "last_id": last}
 
@@ -251,12 +255,14 @@ def models(call: Call) -> dict[str, Any]:
 @threaded
 def model(call: Call) -> dict[str, Any]:
     """Describe one model, for a request with the header `anthropic-version`."""
-    return _model(call.service.model(call.http.path_params["name"]))
+    return _model(call, call.service.model(call.http.path_params["name"]))
 
 
-def _model(model: LocalModel) -> dict[str, Any]:
+def _model(call: Call, model: LocalModel) -> dict[str, Any]:
     name, created = shown(model.name), datetime.fromtimestamp(model.modified, UTC)
-    return {"type": "model", "id": name, "display_name": name, "created_at": created}
+    context = call.service.context_of(model)
+    fields = {"type": "model", "id": name, "display_name": name, "created_at": created}
+    return fields | {"lifecycle": "active", "max_input_tokens": context, "max_tokens": context}
 
 
 def _content(reply: Reply, shows_thinking: bool) -> list[dict[str, Any]]:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
-from corral.core.errors import InvalidRequest
+from corral.core.errors import CorralError, InvalidRequest
 from corral.core.tasks import threaded
 from corral.gguf.header import Header, read_header
+from corral.gguf.keys import TOKENIZER_JSON
+from corral.gguf.traits import sampling_defaults
 from corral.server.dialects.ollama.wire import dialect
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import Call
 from corral.server.service import tagged
 from corral.store.model import LocalModel
 from corral.store.ollama.modelfile import format_modelfile, parameters
+from corral.store.package import Package
 
 # The release whose API this follows. Clients turn features off below certain ones.
 API_VERSION = "0.24.0"
@@ -99,7 +105,8 @@ def _shown(model: LocalModel, verbose: bool) -> dict[str, Any]:
     # Continue offers fill-in-the-middle only where it finds this word.
     template += "{# .Suffix #}" if "infill" in summary.abilities else ""
     info = _info(headers[0], verbose) | {"general.parameter_count": summary.parameters}
-    settings = (f"{key:30} {json.dumps(v, ensure_ascii=False)}" for key, v in parameters(package))
+    in_force = package.over(Package(settings=sampling_defaults(headers[0])))
+    settings = (f"{key:30} {json.dumps(v, ensure_ascii=False)}" for key, v in parameters(in_force))
     fields = {
         "modelfile": format_modelfile(tagged(model.name), package),
         "parameters": "\n".join(settings),
@@ -125,7 +132,7 @@ def _info(header: Header, verbose: bool) -> dict[str, Any]:
             return value
         return list(value) if verbose or len(value) <= 5 else None
 
-    return {key: plain(value) for key, value in header.metadata.items()}
+    return {key: plain(value) for key, value in header.metadata.items() if key != TOKENIZER_JSON}
 
 
 def _listed(model: LocalModel) -> dict[str, Any]:
@@ -137,9 +144,18 @@ def _listed(model: LocalModel) -> dict[str, Any]:
         "families": [summary.architecture],
         "parameter_size": summary.parameter_size,
         "quantization_level": summary.quantisation,
+        "context_length": summary.trained_context,
+        "embedding_length": summary.embedding_length or _width_of(model.weights[0]),
     }
     fields = {"name": name, "model": name, "size": model.size_bytes, "digest": model.digest}
     return fields | {"details": details}
+
+
+@functools.lru_cache(1024)
+def _width_of(weights: Path) -> int:
+    with contextlib.suppress(CorralError):
+        return int(read_header(weights).get("embedding_length", 0))
+    return 0
 
 
 def _described(model: LocalModel) -> dict[str, Any]:

@@ -18,13 +18,12 @@ from corral.core.reasoning import read_effort
 from corral.core.reply import Reply, collect
 from corral.core.request import Chat, Completion, JsonSchema, Request, read_tools
 from corral.core.sampling import Integer
-from corral.core.settings import Duration
 from corral.runtime.spec import Spec
 from corral.server.dialects.ollama import context
 from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.dialects.openai.vectors import InputTypeBody
 from corral.server.dialects.openai.wire import logprobs_of
-from corral.server.dialects.options import logprobs_for
+from corral.server.dialects.options import KeepAlive, logprobs_for
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Stream, Write, line
 from corral.server.service import Service, shown
@@ -36,7 +35,7 @@ _NANOSECONDS = 10**9
 class ModelBody(Body):
     model: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
-    keep_alive: Duration | None = None
+    keep_alive: KeepAlive = None
 
     @model_validator(mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -31,34 +32,49 @@ class CompletionBody(Options):
     stream_options: wire.StreamOptions | None = None
 
 
+class _Offsets:
+    """Where in the text each token starts. The parts of one character share its place."""
+
+    def __init__(self, echo: str) -> None:
+        self._echo, self._offset = echo, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def place(self, token: Token) -> int:
+        start, text = self._offset, self._decoder.decode(token.bytes)
+        if self._echo and not start and not self._echo.startswith(text):
+            # The tokenizer put it before the prompt: an opening token, or a space.
+            text = "" if token.special else text.removeprefix(" ")
+        self._offset += len(text)
+        return start
+
+
 class _Choice:
     """One reply, which gives out its pieces and also adds them up."""
 
     def __init__(self, index: int, echo: str, logprobs: bool) -> None:
         self._index, self._logprobs = index, logprobs
         self._echo = echo
-        self._offset = 0
+        self._offsets = _Offsets(echo)
         self._texts: list[str] = []
-        self._tokens: list[Token] = []
+        self._tokens: list[tuple[Token, int]] = []
         self._reason: str | None = None
 
     def add(self, chunk: Chunk) -> dict[str, Any]:
         text, self._echo = self._echo + chunk.text, ""
-        tokens, offset = (*chunk.prompt_tokens, *chunk.tokens), self._offset
+        tokens = [(t, self._offsets.place(t)) for t in (*chunk.prompt_tokens, *chunk.tokens)]
         self._texts.append(text)
         self._tokens += tokens
-        self._offset += sum(len(token.text) for token in tokens)
         self._reason = chunk.finish_reason
-        return self._shape(text, tokens, offset)
+        return self._shape(text, tokens)
 
     def idle(self) -> dict[str, Any]:
-        return self._shape("", (), self._offset)
+        return self._shape("", ())
 
     def whole(self) -> dict[str, Any]:
-        return self._shape("".join(self._texts), self._tokens, 0)
+        return self._shape("".join(self._texts), self._tokens)
 
-    def _shape(self, text: str, tokens: Sequence[Token], offset: int) -> dict[str, Any]:
-        logprobs = _logprobs_from(tokens, offset) if self._logprobs else None
+    def _shape(self, text: str, tokens: Sequence[tuple[Token, int]]) -> dict[str, Any]:
+        logprobs = _logprobs_from(tokens) if self._logprobs else None
         return {
             "index": self._index,
             "text": text,
@@ -121,20 +137,25 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
     return {**head, "choices": [choices[at].whole() for at in sorted(choices)], "usage": usage}
 
 
-def _logprobs_from(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
-    offsets = []
-    for token in tokens:
-        offsets.append(offset)
-        offset += len(token.text)
+def _logprobs_from(placed: Sequence[tuple[Token, int]]) -> dict[str, Any]:
+    tokens = [token for token, _ in placed]
     return {
-        "tokens": [token.text for token in tokens],
+        "tokens": list(map(_spelled, tokens)),
         "token_logprobs": [wire.logprob_of(token) for token in tokens],
         # The chosen token is listed too. Of two that are spelled alike, the likelier stays.
         "top_logprobs": [
             None
             if token.logprob is None
-            else {t.text: wire.logprob_of(t) for t in (token, *reversed(token.alternatives))}
+            else {_spelled(t): wire.logprob_of(t) for t in (token, *reversed(token.alternatives))}
             for token in tokens
         ],
-        "text_offset": offsets,
+        "text_offset": [offset for _, offset in placed],
     }
+
+
+def _spelled(token: Token) -> str:
+    """As OpenAI does, where it holds a part of a character."""
+    try:
+        return token.bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.bytes)

@@ -121,6 +121,8 @@ def _part(part: object, where: str) -> object:
     match part:
         case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "input_file", "file_data": str(data)}:
+            return {"type": "file", "file": {"file_data": data}}
         case {"type": "input_image", "image_url": str(url)}:
             return {"type": "image_url", "image_url": url}
     kind = part.get("type") if isinstance(part, dict) else None

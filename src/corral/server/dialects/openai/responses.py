@@ -113,7 +113,6 @@ class _Exchange:
         def emit(event: Event) -> None:
             nonlocal last
             if isinstance(event, Accepted):
-                announce("response.created", response=response)
                 announce("response.in_progress", response=response)
             elif isinstance(event, Chunk):
                 output.add(last := event)
@@ -174,8 +173,13 @@ async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
 
     def event(kind: str, **fields: Any) -> bytes:
         nonlocal sent
-        sent += 1
-        return named_sse(kind, sequence_number=sent - 1, **fields)
+        opening = b"" if sent else named_sse("response.created", sequence_number=0, **fields)
+        sent = (sent or 1) + 1
+        return opening + named_sse(kind, sequence_number=sent - 1, **fields)
+
+    def heartbeat() -> bytes:
+        """Codex gives up on a stream that has only comments."""
+        return event("response.in_progress", response=exchange.response)
 
     def failure(problem: Problem) -> bytes:
         error = {"code": wire.error_of(problem)["code"] or "server_error"}
@@ -194,7 +198,7 @@ async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
             write(failure(call.service.problem(error)))
 
     if body.stream:
-        return Stream(work, failure)
+        return Stream(work, failure, heartbeat=heartbeat)
     await exchange.run(lambda *_, **__: None)
     return exchange.response
 

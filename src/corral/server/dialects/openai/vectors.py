@@ -15,7 +15,7 @@ from corral.server.http.dialect import Call
 from corral.server.service import shown
 
 Inputs = str | list[str] | list[StrictInt] | list[list[StrictInt]]
-RERANK_PATHS = ("/v1/rerank", "/v1/reranking", "/v2/rerank", "/rerank", "/reranking")
+RERANK_PATHS = ("/v1/rerank", "/v1/reranking", "/rerank", "/reranking")
 
 
 def as_batch(inputs: Inputs) -> list[Any]:
@@ -81,15 +81,21 @@ class RerankBody(Body):
     documents: list[str | Document]
     top_n: Integer | None = Field(default=None, ge=1)
     return_documents: bool = False
-    truncate: bool = False
+    truncate: bool | None = False
 
 
 @wire.dialect.route("POST", *RERANK_PATHS)
 async def rerank(call: Call, body: RerankBody) -> dict[str, Any]:
     """Sort `documents` by their relevance to a query."""
+    return await _ranked(call, body)
+
+
+async def _ranked(call: Call, body: RerankBody, *, as_chances: bool = False) -> dict[str, Any]:
     spec = call.service.find(body.model)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    found = await call.service.runtime.rerank(spec, body.query, texts, truncate=body.truncate)
+    found = await call.service.runtime.rerank(
+        spec, body.query, texts, truncate=body.truncate, as_chances=as_chances
+    )
     results = [
         {"index": at, "relevance_score": score}
         | ({"document": {"text": texts[at]}} if body.return_documents else {})
@@ -101,3 +107,15 @@ async def rerank(call: Call, body: RerankBody) -> dict[str, Any]:
         "results": results,
         "usage": {"prompt_tokens": found.tokens, "total_tokens": found.tokens},
     }
+
+
+class CohereBody(RerankBody):
+    IGNORED = frozenset({"priority"})
+
+    truncate: bool | None = None
+
+
+@wire.dialect.route("POST", "/v2/rerank")
+async def rerank_for_cohere(call: Call, body: CohereBody) -> dict[str, Any]:
+    """As Cohere's API has it: scores run from 0 to 1, and a long document is cut."""
+    return {"id": wire.new_id("rerank-")} | await _ranked(call, body, as_chances=True)
