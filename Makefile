@@ -4,13 +4,17 @@ PROMPT ?= What is the capital of France?
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test families check bench pins
+.PHONY: run test test-real families check bench pins
 
 run: .venv/run.stamp
 	$(BIN)/corral run "$(MODEL)" "$(PROMPT)" </dev/null
 
 test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses auto --dist loadfile
+
+# Downloads 6 GB, and converts it once.
+test-real: .venv/dev.stamp
+	$(BIN)/pytest --timeout 1800 -rP tests/real
 
 families: .venv/dev.stamp
 	TEST_FAMILIES=all $(BIN)/pytest --numprocesses auto tests/families/test_matrix.py

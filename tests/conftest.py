@@ -18,6 +18,8 @@ from tests import helpers
 from tests.helpers import DATA, SMOL, copy_home, free_port
 
 pytest_plugins = ["tests.registry", "tests.served"]
+# `make test-real` names it.
+collect_ignore = ["real"]
 
 settings.register_profile(
     "seeded",

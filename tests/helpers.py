@@ -25,6 +25,8 @@ from corral.store import engine_source as source
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FRANCE = "What is the capital of France?"

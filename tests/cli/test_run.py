@@ -4,8 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
-from tests.helpers import COMMAND, FRANCE, SMOL, corral_cli, is_gone, wait_until, workers
+import corral
+from tests.helpers import COMMAND, FRANCE, MINILM, SMOL, corral_cli, is_gone, wait_until, workers
+from tests.store.checkpoints import write_checkpoint
 
 GREEDY = ("--temperature", 0, "--max-tokens", 8)
 
@@ -70,3 +73,47 @@ def test_help_imports_nothing_heavy():
     script = "import sys, corral.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"pydantic", "numpy", "fastapi", "rich", "huggingface_hub", "asyncio"} & set(loaded)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "shift_jis", "utf-16"])
+def test_piped_notes_are_read_in_the_encoding_that_they_were_saved_in(smol, encoding):
+    notes = {
+        "cp1251": "Привет, как дела? Всё хорошо.",
+        "shift_jis": "会議は午後三時に変更されました。",
+    }
+    text = notes.get(encoding, "Meeting notes – call Bob at the café")
+    done = corral_cli("tokenize", SMOL, stdin=text.encode(encoding))
+    assert list(map(int, done.stdout.split())) == smol.tokenize(text)
+
+
+def test_an_image_that_the_prompt_names_is_attached(server, server_home, tmp_path):
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "sign.png")
+    options = {"cwd": tmp_path, "env": {"CORRAL_HOME": str(server_home)}}
+    asked = ("What colour is it? ./sign.png", *GREEDY)
+    assert "red" in corral_cli("run", "seer", *asked, **options).stdout.lower()
+    assert "cannot see images" in corral_cli("run", SMOL, *asked, **options).stderr
+    piped = corral_cli("run", "seer", "--json", *GREEDY, stdin=asked[0], **options)
+    assert json.loads(piped.stdout)["usage"]["prompt_tokens"] < 64
+
+
+def test_run_takes_what_ollamas_does(home):
+    vector = json.loads(corral_cli("run", MINILM, "hello", "--dimensions", 8).stdout)
+    assert (len(vector), round(sum(x * x for x in vector), 4)) == (8, 1)
+    assert "Paris" in corral_cli("run", SMOL, FRANCE, "--nowordwrap", *GREEDY).stdout
+
+
+def test_show_has_the_defaults_that_are_in_the_file(own_home, tmp_path):
+    files = {"generation_config.json": {"temperature": 0.6, "top_k": 20}}
+    corral_cli("pull", folder := write_checkpoint(tmp_path / "m", files=files))
+    shown = corral_cli("show", folder, "--parameters").stdout
+    assert shown.split() == ["temperature", "0.6", "top_k", "20"]
+
+
+def test_fit_and_ps_tell_what_a_model_takes_now_from_its_ceiling(own_home):
+    planned = json.loads(corral_cli("fit", SMOL, "--json").stdout)
+    assert "It starts with" in corral_cli("fit", SMOL).stdout
+    with corral.load(SMOL) as model:
+        model.chat(FRANCE, max_tokens=2)
+        (status,) = wait_until(lambda: json.loads(corral_cli("ps", "--json").stdout))
+    assert status["used_bytes"] < status["ram_bytes"] / 2
+    assert status["used_bytes"] == pytest.approx(planned["starting_ram_bytes"], rel=0.35)

@@ -1,3 +1,4 @@
+import asyncio
 import enum
 import json
 from typing import Annotated, Literal
@@ -157,3 +158,23 @@ def test_a_constraint_binds_the_answer_when_no_tool_is_called(model):
 def test_bad_tools_are_refused(smol, options, cause):
     with pytest.raises(corral.InvalidRequest, match=cause):
         smol.chat("Hi", **options)
+
+
+@pytest.mark.parametrize("key", ["parameters", "input_schema", "inputSchema"])
+def test_a_schema_is_found_in_each_apis_place_and_a_misspelt_key_is_refused(smol, key):
+    schema = {"type": "object", "properties": {"city": {"const": "Rome"}}, "required": ["city"]}
+    tool = {"name": "weather", key: schema, "annotations": {"readOnlyHint": True}}
+    (call,) = smol.chat(ASK, tools=[tool], tool_choice="weather", **GREEDY).tool_calls
+    assert call.arguments == {"city": "Rome"}
+    with pytest.raises(corral.InvalidRequest, match=f"Did you mean {key}"):
+        smol.chat(ASK, tools=[{"name": "weather", key[:-1]: schema}])
+
+
+def test_an_async_tools_result_must_be_awaited():
+    async def weather(city: str) -> str:
+        return f"Sunny in {city}"
+
+    call = corral.ToolCall("a", "weather", '{"city": "Rome"}')
+    with pytest.raises(corral.InvalidRequest, match=r"await call\.invoke"):
+        call.result(pending := call.invoke(weather))
+    assert call.result(asyncio.run(pending))["content"] == "Sunny in Rome"

@@ -22,7 +22,7 @@ from corral.runtime.workers import needs
 from corral.store import making
 from corral.store.package import Package
 from tests import gguf_files
-from tests.tiny import tiny_model
+from tests.tiny import layout_of, tiny_model, write_model
 
 # Never at the edge of its context in the time of a test.
 LONGEST = 2**17
@@ -332,5 +332,21 @@ def test_at_a_gpus_speed_prefixes_and_conversations_are_reused(scene, gpu_speeds
         await client.runtime.unload(spec.name)
         await client.ask(spec, [60] * 100)
         assert (await client.ask(spec, [97] * 1000 + [8])).usage.cached_tokens == 1000
+
+    scene(test)
+
+
+def test_a_reply_with_invalid_utf_8_is_the_same_however_often_it_is_resumed(scene, tight, tmp_path):
+    layout = layout_of("llama")
+    # Byte-level BPE spells these two bytes as themselves: one opens a character, one goes on.
+    path = write_model(tmp_path / "bytes.gguf", layout, letters="abcdefgÃ©")
+
+    async def test(client):
+        client.paths = [path]
+        options = {"max_tokens": 900, "temperature": 0}
+        steps = await client.ask(client.spec(speculate=False), "abc", **options)
+        whole = await client.ask(client.spec(speculate=False, ctx=1024), "abc", **options)
+        assert {"\ufffd", "é"} <= set(whole.text[:200])
+        assert steps.text == whole.text
 
     scene(test)

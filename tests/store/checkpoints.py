@@ -110,6 +110,31 @@ TOKENIZER = {
 }
 
 
+PREPEND = {"type": "Prepend", "prepend": "▁"}
+REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
+
+
+def byte_fallback(byte_level_definition):
+    """A vocabulary like SentencePiece's, made of a real one's first merges."""
+    pairs = [merge.replace("Ġ", "▁") for merge in byte_level_definition["model"]["merges"][:3000]]
+    pieces = [pair.replace(" ", "") for pair in pairs if pair.replace("▁", "").isascii()]
+    tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    # Ids are in another order than the merges, so that they cannot stand in for ranks.
+    tokens += sorted({"▁", *map(chr, range(33, 127)), *pieces})
+    vocab = {token: index for index, token in enumerate(tokens)}
+    # As SentencePiece does, join any two tokens that make up a third.
+    splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+    merges = [[left, right] for left, right in splits if left in vocab and right in vocab]
+    return {
+        "version": "1.0",
+        "added_tokens": [added(0, "<s>"), added(1, "</s>")],
+        "pre_tokenizer": None,
+        "post_processor": opens_with("<s>", 0),
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True},
+    }
+
+
 def _llama_shapes(config):
     hidden, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     head = config.get("head_dim", hidden // config["num_attention_heads"])

@@ -17,6 +17,7 @@ from tests.store.checkpoints import (
     FORMS,
     GEMMA3,
     PROMPT,
+    REPLACE,
     added,
     byte_level,
     opens_with,
@@ -57,10 +58,6 @@ def load_with(definition, tmp_path, store):
     config = {"vocab_size": len(definition["model"]["vocab"]), "tie_word_embeddings": True}
     folder = write_checkpoint(tmp_path / "m", config | {"hidden_size": 32}, definition)
     return corral.load(store.pull(f"{folder}:F16").weights[0])
-
-
-def test_token_ids(exact, definition):
-    assert_same_ids(exact, definition)
 
 
 def test_greedy_text(exact):
@@ -150,41 +147,6 @@ def test_each_pre_tokenizer_splits_as_its_patterns_do(home, store, tmp_path, def
     changed = definition | {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, byte_level(False)]},
         "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": ignore_merges},
-    }
-    with load_with(changed, tmp_path, store) as model:
-        assert_same_ids(model, changed)
-
-
-PREPEND = {"type": "Prepend", "prepend": "▁"}
-REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
-
-
-@pytest.mark.parametrize(
-    "spaces",
-    [
-        {"normalizer": {"type": "Sequence", "normalizers": [PREPEND, REPLACE]}},
-        {"pre_tokenizer": METASPACE | {"prepend_scheme": "first"}},
-        {"pre_tokenizer": METASPACE | {"prepend_scheme": "never"}},
-    ],
-)
-def test_a_vocabulary_that_falls_back_to_bytes(home, store, tmp_path, definition, spaces):
-    pairs = [merge.replace("Ġ", "▁") for merge in definition["model"]["merges"][:3000]]
-    pieces = [pair.replace(" ", "") for pair in pairs if pair.replace("▁", "").isascii()]
-    tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    # Ids are in another order than the merges, so that they cannot stand in for ranks.
-    tokens += sorted({"▁", *map(chr, range(33, 127)), *pieces})
-    vocab = {token: index for index, token in enumerate(tokens)}
-    # As SentencePiece does, join any two tokens that make up a third.
-    splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-    merges = [[left, right] for left, right in splits if left in vocab and right in vocab]
-    changed = {
-        "version": "1.0",
-        "added_tokens": [added(0, "<s>"), added(1, "</s>")],
-        "pre_tokenizer": None,
-        "post_processor": opens_with("<s>", 0),
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True},
-        **spaces,
     }
     with load_with(changed, tmp_path, store) as model:
         assert_same_ids(model, changed)

@@ -16,7 +16,7 @@ class JoinerFilter:
 
     def __init__(self, openers: str | None) -> None:
         where = "" if openers is None else f"(?<=[{re.escape(openers)}])"
-        self._joiner = re.compile(where + JOINER)
+        self._joiner = re.compile(f"{where}{JOINER}+")
         self._last, self._held = " ", ""
 
     def text(self, piece: str) -> str:
