@@ -52,7 +52,7 @@ def test_rerank(home):
     assert [item["line"] for item in ranked] == [2, 1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("lines", [["café", " ", "b"], ['{"Text": "café"}', "", '{"text": "b"}']])
 def test_files_as_people_save_them(tmp_path, encoding, ending, lines):
@@ -63,7 +63,7 @@ def test_files_as_people_save_them(tmp_path, encoding, ending, lines):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"a\ncaf\xe9", "line 2: it is not UTF-8"),
+        pytest.param(b"a" * 2**22 + b"\ncaf\xe9", "line 2: .* Save it as UTF-8", id="mixed"),
         (b'{"text": "a"}\n{"text": ', "line 2: it is not JSON"),
         (b'{"body": "a"}', "line 1: .* --field"),
     ],

@@ -11,7 +11,7 @@ from rich.console import Console
 import corral
 from corral.cli.chat import view
 from corral.cli.chat.conversation import Conversation
-from corral.cli.chat.editor import split_images
+from corral.cli.inputs import split_images
 from corral.core.events import Chunk
 from tests.cli.terminal import Terminal
 from tests.helpers import FRANCE, SMOL, failing, succeeding

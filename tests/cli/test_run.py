@@ -43,7 +43,7 @@ def test_ctrl_c_leaves_nothing_running(home):
     ("arguments", "stdin", "cause"),
     [
         ((SMOL,), "", "no prompt"),
-        ((SMOL,), b"\x89PNG\xff", "not UTF-8"),
+        ((SMOL,), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
         ((SMOL, "Hi", "--top-p", 2), "", "top_p"),
         ((SMOL, "Hi", "--ctx", 0), "", "ctx"),
         ((SMOL, "Hi", "--template", "missing.jinja"), "", "missing.jinja"),
@@ -75,10 +75,11 @@ def test_help_imports_nothing_heavy():
     assert not {"pydantic", "numpy", "fastapi", "rich", "huggingface_hub", "asyncio"} & set(loaded)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "shift_jis", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "shift_jis", "utf-16", "ascii"])
 def test_piped_notes_are_read_in_the_encoding_that_they_were_saved_in(smol, encoding):
     notes = {
         "cp1251": "Привет, как дела? Всё хорошо.",
+        "ascii": "\x1b[31mFAILED\x1b[0m a coloured log",
         "shift_jis": "会議は午後三時に変更されました。",
     }
     text = notes.get(encoding, "Meeting notes – call Bob at the café")

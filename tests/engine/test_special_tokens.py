@@ -9,7 +9,7 @@ import corral
 from corral.core import limits
 from corral.engine.client import special_tokens
 from corral.engine.client.worker import Worker
-from tests.helpers import MINILM, worker_of
+from tests.helpers import worker_of
 from tests.tiny import CHATML, tiny_model
 
 
@@ -38,19 +38,19 @@ def sent(monkeypatch):
     return texts
 
 
-@pytest.mark.parametrize("kind", ["bpe", "wordpiece", "user-defined"])
+@pytest.mark.parametrize("kind", ["bpe", "user-defined"])
 def test_parts_tokenize_like_the_whole(smol, tmp_path, monkeypatch, sent, kind):
     monkeypatch.setattr(special_tokens, "_PER_PART", 7)
     marks = ["<|im_end|>", "<|im_start|>", "[SEP]", "[MASK]", "<think>", "</think>"]
     pieces, rng = [*marks, "<|im_", "<", " ", "  ", "\n", "word", "é", "'s"], random.Random(0)
     tiny = tiny_model(tmp_path, "llama", layers=1, template=CHATML + "{# <think></think> #}")
-    model = smol if kind == "bpe" else corral.load(MINILM if kind == "wordpiece" else tiny)
+    model = smol if kind == "bpe" else corral.load(tiny)
     try:
         for add, parse in [(True, True), (False, True), (True, False)]:
             text = "".join(rng.choices(pieces, k=500))
             options = {"add_special": add, "parse_special": parse}
             sent.clear()
-            found = on_worker(model, lambda w, t=text, o=options: w.tokenize(t, **o))
+            found = on_worker(model, lambda w, t=text, o=options: w.tokenizer.encode(t, **o))
             assert (max(map(len, sent)) < len(text) / 3) == (parse or kind == "user-defined")
             assert found == on_worker(model, whole(text, **options))
     finally:

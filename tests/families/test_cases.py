@@ -5,11 +5,12 @@ import json
 import pytest
 
 import corral
+from corral.engine.chat.template import Template
 from corral.gguf.header import read_header
 from corral.runtime.reply.steps import Steps
 from tests.families.matrix import ASK, CELLS, NUMBER, PARIS, TOOLS, Family
 from tests.families.puppet import Puppet, blank_model
-from tests.helpers import rendered
+from tests.helpers import chat_request, rendered, worker_of
 from tests.tiny import CHATML
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -106,10 +107,14 @@ def test_a_template_gets_the_nearest_effort_and_its_own_switch(load, name, wante
 
 
 def test_an_effort_is_a_budget_where_the_template_has_none(load):
+    def budget(model):
+        chat = chat_request("Hi", {"reasoning": "low"}).prompt
+        return model._async._handle.portal.block_on(Template(worker_of(model)).budget(chat))
+
     with load("Qwen3.5-4B") as model:
-        assert rendered(model, "Hi", reasoning="low").body["reasoning_budget_tokens"] == 1024
+        assert budget(model) == 1024
     with load(GPT_OSS) as model:
-        assert "reasoning_budget_tokens" not in rendered(model, "Hi", reasoning="low").body
+        assert budget(model) is None
 
 
 def test_reasoning_is_a_lasting_setting_that_a_request_outranks(load, monkeypatch):

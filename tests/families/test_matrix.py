@@ -44,13 +44,15 @@ def test_family(home, templates, tmp_path, name):
         if not is_right(ours) and (is_recited or is_right(bare)):
             wrong[cell] = ours
         if cell == "reasoning bounded":
-            assert family.turn.has_closed_reasoning(
-                prompts[-1].removesuffix(family.turn.answer_start)
+            closed, end = (
+                text.removesuffix(family.turn.answer_start).strip()
+                for text in (prompts[-1], family.turn.reasoning_end)
             )
+            assert closed.endswith(end)
         start = "".join(ours.prompt.partition(ASK["content"])[:2])
         for prompt in prompts if ASK["content"] in start else ():
             assert start in prompt, f"{cell}: the prompt's start changed in mid-reply"
             assert OPENER not in prompt or OPENER in template or not family.native, cell
     assert wrong == {}
     if name in MAIN:
-        assert right_when_bare >= {"chat", "call" if family.native else "chat"}
+        assert right_when_bare >= {"chat", "chat" if family.form.openers else "call"}

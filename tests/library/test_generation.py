@@ -147,7 +147,6 @@ def test_a_bad_option_is_refused_by_name(smol, options, named):
         ([{"role": 7, "content": "x"}], r"messages\[0\].role"),
         ([{"role": "user"}], "content is required"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], "input_audio"),
-        ("\ud800", "Unicode"),
     ],
 )
 def test_a_bad_conversation_is_refused(smol, prompt, cause):

@@ -185,7 +185,7 @@ def test_the_library_is_as_strict_with_a_server_as_without(server, smol):
                 work(model)
             refusals.append((type(caught.value), str(caught.value), caught.value.parameter))
         assert refusals[0] == refusals[1]
-    with pytest.raises(corral.InvalidRequest, match="not valid Unicode or JSON"):
+    with pytest.raises(corral.InvalidRequest, match="not valid JSON"):
         served.chat("Hi", schema={"const": math.inf})
 
 

@@ -63,7 +63,7 @@ def test_a_pull_that_cannot_run_takes_force(hub, sizes, monkeypatch):
     assert (hub.downloads, corral.models()) == ([], [])
     shown = corral_cli("fit", "acme/tiny:F16").stdout
     assert "acme/tiny:F16 does not fit" in shown
-    assert [line.split()[3][:3] for line in shown.splitlines()[-2:]] == ["yes", "no"]
+    assert [line.split()[5][:3] for line in shown.splitlines()[-2:]] == ["yes", "no"]
     assert corral_cli("pull", "--force", "acme/tiny:F16").returncode == 0
     assert hub.downloads == ["tiny-F16.gguf"]
 

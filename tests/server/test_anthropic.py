@@ -103,7 +103,7 @@ def test_models(claude):
         ({"model": "nothing"}, "not_found_error", "nothing"),
         ({"messages": TOO_LONG}, "invalid_request_error", "prompt is too long: 9031 tokens > 8191"),
         ({"tools": [BASH], "extra_headers": STRICT}, "invalid_request_error", "bash_2025"),
-        ({"stop_sequences": [""]}, "invalid_request_error", "stop_sequences"),
+        ({"stop_sequences": [7]}, "invalid_request_error", "stop_sequences"),
     ],
 )
 def test_a_mistake(claude, stream, change, kind, cause):

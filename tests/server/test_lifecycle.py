@@ -56,7 +56,7 @@ CHAT = {"messages": QUESTION, "stream": True}
 # For each stream: its request, its heartbeat, and what marks its error.
 STREAMS = {
     "/v1/chat/completions": (CHAT, ": keep-alive", '"server_error"'),
-    "/v1/responses": ({"input": "a", "stream": True}, ": keep-alive", '"response.failed"'),
+    "/v1/responses": ({"input": "a", "stream": True}, "response.in_progress", '"response.failed"'),
     "/v1/messages": (CHAT, "event: ping", '"api_error"'),
     "/api/chat": (CHAT, '"content":""},"done":false', '{"error":"'),
     "/generate_stream": ({"inputs": "a"}, ": keep-alive", '"error_type":"generation"'),

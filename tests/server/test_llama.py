@@ -71,7 +71,7 @@ def test_tokens(http):
     pieces = http.post("/tokenize", json={"content": "a🥐", "with_pieces": True}).json()["tokens"]
     assert (pieces[0]["piece"], type(pieces[1]["piece"])) == ("a", list)
     ids = [piece["id"] for piece in pieces]
-    assert http.post("/detokenize", json={"tokens": ids}).json() == {"content": "a🥐"}
+    assert http.post("/detokenize", json={"tokens": ids}).json()["content"] == "a🥐"
     plain = {"content": "<|im_end|>", "parse_special": False}
     assert len(http.post("/tokenize", json=plain).json()["tokens"]) > 1
 

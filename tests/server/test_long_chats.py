@@ -101,9 +101,9 @@ def test_the_library_logs_what_it_drops(home, tmp_path, caplog):
 def test_a_prompt_that_is_too_long_is_rendered_once_for_many_replies(smol, monkeypatch):
     rendered, tokenize = [], Prompter._tokenize
 
-    def counted(self, pieces):
+    def counted(self, pieces, place):
         rendered.append(pieces)
-        return tokenize(self, pieces)
+        return tokenize(self, pieces, place)
 
     smol.chat("Hi", max_tokens=1)
     monkeypatch.setattr(Prompter, "_tokenize", counted)

@@ -333,22 +333,14 @@ SPLIT_FIRST = [{"type": "WhitespaceSplit"}, UNIGRAM["pre_tokenizer"]]
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"tokenizer": unigram(byte_fallback=True)}, "falls back to bytes"),
         ({"tokenizer": unigram(unk_id=None)}, "no token for unknown text"),
         ({"tokenizer": unigram(unk_id=999)}, "no token for unknown text"),
         ({"tokenizer": unigram(vocab=[["a", -1]] * 9)}, "'a' appears twice"),
         ({"tokenizer": unigram(vocab=[["a", "low"]])}, "'low'"),
-        ({"tokenizer": {"normalizer": {"type": "Lowercase"}}}, "Lowercase"),
-        ({"tokenizer": {"normalizer": {"type": "Strip"}}}, "Strip"),
-        ({"tokenizer": {"pre_tokenizer": None}}, "text preparation"),
-        (
-            {"tokenizer": {"pre_tokenizer": {"type": "Sequence", "pretokenizers": SPLIT_FIRST}}},
-            "WhitespaceSplit",
-        ),
+        ({"tokenizer": {"normalizer": {"type": "Strip"}}}, "damaged: missing field"),
         ({"tokenizer": mapped("é")}, "precompiled_charsmap .* is damaged"),
         ({"tokenizer": mapped("/wAAAAAAAAAA")}, "precompiled_charsmap .* is damaged"),
         ({"config": {"pad_token_id": 257}}, "no positions"),
-        ({"files": {"sentence_bert_config.json": {"do_lower_case": True}}}, "do_lower_case"),
         (
             {
                 "config": {

@@ -17,7 +17,7 @@ from tests.scripts import mixed_texts
 from tests.store.checkpoints import METASPACE, PREPEND, REPLACE, byte_fallback, write_checkpoint
 from tests.store.scorers import QWEN_TOKENIZER
 
-TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.content }}]</s> {% endfor %}"
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.content }}]</s> {% endfor %}["
 
 
 def published(name):

@@ -87,7 +87,9 @@ def test_a_store_of_format_1_opens_whole(store, tiny, empty_home):
             store.disk.blob_path(layer["digest"]).write_bytes(bytes(layer["size_bytes"]))
         path.write_text(json.dumps(manifest))
     for manifest in stored.values():
-        assert json.loads(store.get(manifest["name"].upper()).manifest.encode()) == manifest
+        opened = json.loads(store.get(manifest["name"].upper()).manifest.encode())
+        assert opened.pop("summary").items() >= manifest.pop("summary").items()
+        assert opened == manifest
 
 
 # Dies at the given call into the file system or the network, whichever thread makes it.

@@ -90,16 +90,13 @@ def test_experts_in_a_k_quant_are_as_the_preview_says(home, store, tmp_path):
     ]
     types = {tensor.name.removesuffix(".weight"): tensor.type for tensor in tensors}
     assert [types[f"blk.0.ffn_{part}"] for part in ("up_exps", "gate_inp")] == ["Q6_K", "F32"]
-    assert sorted(previews[0].variants, key=previews[0].variants.get)[-3:] == [
-        "Q6_K",
-        "Q8_0",
-        "F16",
-    ]
+    sizes = previews[0].variants
+    assert sizes["Q4_K_M"] < sizes["Q6_K"] < sizes["Q8_0"] < sizes["F16"]
     assert_same_logprobs(path, reference, 0.5)
 
 
 def test_a_converter_that_trusts_remote_code_gets_to_run_none(store, tmp_path, monkeypatch):
-    """Its ChatGLM asks for that trust, and a cached repository has the code that is named."""
+    """Its Dream asks for that trust, and a cached repository has the code that is named."""
     saved(folder := tmp_path / "m", transformers.SmolLM3Config(**SHAPE))
     cached = tmp_path / "hub" / "models--acme--code"
     (snapshot := cached / "snapshots" / ("0" * 40)).mkdir(parents=True)
@@ -108,7 +105,7 @@ def test_a_converter_that_trusts_remote_code_gets_to_run_none(store, tmp_path, m
     for place in (folder, snapshot):
         (place / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass A: pass")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    change(folder / "config.json", architectures=["GlmForCausalLM"], model_type="acme")
+    change(folder / "config.json", architectures=["DreamModel"], model_type="acme")
     for code in ("own.A", "acme/code--own.A"):
         settings = {"tokenizer_class": "A", "auto_map": {"AutoTokenizer": [code, None]}}
         change(folder / "tokenizer_config.json", **settings)
@@ -155,7 +152,7 @@ def test_an_embedder_gets_its_pooling_and_its_tokenizer(home, store, tmp_path):
     ("fields", "cause"),
     [
         ({"architectures": ["AcmeForCausalLM"]}, "'AcmeForCausalLM' not supported"),
-        ({"architectures": ["DreamModel"], "model_type": "qwen2"}, "a diffusion model"),
+        ({"architectures": ["RND1"], "model_type": "qwen3_moe"} | EXPERTS, "a diffusion model"),
     ],
 )
 def test_a_refusal_comes_before_the_weights_are_fetched(store, tmp_path, fetched, fields, cause):

@@ -27,6 +27,9 @@ _IMAGE = re.compile(
     rf"""(["'])([^"'\n]+{_ENDING})\1|(?<!\S)((?:\\ |\S)+{_ENDING})(?!\w)""", re.IGNORECASE
 )
 
+# How much of a file of records tells its encoding.
+_SAMPLE_BYTES = 1 << 22
+
 
 @dataclass(frozen=True, slots=True)
 class Record:
@@ -94,19 +97,21 @@ def records(path: Path | None, field: str | None) -> Iterator[Record]:
     """
     name = str(path or "Standard input")
     is_json = True if field or (path and path.suffix.lower() in (".jsonl", ".ndjson")) else None
-    with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as file:
+    with (
+        path.open("rb", _SAMPLE_BYTES) if path else contextlib.nullcontext(sys.stdin.buffer) as file
+    ):
         assert isinstance(file, io.BufferedReader)
-        # Only a wide encoding, which has a mark, changes where the lines end.
-        is_wide = (start := file.peek(4)[:4]).startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe"))
-        encoding = text.encoding_of(start) if is_wide else "utf-8"
+        encoding = text.encoding_of(file.peek(_SAMPLE_BYTES))
+        # Bad bytes are let through here so that their own line can be named.
         lines = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         number = 0
         try:
             for number, line in enumerate(iter(lambda: lines.readline(limits.PROMPT_BYTES), ""), 1):
                 if len(line) == limits.PROMPT_BYTES:
                     raise ValueError(f"it is over {format_bytes(limits.PROMPT_BYTES)}")
-                # Files that were joined may each have their own encoding and mark.
-                if line := text.decode(line.encode(errors="surrogateescape")).strip():
+                # Files joined with `cat` have a byte-order mark at each seam.
+                if line := line.lstrip("\ufeff").strip():
+                    line.encode()
                     is_json = _is_object(line) if is_json is None else is_json
                     yield (
                         _from_json(number, line, field or "text")
@@ -114,7 +119,9 @@ def records(path: Path | None, field: str | None) -> Iterator[Record]:
                         else Record(number, line)
                     )
         except UnicodeError:
-            raise InvalidRequest(f"{name}, line {number}: it is not text.") from None
+            raise InvalidRequest(
+                f"{name}, line {number}: it is not {encoding} text. Save it as UTF-8."
+            ) from None
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"{name}, line {number}: {error}.") from None
 

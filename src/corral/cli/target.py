@@ -95,7 +95,7 @@ def _may_be_set() -> bool:
     from corral.core.home import find_home
 
     with contextlib.suppress(OSError, ValueError):
-        if "server" in text.decode((find_home() / "config.toml").read_bytes()).lower():
+        if "server" in text.decode_settings((find_home() / "config.toml").read_bytes()).lower():
             return True
     return bool(os.environ.get("CORRAL_SERVER"))
 

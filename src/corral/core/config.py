@@ -86,7 +86,7 @@ class Config:
             if stamp != self._stamp:
                 content = self.path.read_bytes()
                 self._stamp, self._fault = stamp, None
-                self._shared, self._by_model = _parse(text.decode(content), self.home)
+                self._shared, self._by_model = _parse(text.decode_settings(content), self.home)
         except (FileNotFoundError, NotADirectoryError):
             self._shared, self._by_model, self._stamp = {}, {}, None
         except OSError as error:

@@ -25,7 +25,7 @@ def store_settings(home: Path, model: str | None, changes: Mapping[str, str]) ->
     with filelock.FileLock(home / "config.lock"):
         # A file that is already broken is reported by its line, not overwritten.
         path = Config(home, environ={}).path
-        document = tomlkit.parse(text.decode(path.read_bytes()) if path.exists() else "")
+        document = tomlkit.parse(text.decode_settings(path.read_bytes()) if path.exists() else "")
         document.setdefault(spelling(document, "version"), FORMAT_VERSION)
         table: Any = document
         if model:

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def encoding_of(content: bytes) -> str:
-    """Raises `ValueError` if it is not text. Decoding with it drops any byte-order mark."""
+    """Decoding with it drops any byte-order mark."""
     import chardet
 
-    found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
-    if not found:
-        raise ValueError("it is not text")
-    return found
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1)["encoding"]
+    return "utf-8" if found in (None, "ascii") else str(found)
 
 
 def decode(content: bytes) -> str:
     """Text with plain line ends. Raises `ValueError` if it is not text."""
     try:
-        # Detection would add half a second to every start.
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode(encoding_of(content), "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return content.decode(encoding_of(content)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise ValueError("it is not text") from None
+
+
+def decode_settings(content: bytes) -> str:
+    """TOML is Unicode, which spares every command's start the 0.2 s that `decode` takes."""
+    try:
+        return (
+            content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+        )
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 text; save it as UTF-8") from None
 
 
 def whole_characters(text: str) -> str:

@@ -17,8 +17,10 @@ async def probe_numbers(render: Render) -> Style:
     async def rendered(arguments: Any) -> str:
         return await render([ASKED, *exchange(arguments)], tools=TOOLS)
 
-    plain = {KEYS[0]: [1, "a"]}
-    if (usual := await rendered(plain)) and usual == await rendered(json.dumps(plain)):
+    plain = {KEYS[0]: [1, "é"]}
+    if (usual := await rendered(plain)) and usual == await rendered(
+        json.dumps(plain, ensure_ascii=False)
+    ):
         return "text"
     return "f" if str(_NUMBER) in await rendered({KEYS[0]: _NUMBER}) else "g"
 

@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
+import math
 import mmap
 import os
 import signal
+import struct
 import sys
 from pathlib import Path
 from typing import Any
@@ -46,6 +48,8 @@ def main() -> None:
         _attach(hooks, order["switches"])
 
     server = _serve(order["params"]) if "params" in order else None
+    if order.get("exact_gelu"):
+        _make_gelu_exact(kernels)
     hooked = bool(hooks and hooks.corral_is_called())
     answer = {"address": server.listening_address, "hooked": hooked} if server else _describe()
     print(json.dumps(answer), file=answers, flush=True)
@@ -101,6 +105,20 @@ def _attach(hooks: ctypes.CDLL, switches: str) -> None:
     hooks.corral_attach.restype = hooks.corral_is_called.restype = ctypes.c_bool
     if not hooks.corral_attach(os.fsencode(xllamacpp.xllamacpp.__file__), os.fsencode(switches)):
         sys.exit("E start: the engine lacks a function that Corral's hooks need.")
+
+
+def _make_gelu_exact(kernels: ctypes.CDLL | None) -> None:
+    """The CPU looks GELU up by a value's 16 bits, in a table of its tanh approximation."""
+    import xllamacpp
+
+    library = kernels or ctypes.CDLL(xllamacpp.xllamacpp.__file__)
+    # Not every system's build exports it.
+    with contextlib.suppress(ValueError):
+        table = (ctypes.c_uint16 * (1 << 16)).in_dll(library, "ggml_table_gelu_f16")
+        # The two differ only from 1/16 to 8 in size.
+        for bits in (*range(0x2C00, 0x4800), *range(0xAC00, 0xC800)):
+            (x,) = struct.unpack("<e", bits.to_bytes(2, "little"))
+            struct.pack_into("e", table, 2 * bits, x * math.erfc(-x / math.sqrt(2)) / 2)
 
 
 def _become(command: list[str]) -> None:

@@ -176,7 +176,12 @@ class Process:
         params = wheel_params(launch, endpoint)
         self._child.stdin.write(
             order(
-                engine.kernels, engine.build, params=params, own_kernels=engine.own_kernels, **hooks
+                engine.kernels,
+                engine.build,
+                params=params,
+                own_kernels=engine.own_kernels,
+                exact_gelu=launch.files.header.architecture == "bert",
+                **hooks,
             )
         )
         if not (line := await self._child.stdout.readline()):

@@ -97,12 +97,18 @@ class ChatTurn:
     async def _start_freely(self, turn: TurnFormat) -> None:
         output = self._output
         # A model that cannot rewind would read its reasoning again for one token too many.
-        is_exact = (await self._steps.lease.worker()).plan.checkpoints and not self._tools
+        is_exact = bool((await self._steps.lease.worker()).plan.checkpoints) and bool(
+            self._budget or (self._is_bound and not self._tools)
+        )
         run = partial(
             self._steps.run, self._resuming, self._hear, resumable=lambda: not output.calls
         )
         try:
-            await run(end_at=turn.reasoning_end.strip() if is_exact and self._is_bound else None)
+            if is_exact:
+                await run(end_at=turn.reasoning_end.strip(), cap=self._budget_left)
+                self._is_cut |= not (output.text or output.calls or output.stop or self._next)
+            else:
+                await run()
             if self._is_cut and not (self._must_call or self._is_bound):
                 # A model that was cut short may try to end its thought once more.
                 output.hide(turn.reasoning_markers)
@@ -121,6 +127,12 @@ class ChatTurn:
             self._next = "calls"
         elif not self._next and not output.calls and not output.stop:
             self._next = "calls" if self._must_call else "answer" if self._is_bound else None
+
+    def _budget_left(self) -> int | None:
+        output = self._output
+        if not self._budget or output.text or (output.generated_tokens and not self._thought_start):
+            return None
+        return max(self._budget - (output.generated_tokens - (self._thought_start or 1) + 1), 0)
 
     async def _resuming(self, prompter: Prompter) -> Prompt:
         # What was held back is not in the prompt, so the model writes it again.

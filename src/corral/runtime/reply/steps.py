@@ -60,16 +60,17 @@ class Steps:
         binding: Binding | None = None,
         resumable: Callable[[], bool] | None = None,
         end_at: str | None = None,
+        cap: Callable[[], int | None] = lambda: None,
         markup: Markup = _NO_MARKUP,
     ) -> None:
         """Generate until the model or the listener stops. While `resumable` says so, the step may
         end early. It goes on from its tokens or, where the engine takes only text, from what
-        `render` gives then."""
-        paused, heard = False, 0
+        `render` gives then. The engine runs a little past a listener's stop, but not past `cap`."""
+        paused, heard, has_text = False, 0, False
 
         def listen(state: Generation) -> bool:
-            nonlocal paused, heard
-            heard = state.generated_tokens
+            nonlocal paused, heard, has_text
+            heard, has_text = state.generated_tokens, has_text or bool(state.text)
             if not listener(state):
                 return False
             if resumable and resumable():
@@ -86,14 +87,19 @@ class Steps:
             if len(prompt.tokens) <= outgrown:
                 # Nothing that it wrote is in the prompt, so no context would ever end it.
                 raise OutOfTokens
-            state, paused, heard, resumed = Generation(), False, 0, True
-            await self._generate(prompt, replace(controls, end_at=end_at), state, listen)
+            state, paused, heard, has_text, resumed = Generation(), False, 0, False, True
+            most = min(controls.max_tokens, cap() or controls.max_tokens)
+            is_capped = most < controls.max_tokens
+            controls = replace(controls, end_at=end_at, max_tokens=most)
+            await self._generate(prompt, controls, state, listen)
             if state.ended != "limit" and not paused:
                 return
             if not (resumable and resumable()):
+                if is_capped:
+                    return
                 raise OutOfTokens
-            outgrown = 0 if paused else len(prompt.tokens)
-            if not (prompt.parsed or prompt.images) and self._left() > 0:
+            outgrown = 0 if paused or is_capped else len(prompt.tokens)
+            if has_text and not (prompt.parsed or prompt.images) and self._left() > 0:
                 # A step goes on from its last whole character.
                 self.output.generated_tokens -= state.generated_tokens - heard
                 render = _going_on(prompt, await self._written(prompt, state.ids, heard))

@@ -10,12 +10,16 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 _FLAGS = {"weights": "--sentence-transformers-dense-modules", "projector": "--mmproj"}
+_BARE_TOWER = re.compile(
+    r"^vision_tower\.(?=embeddings\.|encoder\.layers\.|post_layernorm|pre_layrnorm|head\.)"
+)
 
 
 class _Done(BaseException):
@@ -33,6 +37,7 @@ def main(tools: str, folder: str, task: str, *roles: str) -> None:
     except Exception as error:
         _send(answers, error=f"it did not start ({_cause(error)})")
         return
+    _use_published_names(script.ModelBase)
     fixed = _note_fixed_types(script.ModelBase)
     _stream_tensors(script.gguf, answers, fixed, is_preview=task == "preview")
     for role in roles:
@@ -67,6 +72,16 @@ def _forbid_code() -> None:
     vars(loader).update(get_cached_module_file=refuse, get_class_in_module=refuse)
     for auto in (transformers.AutoTokenizer, transformers.AutoConfig):
         auto.from_pretrained = distrusting(auto.from_pretrained)
+
+
+def _use_published_names(base: Any) -> None:
+    """transformers 5 saves a fine-tune's SigLIP or CLIP tower without `vision_model`."""
+    keep = base.filter_tensors.__func__
+
+    def filter_tensors(cls: type, item: tuple[str, object]) -> Any:
+        return keep(cls, (_BARE_TOWER.sub("vision_tower.vision_model.", item[0]), item[1]))
+
+    base.filter_tensors = classmethod(filter_tensors)
 
 
 def _note_fixed_types(base: Any) -> set[str]:
