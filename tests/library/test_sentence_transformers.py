@@ -92,7 +92,8 @@ def test_a_models_own_prompts_length_and_letter_case(own_home, tmp_path):
             expected = model.embed(f"{prefix}cats", prefix="")
             assert model.embed("CATS", input_type=kind) == pytest.approx(expected, abs=1e-3)
         cut, whole = (model.embed("a" * 50, prefix="", truncate=cuts) for cuts in (True, False))
-        assert cut == pytest.approx(model.embed("a" * 10, prefix=""), abs=1e-3)
+        assert len(model.tokenize("a" * 9, add_special=True)) == 12
+        assert cut == pytest.approx(model.embed("a" * 9, prefix=""), abs=1e-3)
         assert cut != pytest.approx(whole, abs=1e-2)
         with pytest.raises(corral.InvalidRequest, match="cannot go with a prefix"):
             model.embed("cats", input_type="query", prefix="ask ")

@@ -73,7 +73,7 @@ def test_a_tokenizer_that_is_built_from_the_vocabulary(pair, text):
 
 
 def test_a_chats_ids_and_text(pair):
-    model, reference, _, _ = pair
+    model, reference, _, name = pair
     prompt = rendered(model, [{"role": "user", "content": "Hi there"}] * 2)
     opening = "<s>" * (model.tokenize("", add_special=True) != [])
     expected = reference.encode(opening + prompt.text, add_special_tokens=False).ids
@@ -81,4 +81,5 @@ def test_a_chats_ids_and_text(pair):
         [{"role": "user", "content": "Hi there"}] * 2, max_tokens=1, prompt_logprobs=0
     )
     assert [token.id for token in reply.prompt_tokens] == expected
-    assert model.detokenize(model.tokenize("Hi there")) == "Hi there"
+    keeps_space = name in ("a space before each stretch", "prepends always")
+    assert model.detokenize(model.tokenize("Hi there")) == " " * keeps_space + "Hi there"

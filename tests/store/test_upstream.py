@@ -109,14 +109,19 @@ def test_a_converter_that_trusts_remote_code_gets_to_run_none(store, tmp_path, m
     for code in ("own.A", "acme/code--own.A"):
         settings = {"tokenizer_class": "A", "auto_map": {"AutoTokenizer": [code, None]}}
         change(folder / "tokenizer_config.json", **settings)
-        with pytest.raises(InvalidModel, match="custom code"):
+        with pytest.raises(InvalidModel, match="its own code"):
             store.pull(str(folder))
         assert not (tmp_path / "ran").exists()
 
 
 def test_gemmas_vision_tower_becomes_a_projector(home, store, tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 56, "patch_size": 14}
+    vision |= {
+        "num_attention_heads": 2,
+        "image_size": 56,
+        "patch_size": 14,
+        "vision_use_head": False,
+    }
     text = SHAPE | {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 64}
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=4
@@ -152,11 +157,11 @@ def test_an_embedder_gets_its_pooling_and_its_tokenizer(home, store, tmp_path):
     ("fields", "cause"),
     [
         ({"architectures": ["AcmeForCausalLM"]}, "'AcmeForCausalLM' not supported"),
-        ({"architectures": ["RND1"], "model_type": "qwen3_moe"} | EXPERTS, "a diffusion model"),
+        ({"architectures": ["RND1"]}, "a diffusion model"),
     ],
 )
 def test_a_refusal_comes_before_the_weights_are_fetched(store, tmp_path, fetched, fields, cause):
-    saved(folder := tmp_path / "m", transformers.SmolLM3Config(**SHAPE))
+    saved(folder := tmp_path / "m", transformers.Qwen3MoeConfig(**SHAPE, **EXPERTS))
     change(folder / "config.json", **fields)
     with pytest.raises(InvalidModel, match=cause):
         store.pull(str(folder))

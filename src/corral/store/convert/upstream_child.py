@@ -16,6 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
+_REFUSAL = "it needs its own code or a pickle, and Corral runs neither"
 _FLAGS = {"weights": "--sentence-transformers-dense-modules", "projector": "--mmproj"}
 _BARE_TOWER = re.compile(
     r"^vision_tower\.(?=embeddings\.|encoder\.layers\.|post_layernorm|pre_layrnorm|head\.)"
@@ -63,7 +64,7 @@ def _forbid_code() -> None:
     loader = importlib.import_module("transformers.dynamic_module_utils")
 
     def refuse(*_: object, **__: object) -> NoReturn:
-        raise RuntimeError("it needs its own code or a pickle, and Corral runs neither")
+        raise RuntimeError(_REFUSAL)
 
     def distrusting(load: Any) -> Any:
         return lambda *given, **options: load(*given, **options | {"trust_remote_code": False})
@@ -135,6 +136,8 @@ def _send(answers: BinaryIO, **fields: object) -> None:
 
 def _cause(error: BaseException) -> str:
     traceback.print_exception(error)
+    if "trust_remote_code" in str(error):
+        return _REFUSAL
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
