@@ -14,8 +14,9 @@ from tests.real.tools import MODEL
 def home(home):
     """It is kept between runs, since the conversion takes minutes."""
     kept = platformdirs.user_cache_path("corral-tests") / "real"
-    shutil.rmtree(kept / "cache", ignore_errors=True)
-    shutil.copytree(home / "engines", kept / "engines", symlinks=True, dirs_exist_ok=True)
+    for stale in ("cache", "engines"):
+        shutil.rmtree(kept / stale, ignore_errors=True)
+    shutil.copytree(home / "engines", kept / "engines", symlinks=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORRAL_HOME", str(kept))
         corral.pull(MODEL)
