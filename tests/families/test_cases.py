@@ -1,8 +1,10 @@
 """What particular templates and real vocabularies get wrong unless Corral takes care."""
 
 import json
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 import corral
 from corral.engine.chat.template import Template
@@ -10,7 +12,7 @@ from corral.gguf.header import read_header
 from corral.runtime.reply.steps import Steps
 from tests.families.matrix import ASK, CELLS, NUMBER, PARIS, TOOLS, Family
 from tests.families.puppet import Puppet, blank_model
-from tests.helpers import chat_request, rendered, worker_of
+from tests.helpers import SMOLLM3, chat_request, rendered, worker_of
 from tests.tiny import CHATML
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -189,3 +191,15 @@ def test_a_schema_holds_whatever_the_size_of_the_vocabulary(tmp_path, remainder)
     schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
     with corral.load(puppet.write(tmp_path / "m.gguf"), slots=1) as model:
         assert model.chat("Hi", schema=schema, **GREEDY).parsed == {"a": ""}
+
+
+@pytest.mark.parametrize(("written", "called"), [("greet", []), ("functions.Weather", ["weather"])])
+def test_a_tool_that_the_model_invents_is_not_turned_into_another(home, tmp_path, written, called):
+    puppet = Puppet(Path(hf_hub_download(SMOLLM3, "chat_template.jinja")).read_text("utf-8"))
+    bias = puppet.script("\n", '<tool_call>\n{"name":', f' "{written}", "arguments": {{}}}}')
+    tools = [{"name": name, "parameters": {"type": "object"}} for name in ("alarm", "weather")]
+    with corral.load(puppet.write(tmp_path / "m.gguf"), slots=1) as model:
+        reply = model.chat(
+            "Hi", tools=tools, logit_bias=bias, temperature=0, max_tokens=60, reasoning=False
+        )
+    assert [call.name for call in reply.tool_calls][:1] == called

@@ -52,6 +52,7 @@ def test_family(home, templates, tmp_path, name):
         start = "".join(ours.prompt.partition(ASK["content"])[:2])
         for prompt in prompts if ASK["content"] in start else ():
             assert start in prompt, f"{cell}: the prompt's start changed in mid-reply"
+            assert not prompt.endswith('": '), f"{cell}: the space belongs to the next token"
             assert OPENER not in prompt or OPENER in template or not family.native, cell
     assert wrong == {}
     if name in MAIN:

@@ -39,7 +39,7 @@ QUESTIONS = {
     "In Python, how do I reverse a list?": None,
     "At what temperature does water boil at sea level?": None,
 }
-GREEDY = {"temperature": 0, "max_tokens": 60}
+GREEDY = {"temperature": 0, "max_tokens": 32}
 
 
 def test_corral_chooses_at_least_as_well_as_the_references_prompt(model):
@@ -54,6 +54,8 @@ def test_corral_chooses_at_least_as_well_as_the_references_prompt(model):
         reply = model.chat(messages, tools=TOOLS, reasoning=False, **GREEDY)
         ours[question] = next((call.name for call in reply.tool_calls), None)
         assert reply.usage.prompt_tokens == len(ids)
+        is_offered = theirs[question] in QUESTIONS.values()
+        assert ours[question] == (theirs[question] if is_offered else None), question
     right = [sum(each[q] == label for q, label in QUESTIONS.items()) for each in (ours, theirs)]
     print(f"Right of {len(QUESTIONS)}: Corral {right[0]}, the reference's prompt {right[1]}")
     assert right[0] >= right[1] >= 20, (ours, theirs)

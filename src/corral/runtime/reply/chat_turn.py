@@ -69,9 +69,25 @@ class ChatTurn:
             if self._call and not self._call.is_whole:
                 self._output.add_arguments(self._call.cut_short())
                 await forced.complete(self._call.kept)
-            else:
+            elif self._must_call or self._output.calls:
                 await forced.first(self._named)
+            elif not await self._call_if_offered(forced):
+                return
             await forced.more(self._most_calls)
+
+    async def _call_if_offered(self, forced: ForcedCalls) -> bool:
+        """A model may invent a tool. A grammar would turn that into a call to one that it did not
+        mean, so it answers without tools instead."""
+        wanted = await forced.wanted_name()
+        by_case = {name.lower(): name for name in self._tools}
+        plain = (wanted or "").lower().removeprefix("functions.")
+        name = wanted if wanted in self._tools else by_case.get(plain)
+        if name or not wanted:
+            await forced.first(name)
+            return True
+        self._chat = replace(self._chat, tools=())
+        await self._steps.answer(self._answering, self._steps.job.binding)
+        return False
 
     def _starts_freely(self, turn: TurnFormat, tooling: Tooling | None) -> bool:
         last = self._chat.messages[-1]

@@ -32,9 +32,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A tokenizer joins these to what follows, so a prompt must not end with them.
-_LOOSE_END = re.compile(r"[^\w\s<>\]]* *\Z")
+_LOOSE_END = re.compile(r" *[^\w\s<>\]]* *\Z")
 # As much of some markup as a tokenizer may join to the value before it.
 _LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+|<)?")
+
+_NAME, _LONGEST_NAME = r"[\w.:/-]+", 256
 
 
 class ForcedCalls:
@@ -42,6 +44,23 @@ class ForcedCalls:
         """`chat` ends with the assistant's turn up to its calls."""
         self._steps, self._output, self._tools = steps, steps.output, steps.job.tools
         self._chat, self._form, self._vocabulary = chat, form, vocabulary
+
+    async def wanted_name(self) -> str | None:
+        """The tool that the model names when no grammar binds it, whether or not there is one.
+        None if it leaves the usual form."""
+        before = filled(self._form.head_of(is_first=True).partition(NAME)[0], "", new_call_id())
+        common = _LOOSE_END.sub("", before)
+        lead, heard = before.removeprefix(common), ""
+
+        def listen(state: Generation) -> bool:
+            nonlocal heard
+            heard += state.text
+            is_open = lead.startswith(heard) or re.fullmatch(re.escape(lead) + _NAME, heard)
+            return bool(is_open) and len(heard) < _LONGEST_NAME
+
+        await self._steps.run(lambda prompter: prompter.answer(self._chat, common), listen)
+        found = re.match(f"{re.escape(lead)}({_NAME})", heard)
+        return found[1] if found else None
 
     async def first(self, name: str | None) -> None:
         id = new_call_id()
