@@ -44,3 +44,12 @@ def test_a_request_goes_only_where_its_model_is_if_it_is_anywhere(states, earlie
     ranks = affinity.ranks(chat("a"), replicas)
     assert ranks[-1] == able
     assert all(set(rank) <= set(able) for rank in ranks)
+
+
+def test_a_route_tells_nothing_of_another_callers_prompt():
+    body = {"model": "m", "prompt": "a secret " * 99}
+    others = [Hint.of(body, "b"), Hint.of(body | {"cache_salt": "s"}, "a")]
+    others.append(Hint.of(body | {"options": {"cache_salt": "t"}}, "a"))
+    assert Hint.of(body, "a") == Hint.of(body, "a")
+    assert all(set(Hint.of(body, "a").prefixes).isdisjoint(hint.prefixes) for hint in others)
+    assert Hint.of(body | {"cache": False}, "a").prefixes == ()

@@ -32,7 +32,7 @@ def busy(folder):
 
 def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
     address, env, folder = cluster
-    flags = ("--ray", address, "--replicas", "2", "--model", SMOL, "--api-key", "key")
+    flags = ("--ray", address, "--replicas", "2", "--model", SMOL, "--api-key", "key,guest")
     with serving(folder, *flags, env=env) as server:
         gpt = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
         chat = gpt.chat.completions
@@ -69,6 +69,8 @@ def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
             raw = chat.with_raw_response.create(**ASK | {"messages": follow_up, "max_tokens": 1})
             assert raw.headers["x-corral-replica"] == own
             assert raw.parse().usage.prompt_tokens_details.cached_tokens > 37
+        guest = gpt.with_options(api_key="guest").chat.completions
+        assert guest.create(**ASK).usage.prompt_tokens_details.cached_tokens == 0
 
         wait_until(lambda: not busy(folder))
         doomed = chat.create(**ENDLESS)

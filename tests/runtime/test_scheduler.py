@@ -214,3 +214,57 @@ def test_saves_stop_paying_where_no_conversation_comes_back():
     for state in states:
         costs.note_prompt(state)
     assert costs.save_pays(7000, 7000, costs.return_chance)
+
+
+async def writing(slots, *tickets):
+    """A scheduler whose slots these have had for a turn, and its clock."""
+    now = [0]
+    queue = Scheduler(range(slots), 10**7, lambda idle, prompt: idle[0], lambda: now[0])
+    for each in tickets:
+        await queue.take(each)
+        queue.must_pause(each, 1)
+    now[0] = 3
+    return queue, now
+
+
+@run
+async def test_a_batch_job_does_not_take_turns_with_itself_but_a_short_request_has_one():
+    queue, _ = await writing(1, held := ticket(5, most=1000, pausable=True))
+    for _ in range(30):
+        await asking(queue, ticket(5, most=1000, pausable=True))
+    assert not queue.must_pause(held, 9)
+    await asking(queue, short := ticket(5, 1, 1, due=99))
+    assert queue.must_pause(held, 9)
+    queue.release(0)
+    assert is_running(queue, short)
+
+
+@run
+async def test_the_caller_with_the_most_slots_gives_one_up_and_later_asks_for_it_again():
+    held = [ticket(5, most=99, pausable=True, caller=caller) for caller in "baa"]
+    queue, now = await writing(3, *held)
+    await asking(queue, ticket(5, most=99, caller="c", resumed=True))
+    assert [queue.must_pause(each, 9) for each in held] == [False] * 3
+    now[0] += 10
+    assert [queue.must_pause(each, 9) for each in held] == [False, True, False]
+
+
+@run
+async def test_callers_alternate_however_many_one_has_queued():
+    queue, _ = await writing(2, ticket(5, caller="a"), ticket(5, caller="a"))
+    for _ in range(50):
+        await asking(queue, ticket(5, caller="a"))
+    await asking(queue, late := ticket(5, due=99, caller="b"))
+    queue.release(0)
+    assert is_running(queue, late)
+
+
+@pytest.mark.parametrize(("has_peers", "busy"), [(False, 3), (True, 2)])
+def test_steps_that_cannot_pause_leave_a_slot_to_other_callers(has_peers, busy):
+    async def main():
+        queue, _ = await writing(3)
+        for _ in range(3):
+            await asking(queue, ticket(5, most=999, caller="a", has_peers=has_peers))
+        return queue.busy
+
+    assert asyncio.run(main()) == busy

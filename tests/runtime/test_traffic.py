@@ -1,4 +1,4 @@
-"""No request holds up the rest. A stream here is endless: it runs until the test closes it."""
+"""No request holds up the rest."""
 
 import asyncio
 import contextlib
@@ -9,33 +9,15 @@ from dataclasses import replace
 import pytest
 
 import corral
-from corral.core.config import Config
-from corral.core.events import Chunk
-from corral.core.reply import collect
 from corral.core.units import GIB, KIB
 from corral.engine.builds.engines import Engines
-from corral.library.options import completion_request
 from corral.planner.plan import StateSize
 from corral.runtime.cache.costs import Costs, Pace
-from corral.runtime.runtime import Runtime
 from corral.runtime.workers import needs
 from corral.store import making
 from corral.store.package import Package
-from tests import gguf_files
-from tests.tiny import layout_of, tiny_model, write_model
-
-# Never at the edge of its context in the time of a test.
-LONGEST = 2**17
-X = {3 + ord("x"): 100}
-
-
-@pytest.fixture(scope="module")
-def paths(tmp_path_factory):
-    def long(folder):
-        numbers = {"llama.context_length": LONGEST}
-        return gguf_files.edited(tiny_model(folder, "llama"), folder / "m.gguf", numbers=numbers)
-
-    return [long(tmp_path_factory.mktemp("tiny")) for _ in range(2)]
+from tests.runtime.traffic import X, until
+from tests.tiny import layout_of, write_model
 
 
 @pytest.fixture
@@ -43,64 +25,6 @@ def tight(monkeypatch):
     """A machine with no memory to spare, so a worker has 512 tokens until it needs more."""
     monkeypatch.setattr("corral.planner.defaults.CONTEXT", 512)
     monkeypatch.setattr("corral.planner.defaults.KV_SHARE_OF_RAM", 0)
-
-
-class Client:
-    def __init__(self, runtime, paths):
-        self.runtime, self.pool, self.paths = runtime, runtime.pool, paths
-
-    def spec(self, number=0, options=None, **settings):
-        model = self.runtime.store.get(str(self.paths[number]))
-        return self.runtime.specify(model, settings, apart=False, options=options)
-
-    def loaded(self, spec):
-        return self.pool.models[spec.key]
-
-    async def ask(self, spec, prompt="a", events=None, **options):
-        events = [] if events is None else events
-        options = {"max_tokens": 4, "ignore_eos": True} | options
-        await self.runtime.generate(spec, completion_request(prompt, options), events.append)
-        return collect(events)[0]
-
-    @contextlib.asynccontextmanager
-    async def stream(self, spec, **options):
-        """It must still be running at the end, with nothing lost or repeated."""
-        events = []
-        options = {"max_tokens": None, "logit_bias": X} | options
-        task = asyncio.create_task(self.ask(spec, "stream", events, **options))
-        await until(lambda: len(events) > 1 or task.done())
-        try:
-            yield
-            count = len(events)
-            await until(lambda: len(events) > count + 20 or task.done())
-            assert not task.done(), task.result()
-            assert {event.text for event in events if isinstance(event, Chunk)} <= {"x", ""}
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.005)
-
-
-@pytest.fixture
-def scene(own_home, paths):
-    """Runs a coroutine function with a client of a new runtime. The deadline turns a hang into a
-    failure."""
-
-    def run(test, **flags):
-        async def main():
-            runtime = Runtime(Config(flags=flags), bounded=True)
-            try:
-                await asyncio.wait_for(test(Client(runtime, paths)), 90)
-            finally:
-                await runtime.close()
-
-        asyncio.run(main())
-
-    return run
 
 
 def test_logprobs_and_a_second_model_do_not_wait_for_a_stream(scene, hooked):

@@ -5,7 +5,6 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from corral.server.archive import Archive
 from tests.helpers import FRANCE, SMOL
 from tests.server.samples import FUNCTION, TOO_LONG, WEATHER, Place, events
 
@@ -47,14 +46,6 @@ def test_a_response_continues_a_stored_one(gpt):
     for gone in (first.id, gpt.responses.create(**brief, store=False).id):
         with pytest.raises(openai.NotFoundError, match="previous_response_id"):
             gpt.responses.create(**brief, previous_response_id=gone)
-
-
-def test_the_archive_drops_what_was_used_least_recently():
-    archive = Archive(limit_bytes=25)
-    for key in "abc":
-        archive.put(key, key * 10)
-        archive.get("a")
-    assert [archive.get(key) for key in "abc"] == ["a" * 10, None, "c" * 10]
 
 
 def test_an_agents_request(gpt, http):

@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from corral.store.model import LocalModel
     from corral.store.store import Store
 
+_IN_USE = (
+    " It is in use. A server deletes its files when it is done; otherwise `corral prune` does."
+)
+
 
 def remove(
     models: Annotated[list[str], Argument(help="Stored names.", autocompletion=stored_names)],
 ) -> None:
-    """Remove models. Files that Corral does not own stay, and a running model runs on."""
+    """Remove models. Files that Corral does not own stay, and running requests finish."""
     if server := target.server():
         for name in target.ask("remove", {"models": models}):
             tell(f"Removed {name} from {server.url}.")
@@ -28,7 +32,7 @@ def remove(
     store = plain_store()
     for model in [store.entry(name) for name in models]:
         is_gone = store.remove(model)
-        later = "" if is_gone else " It is in use, so its files stay until the next `corral prune`."
+        later = "" if is_gone else _IN_USE
         tell(f"Removed {model.name}.{later}")
 
 
@@ -100,6 +104,7 @@ def _usage() -> dict[str, int]:
         "models": models,
         "unused": max(stored - models, 0),
         "prefix_cache": used_bytes(home / "cache"),
+        "responses": used_bytes(home / "responses"),
         "engines": used_bytes(home / "engines"),
     }
     return usage | {"total": sum(usage.values())}

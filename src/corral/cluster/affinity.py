@@ -11,8 +11,10 @@ from typing import Any
 
 import xxhash
 
+from corral.core.callers import Caller
 from corral.core.errors import ModelNotFound
 from corral.server.dialects.anthropic.blocks import without_stamp
+from corral.server.http.bodies import lifted
 from corral.store.references import parse_name
 
 # The fields that hold a prompt's text, in any dialect and in the order in which it is read.
@@ -33,9 +35,15 @@ class Hint:
     """A hash for each longer start of the prompt."""
 
     @classmethod
-    def of(cls, body: dict[str, Any]) -> Hint:
+    def of(cls, body: dict[str, Any], caller: str = "") -> Hint:
+        """Where a request goes tells nothing of prompts whose cache it could not use."""
         model = model_key(name) if isinstance(name := body.get("model"), str) else ""
-        chain = [xxhash.xxh3_64_intdigest(model.encode())]
+        for group in ("options", "parameters"):
+            body = lifted(body, group, "cache", "cache_salt")
+        if False in (body.get("cache"), body.get("cache_prompt"), not body.get("repeatable")):
+            return cls(model)
+        partition = Caller(caller, cache_salt=str(body.get("cache_salt") or "")).partition
+        chain = [xxhash.xxh3_64_intdigest(f"{partition} {model}".encode())]
         for block in islice(_blocks(body), _MOST_BLOCKS):
             chain.append(xxhash.xxh3_64_intdigest(block.encode(), chain[-1]))
         return cls(model, tuple(chain[1:]))

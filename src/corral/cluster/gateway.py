@@ -22,7 +22,9 @@ from corral.server.http.dialect import Route
 from corral.server.http.problems import Problem
 from corral.server.http.reading import parse_json, read_body
 
-_FORWARDED = ("type", "method", "path", "query_string", "headers", "request_id")
+_FORWARDED = ("type", "method", "path", "query_string", "request_id", "caller")
+# Ray may write a call's arguments to its disk.
+_KEY_HEADERS = (b"authorization", b"x-api-key")
 # Work waits for a replica as long as its client does. A health check must not.
 _PROBE_SECONDS = 5
 
@@ -68,11 +70,12 @@ class Gateway:
 
     async def _relay(self, route: Route, http: Request, body: bytearray, send: Send) -> None:
         scope, hint, farewell = {key: http.scope[key] for key in _FORWARDED}, Hint(), None
+        scope["headers"] = [pair for pair in http.scope["headers"] if pair[0] not in _KEY_HEADERS]
         with contextlib.suppress(CorralError):
-            hint = Hint.of(await parse_json(body))
+            hint = Hint.of(await parse_json(body), scope["caller"].id)
         answer: Any = self._exchange.remote(scope, bytes(body), hint=hint)
         try:
-            async with asyncio.timeout(_PROBE_SECONDS if route.keyless else None):
+            async with asyncio.timeout(_PROBE_SECONDS if route.right == "none" else None):
                 async for batch in answer:
                     for message in batch:
                         if message["type"] == "http.response.start":

@@ -32,8 +32,6 @@ class Replica:
     async def __init__(self, model: str | None, cpus: float | None) -> None:  # type: ignore[misc]
         self._runtime = Runtime(Config(flags=_share(cpus)), bounded=True)
         self._service = await start(self._runtime, model)
-        # The next request may go to another replica.
-        self._service.archive = None
         self._app = App(self._service)
         self._id = serve.get_replica_context().replica_id.unique_id
 

@@ -76,6 +76,11 @@ def collecting(notices: Notices) -> Iterator[Notices]:
         _current.reset(token)
 
 
+def are_collected() -> bool:
+    """Whether the present request came to a server."""
+    return _current.get() is not None
+
+
 def lenient() -> Notices | None:
     """The present request's notices, if it takes them in place of refusals."""
     notices = _current.get()

@@ -172,6 +172,7 @@ class Settings(BaseModel):
     max_queue: Integer = Field(default=512, ge=1)
     cache_size: Size = 10 * GIB
     cache_ram: Size | None = None
+    response_quota: Size = GIB
     download_limit: Size | None = None
     download_timeout: Duration = Field(default=30.0, gt=0, lt=1e6)
     ollama_registry: str = "registry.ollama.ai"

@@ -9,7 +9,8 @@ import contextvars
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 from corral.core.progress import Progress, Step
@@ -96,6 +97,23 @@ async def in_turn(queue: str, work: Callable[[], T]) -> T:
 def _thread_of(queue: str, pid: int) -> concurrent.futures.Executor:
     """By `pid`, since no thread survives a fork."""
     return concurrent.futures.ThreadPoolExecutor(1, f"corral-{queue}")
+
+
+@contextlib.asynccontextmanager
+async def entered_in_thread(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+    """For one that blocks as it starts and ends. Both run on one thread, which a lock may need."""
+    loop, stack = asyncio.get_running_loop(), contextlib.ExitStack()
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    try:
+        yield await loop.run_in_executor(thread, stack.enter_context, manager)
+    except BaseException as error:
+        ending = thread.submit(stack.__exit__, type(error), error, error.__traceback__)
+        await asyncio.shield(asyncio.wrap_future(ending))
+        raise
+    else:
+        await asyncio.shield(loop.run_in_executor(thread, stack.close))
+    finally:
+        thread.shutdown(wait=False)
 
 
 def threaded(work: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from corral.core import limits
+from corral.core.callers import partitioned_cache
 from corral.core.errors import InvalidRequest
 from corral.core.syntax import JSON, Syntax
 from corral.grammar import schema
@@ -121,7 +122,7 @@ def read_parameters(name: str, document: Mapping[str, Any], *, strict: bool = Tr
     return _read(name, text, strict)
 
 
-@functools.lru_cache(2 * limits.TOOLS)
+@partitioned_cache(2 * limits.TOOLS)
 def _read(name: str, document: str, strict: bool) -> Parameters:
     with naming(f"tools ({name})"):
         return Parameters(name, document, is_strict=strict)

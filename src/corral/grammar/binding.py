@@ -9,6 +9,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from corral.core.callers import partitioned_cache
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.request import Choices, Constraint, Gbnf, JsonSchema, Regex
 from corral.core.syntax import JSON, Syntax
@@ -84,7 +85,7 @@ def naming(parameter: str) -> Iterator[None]:
         raise InvalidRequest(message, parameter) from None
 
 
-@functools.lru_cache(_CACHED)
+@partitioned_cache(_CACHED)
 def _bind_schema(document: str) -> Binding:
     budget = Budget()
     return bind_nodes((schema.read(json.loads(document), budget),), budget)
@@ -109,7 +110,7 @@ def bind_nodes(
     )
 
 
-@functools.lru_cache(_CACHED)
+@partitioned_cache(_CACHED)
 def _bind_regex(source: str) -> Binding:
     budget = Budget()
     pattern = Pattern(source, "it", budget, whole=True)
@@ -134,7 +135,7 @@ def _bounded_choices(options: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(options))
 
 
-@functools.lru_cache(_CACHED)
+@partitioned_cache(_CACHED)
 def _bind_choices(options: tuple[str, ...]) -> Binding:
     grammar = lark.Lark(Budget())
     text = grammar.text(grammar.terminal(" | ".join(map(lark.literal, options))))
@@ -145,7 +146,7 @@ def _bind_choices(options: tuple[str, ...]) -> Binding:
     return Binding(lark.accepted_by_engine(text), check, functools.cache(lambda: as_gbnf(text)))
 
 
-@functools.lru_cache(_CACHED)
+@partitioned_cache(_CACHED)
 def _bind_gbnf(grammar: str) -> Binding:
     # The engine's own GBNF sampler never lets go of a grammar, so there is nothing to check.
     vetted = gbnf.vetted(grammar)

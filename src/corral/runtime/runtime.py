@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from corral.core import limits
 from corral.core.config import Config
-from corral.core.errors import InvalidRequest
+from corral.core.errors import InvalidRequest, ModelNotFound
 from corral.core.events import Emit, Token
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
@@ -27,7 +28,7 @@ from corral.runtime.gpu_hints import hints_among
 from corral.runtime.reply.generate import generate
 from corral.runtime.reply.rendering import first_prompt
 from corral.runtime.request.checks import check_request, check_size
-from corral.runtime.request.intake import Intake
+from corral.runtime.request.intake import Admission, Intake
 from corral.runtime.request.prepare import Job, prepare
 from corral.runtime.sizing import Sizing
 from corral.runtime.spec import Spec
@@ -57,7 +58,7 @@ class Runtime:
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """Answer `request`, passing each event to `emit`. Cancelling stops the work."""
         check_request(request)
-        with self.intake.admit(request.n) as admission:
+        with self._admit(spec, request.n) as admission:
             job = await self._prepare(spec, request)
             await generate(self.pool, job, admission.counting(emit))
 
@@ -136,7 +137,7 @@ class Runtime:
         return replace(spec, label=f"{model.name} {spec.key}") if apart else spec
 
     async def load(self, spec: Spec) -> Plan:
-        with self.intake.admit():
+        with self._admit(spec):
             async with self.pool.lease(spec) as loaded:
                 return loaded.worker.plan
 
@@ -144,10 +145,22 @@ class Runtime:
         """Stop the model's workers, once their requests have finished."""
         await self.pool.unload(lambda spec: spec.name == name)
 
+    async def remove(self, models: Sequence[LocalModel]) -> None:
+        """Their names go at once, and their files once their running requests have finished."""
+        await asyncio.to_thread(self.store.unlist, models)
+        await self.let_go(models)
+
+    async def let_go(self, models: Sequence[LocalModel]) -> None:
+        """Of models that are no longer listed."""
+        for model in models:
+            await self.intake.drain(model.name)
+            await self.unload(model.name)
+        await asyncio.to_thread(self.store.collect, models)
+
     async def render(self, spec: Spec, request: Request) -> Prompt:
         """The prompt that the model would read first."""
         check_request(request)
-        with self.intake.admit():
+        with self._admit(spec):
             return await first_prompt(self.pool, await self._prepare(spec, request))
 
     async def embed(
@@ -158,14 +171,14 @@ class Runtime:
             raise InvalidRequest(
                 f"There are {len(texts):,} inputs; the limit is {limits.TEXTS_TO_EMBED:,}.", "input"
             )
-        with self.intake.admit():
+        with self._admit(spec):
             return await vectors.embed(self.pool, spec, texts, **options)
 
     async def rerank(
         self, spec: Spec, query: str, documents: Sequence[str], **options: Any
     ) -> vectors.Vectors:
         """`options` are those of `vectors.rerank`."""
-        with self.intake.admit():
+        with self._admit(spec):
             return await vectors.rerank(self.pool, spec, query, documents, **options)
 
     async def tokenize(
@@ -178,7 +191,7 @@ class Runtime:
         to_spell: bool = False,
     ) -> list[int]:
         """With `to_spell`, a text that `spell` would refuse is not tokenized to its end."""
-        with self.intake.admit():
+        with self._admit(spec):
             check_size(len(text))
             async with self.pool.lease(spec) as loaded:
                 tokenize = partial(loaded.worker.tokenizer.encode, parse_special=parse_special)
@@ -190,7 +203,7 @@ class Runtime:
     async def spell(self, spec: Spec, tokens: Sequence[int]) -> list[Token]:
         if self._bounded and len(tokens) > limits.SPELLED_TOKENS:
             raise _too_many_to_spell()
-        with self.intake.admit():
+        with self._admit(spec):
             async with self.pool.lease(spec) as loaded:
                 vocabulary = loaded.worker.vocabulary
                 vocabulary.check(tokens, "tokens")
@@ -201,7 +214,7 @@ class Runtime:
                 return [known[id] for id in tokens]
 
     async def detokenize(self, spec: Spec, tokens: Sequence[int]) -> str:
-        with self.intake.admit():
+        with self._admit(spec):
             check_size(len(tokens))
             async with self.pool.lease(spec) as loaded:
                 loaded.worker.vocabulary.check(tokens, "tokens")
@@ -214,6 +227,12 @@ class Runtime:
         if self._loader.tuning:
             self._loader.tuning.cancel()
             await asyncio.wait([self._loader.tuning])
+
+    def _admit(self, spec: Spec, replies: int = 1) -> AbstractContextManager[Admission]:
+        # A program keeps the model that it has open. A server's caller may have just found it.
+        if self._bounded and self.store.has_removed(spec.model):
+            raise ModelNotFound(f"The model {spec.name} has been removed.")
+        return self.intake.admit(spec, replies)
 
     async def _prepare(self, spec: Spec, request: Request) -> Job:
         return await prepare(spec, await self.pool.files(spec), request, self.config.settings)

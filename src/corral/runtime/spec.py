@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core import text
+from corral.core.callers import Caller
 from corral.core.errors import InvalidModel, InvalidSetting
 from corral.core.settings import LoadSettings, ModelSettings
 from corral.engine.client.vectors import check_head
@@ -18,6 +19,8 @@ from corral.runtime.drafting import with_drafter
 from corral.store.files import Hold
 from corral.store.manifest import fingerprint
 from corral.store.model import LocalModel
+
+_ONESELF = Caller()
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,7 @@ class Spec:
     """Load settings that one request would like. They change its speed, and never its reply."""
     gpu_hints: frozenset[str] = frozenset()
     """Those of `load` and `preferences` that give way where this machine cannot meet them."""
+    caller: Caller = _ONESELF
     key: str = field(init=False)
     """Specs with one key share a worker."""
 

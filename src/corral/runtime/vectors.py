@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from corral.core import notices
 from corral.core.errors import InvalidRequest, PromptTooLong
+from corral.core.tasks import in_thread
 from corral.engine.client import vectors
 from corral.engine.client.worker import Worker
 from corral.gguf import keys, yes_no
@@ -72,11 +73,12 @@ async def embed(
     async def frame(worker: Worker, batch: Sequence[Any], _: int) -> list[vectors.Framed]:
         return await vectors.frame_texts(worker, batch)
 
-    found = await _pool_all(pool, spec, texts, frame, truncate)
-    rows = found.rows[:, :dimensions]
-    if normalize:
-        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-    return Vectors(rows, found.tokens)
+    def finish(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        rows = rows[:, :dimensions]
+        lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        return rows / lengths if normalize else rows
+
+    return await _pool_all(pool, spec, texts, frame, truncate, finish)
 
 
 async def rerank(
@@ -120,6 +122,7 @@ async def _pool_all(
     texts: Sequence[Text],
     frame: Callable[[Worker, Sequence[Text], int], Awaitable[list[vectors.Framed]]],
     truncate: bool | None,
+    finish: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda rows: rows,
 ) -> Vectors:
     import numpy as np
 
@@ -132,7 +135,7 @@ async def _pool_all(
     for start, batch in _batches(texts):
         context = 0
         while True:
-            async with pool.lease(spec, context) as loaded, loaded.batch_turn:
+            async with pool.lease(spec, context) as loaded, loaded.batches.turn(spec.caller):
                 worker = loaded.worker
                 limit = min(worker.plan.context_limit - spare, trained if cuts else sys.maxsize)
                 batch = await _shortened(worker, batch, start, limit, cuts)
@@ -141,7 +144,7 @@ async def _pool_all(
                 context = max(map(len, inputs)) + spare
                 if worker.plan.covers(context):
                     loaded.needs.note_context(context)
-                    blocks.append(await vectors.pool(worker, inputs))
+                    blocks.append(finish(await loaded.batches.run(spec.caller, inputs)))
                     tokens += sum(map(len, inputs))
                     longest = max(longest, *map(len, framed))
                     break
@@ -153,7 +156,8 @@ async def _pool_all(
             f"A text of over {trained} tokens was read whole, though this model was made for no "
             "more. With truncate, it is cut there, as sentence-transformers does.",
         )
-    return Vectors(np.concatenate(blocks), tokens)
+    rows = blocks[0] if len(blocks) == 1 else await in_thread(lambda: np.concatenate(blocks))
+    return Vectors(np.require(rows, requirements=["C", "W"]), tokens)
 
 
 async def _judge_all(

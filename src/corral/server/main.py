@@ -25,6 +25,7 @@ from corral.server.http import listening
 from corral.server.http.app import App
 from corral.server.http.connections import Acceptor, Connection, room_for_connections
 from corral.server.http.guard import Guard
+from corral.server.response_store import ResponseStore
 from corral.server.service import Service
 from corral.store.upgrades import upgrade_all
 
@@ -136,7 +137,12 @@ async def _serve(config: Config, model: str | None, listener: socket.socket) -> 
         own = discovery.ServerRecord(
             _OWN_ADDRESS.get(host, host), port, secrets.token_hex(16), certificate, service.default
         )
+        service.responses = ResponseStore(config.home, settings)
+        chores = (service.responses.keep_expiring(), service.follow_removals())
+        running = [asyncio.create_task(chore) for chore in chores]
         with discovery.published(config.home, own):
             await Server(App(service), settings, runtime.close, own.token).serve([listener])
+        for task in running:
+            task.cancel()
     finally:
         await runtime.close()

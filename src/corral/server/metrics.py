@@ -49,32 +49,30 @@ class Metrics:
         self._queue = histogram("corral_queue_seconds", "The wait for a slot.", _SECONDS)
         self._rate = histogram("corral_tokens_per_second", "One reply's writing speed.", _RATES)
         self._tokens = {kind: collections.Counter[str]() for kind in _TOKENS}
-        self._unfinished = 0
+        self._by_caller = collections.Counter[tuple[str, str]]()
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def totals(self) -> dict[str, int]:
-        """Tokens of each kind so far. A reply that still runs counts by its chunks."""
-        totals = {kind: counts.total() for kind, counts in self._tokens.items()}
-        return totals | {"completion": totals["completion"] + self._unfinished}
+    def totals(self, caller: str) -> dict[str, int]:
+        """A caller's tokens of each kind so far. A reply that still runs counts by its chunks."""
+        return {kind: self._by_caller[caller, kind] for kind in _TOKENS}
 
     @contextlib.contextmanager
-    def counting(self, model: str, emit: Emit) -> Iterator[Emit]:
+    def counting(self, model: str, caller: str, emit: Emit) -> Iterator[Emit]:
         model, chunks = self._label(model), collections.Counter[int]()
 
         def counted(event: Event) -> None:
             if isinstance(event, Chunk) and event.usage and event.timings:
-                self._unfinished -= chunks.pop(event.index, 0)
-                self._record(model, event.usage, event.timings)
+                self._by_caller[caller, "completion"] -= chunks.pop(event.index, 0)
+                self._record(model, caller, event.usage, event.timings)
             elif isinstance(event, Chunk) and not event.prompt_tokens:
                 chunks[event.index] += 1
-                self._unfinished += 1
+                self._by_caller[caller, "completion"] += 1
             emit(event)
 
         try:
             yield counted
         finally:
-            self._unfinished -= chunks.total()
             self._tokens["completion"][model] += chunks.total()
 
     def collect(self) -> Iterator[Metric]:
@@ -96,9 +94,10 @@ class Metrics:
                 gauge.add_metric([self._label(status.model)], getattr(status, name))
             yield gauge
 
-    def _record(self, model: str, usage: Usage, timings: Timings) -> None:
+    def _record(self, model: str, caller: str, usage: Usage, timings: Timings) -> None:
         for kind, counts in self._tokens.items():
-            counts[model] += getattr(usage, f"{kind}_tokens")
+            counts[model] += (count := getattr(usage, f"{kind}_tokens"))
+            self._by_caller[caller, kind] += count
         self._first_token.labels(model).observe(timings.first_token_seconds)
         self._queue.labels(model).observe(timings.queue_seconds)
         if usage.completion_tokens > 1 and timings.generation_seconds:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -47,9 +47,10 @@ def as_headers(messages: list[str]) -> dict[str, str]:
 class NoticeLog:
     def __init__(self, counter: Counter) -> None:
         self._counter = counter
-        self._seen: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()
+        self._seen = defaultdict[str, OrderedDict[tuple[str, str], tuple[int, float]]](OrderedDict)
+        """By caller."""
 
-    def unsent(self, route: str, notices: Notices) -> Unsent:
+    def unsent(self, caller: str, route: str, notices: Notices) -> Unsent:
         """Each call of it records and returns the messages that are new since the last.
 
         `route` is the pattern of one, and never a path that a client wrote.
@@ -66,23 +67,26 @@ class NoticeLog:
             new = [notice for notice in notices if notice not in sent]
             sent.update(new)
             for notice in new:
-                self._record(route, notice)
+                self._record(caller, route, notice)
             return [notice.message for notice in new]
 
         return take
 
-    def _record(self, route: str, notice: Notice) -> None:
+    def _record(self, caller: str, route: str, notice: Notice) -> None:
         self._counter.labels(route, notice.kind).inc()
-        count, _ = self._seen.pop((route, notice.message), (0, 0))
-        self._seen[route, notice.message] = count + 1, time.time()
+        seen = self._seen[caller]
+        count, _ = seen.pop((route, notice.message), (0, 0))
+        seen[route, notice.message] = count + 1, time.time()
         if not count:
             log.warning("%s: %s", route, notice.message)
-        if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
+        if len(seen) > _REMEMBERED:
+            seen.popitem(last=False)
 
-    def recent(self) -> list[dict[str, Any]]:
+    def recent(self, caller: str) -> list[dict[str, Any]]:
         """The newest first."""
         return [
             {"message": message, "route": route, "count": count, "last_seen": last_seen}
-            for (route, message), (count, last_seen) in list(self._seen.items())[::-1][:_RECENT]
+            for (route, message), (count, last_seen) in list(self._seen[caller].items())[::-1][
+                :_RECENT
+            ]
         ]

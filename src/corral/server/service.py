@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import copy
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from corral.core import notices
+from corral.core.callers import Caller
 from corral.core.errors import CorralError, InvalidRequest, ModelNotFound
 from corral.core.events import Emit, Event
 from corral.core.progress import Progress
 from corral.core.reply import Reply, collect
 from corral.core.request import Request
-from corral.core.tasks import watched
+from corral.core.settings import LoadSettings
+from corral.core.tasks import in_turn, watched
 from corral.runtime.runtime import Runtime
 from corral.runtime.spec import Spec
-from corral.server.archive import Archive
 from corral.server.console.pulls import Pulls
 from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
 from corral.server.notices import NoticeLog
+from corral.server.response_store import ResponseStore
+from corral.server.rights import require
 from corral.store import making
 from corral.store.model import LocalModel
 from corral.store.package import Package
+from corral.store.store import UnknownName
 
 log = logging.getLogger("corral.server")
 
 # What TGI's clients write where a model's name would be.
 _PLACEHOLDERS = ("tgi", "dummy")
+_REMOVALS_SECONDS = 2
+_OWNERS_SETTINGS = {"keep_alive", *LoadSettings.model_fields}
 
 
 def shown(name: str) -> str:
@@ -57,18 +67,25 @@ class Service:
         self.runtime = runtime
         self.settings = runtime.config.settings
         self.default = default
+        self.caller = Caller()
         self.metrics = Metrics(runtime, shown)
         self.notices = NoticeLog(self.metrics.notices)
-        self.archive: Archive | None = Archive()
+        self.responses: ResponseStore | None = None
         self.configured: dict[str, dict[str, Any]] = {}
         """Settings that callers gave to models, by name. They last until the server stops."""
         self.pulls = Pulls(runtime, self.problem)
         self._keep_alive = keep_alive
-        self._loading: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._secrets = {default: shown(default)} if default else {}
         for folder in (runtime.config.home, Path.home()):
             if " " in str(folder):
                 self._secrets[str(folder)] = "/home"
+
+    def for_caller(self, caller: Caller) -> Self:
+        """The same service, as that caller may use it."""
+        view = copy.copy(self)
+        view.caller = caller
+        return view
 
     def model(self, name: str | None) -> LocalModel:
         store, default = self.runtime.store, self.default
@@ -98,6 +115,11 @@ class Service:
             raise ModelNotFound(f"{name} runs from a file of the server's, and is not stored.")
         return self.runtime.store.entry(name, paths=False)
 
+    def check_overwrite(self, name: str) -> None:
+        with contextlib.suppress(ModelNotFound):
+            if self.caller.is_foreign_page and self.runtime.store.entry(name, paths=False):
+                require(self.caller, "destroy", "Overwriting a model")
+
     def find(
         self,
         name: str | None,
@@ -106,15 +128,17 @@ class Service:
     ) -> Spec:
         """`options` are one request's. Neither they nor `settings` may hold a caller's path."""
         model = self.model(name)
-        overrides = self.configured.get(model.name, {}) | dict(settings or {})
+        settings, options = self._allowed(settings or {}), self._allowed(options or {})
+        overrides = self.configured.get(model.name, {}) | settings
         usual = math.inf if model.name == self.default else self._keep_alive
         if usual is not None and "keep_alive" not in self.runtime.config.in_force(model.name):
             overrides.setdefault("keep_alive", usual)
-        return self.runtime.specify(model, overrides, apart=False, options=options)
+        spec = self.runtime.specify(model, overrides, apart=False, options=options)
+        return spec if self.caller == spec.caller else replace(spec, caller=self.caller)
 
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """As the runtime's, but counted."""
-        with self.metrics.counting(spec.name, emit) as counted:
+        with self.metrics.counting(spec.name, self.caller.id, emit) as counted:
             await self.runtime.generate(spec, request, counted)
 
     async def replies(self, spec: Spec, request: Request) -> list[Reply]:
@@ -131,12 +155,12 @@ class Service:
             except CorralError as error:
                 log.warning("%s did not load: %s", spec.name, error)
 
-        self._loading.add(task := asyncio.create_task(load()))
-        task.add_done_callback(self._loading.discard)
+        self._start(load())
 
     async def copy(
         self, model: LocalModel, name: str, package: Package | None = None
     ) -> LocalModel:
+        self.check_overwrite(name)
         return await asyncio.to_thread(making.create, self.runtime.store, name, model, package)
 
     async def push(
@@ -145,11 +169,21 @@ class Service:
         push = partial(self.runtime.store.push, model, shown(model.name), plain_http=plain_http)
         await watched(lambda report: push(progress=report), progress)
 
-    async def remove(self, model: LocalModel) -> None:
-        """Its running requests finish first, so that its files can go too."""
-        await self.runtime.unload(model.name)
-        await asyncio.to_thread(self.runtime.store.remove, model)
-        self.configured.pop(model.name, None)
+    async def remove(self, *models: LocalModel) -> None:
+        """It goes on if the caller leaves."""
+        for model in models:
+            self.configured.pop(model.name, None)
+        await asyncio.shield(self._start(self.runtime.remove(models)))
+
+    async def follow_removals(self) -> None:
+        """`corral rm` works on the store itself, and leaves the files that a worker holds."""
+        store, leaving = self.runtime.store, dict[str, asyncio.Task[None]]()
+        while True:
+            await asyncio.sleep(_REMOVALS_SECONDS)
+            leaving = {name: task for name, task in leaving.items() if not task.done()}
+            for model in (loaded.spec.model for loaded in self.runtime.status().models):
+                if model.name not in leaving and store.has_removed(model):
+                    leaving[model.name] = self._start(self.runtime.let_go([model]))
 
     def troubles(self) -> list[str]:
         troubles = self.runtime.status().troubles
@@ -157,6 +191,24 @@ class Service:
 
     def problem(self, error: Exception) -> Problem:
         return Problem.of(error, self._secrets)
+
+    async def problem_with_hint(self, error: Exception) -> Problem:
+        if isinstance(error, UnknownName):
+            error = await in_turn("names", partial(self.runtime.store.not_here, error.reference))
+        return self.problem(error)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _allowed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Apps send these with every request, so they are no reason to refuse one."""
+        if self.caller.is_owner or not (lasting := _OWNERS_SETTINGS & settings.keys()):
+            return dict(settings)
+        names = ", ".join(sorted(lasting))
+        notices.notify("field", f"Ignored, since only the owner's key configures a model: {names}.")
+        return {name: value for name, value in settings.items() if name not in lasting}
 
     def _means_default(self, name: str | None, default: str) -> bool:
         if name in _PLACEHOLDERS:

@@ -6,7 +6,8 @@ import contextlib
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -31,7 +32,8 @@ from corral.store.summary import summarise
 logger = logging.getLogger(__name__)
 
 CHANGED = "A file has changed since it was stored. Run: corral verify"
-_MOVED = ".moved"
+_MOVED, _UPLOADED = ".moved", ".uploaded"
+_UPLOAD_SECONDS = 86400
 _SHARD_PLACE = re.compile(r"[0-9a-f]{32}/model-\d{5}-of-\d{5}\.gguf")
 
 
@@ -62,6 +64,7 @@ class Disk:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.probes = root.parent / "cache" / "abilities"
+        self._names: dict[str, str] = {}
 
     def read(self, key: str) -> LocalModel | None:
         """The model under a key, if it is whole."""
@@ -82,6 +85,18 @@ class Disk:
                     _warn_once(f"{path} is damaged. `corral prune` removes it.")
             except StorageError as error:
                 _warn_once(str(error))
+
+    def names(self) -> list[str]:
+        """Only manifests that are new to this object are read."""
+        found = {}
+        for path in self._manifest_paths():
+            with contextlib.suppress(StorageError, FileNotFoundError):
+                if name := self._names.get(path.name):
+                    found[path.name] = name
+                elif manifest := decode_manifest(path.read_bytes(), str(path)):
+                    found[path.name] = manifest.name
+        self._names = found
+        return list(found.values())
 
     def path_of(self, layer: Layer) -> Path:
         return Path(layer.path) if layer.path else self.blob_path(str(layer.digest))
@@ -132,16 +147,44 @@ class Disk:
             published = draft.replace(self._manifest_path(work.key))
             sync(published.parent)
             work.hold.close()
+            self.stop_awaiting(manifest.blobs)
             if old and old.manifest:
                 self._collect(old.manifest.blobs - manifest.blobs)
             return self._model(manifest, published)
 
-    def remove(self, key: str, manifest: Manifest) -> int:
-        """Returns how many of its blobs a running model still holds."""
+    def lists(self, key: str) -> bool:
+        return self._manifest_path(key).exists()
+
+    def unlist(self, keys: Iterable[str]) -> None:
         with locked(self._lock_path("store")):
-            self._manifest_path(key).unlink(missing_ok=True)
+            for key in keys:
+                self._manifest_path(key).unlink(missing_ok=True)
             sync(self.root / "manifests")
-            return self._collect(manifest.blobs)
+
+    def collect(self, digests: set[str]) -> int:
+        """Deletes those that no model uses. Returns how many a running model still holds."""
+        with locked(self._lock_path("store")):
+            return self._collect(digests)
+
+    def await_model(self, digest: str) -> None:
+        """Keep an uploaded blob for a day, or until `stop_awaiting`."""
+        (self.root / "blobs").mkdir(parents=True, exist_ok=True)
+        self._upload_note(digest).touch()
+
+    def stop_awaiting(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self._upload_note(digest).unlink(missing_ok=True)
+
+    def _upload_note(self, digest: str) -> Path:
+        return self.root / "blobs" / f"{digest.replace(':', '-')}{_UPLOADED}"
+
+    def _awaiting(self) -> Iterator[str]:
+        for note in self.root.glob(f"blobs/*{_UPLOADED}"):
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - note.stat().st_mtime < _UPLOAD_SECONDS:
+                    yield note.stem.replace("-", ":")
+                else:
+                    note.unlink()
 
     def vouch_for(self, key: str) -> None:
         """Note that the model's files were found to be intact."""
@@ -167,7 +210,7 @@ class Disk:
     def _collect(self, digests: set[str]) -> int:
         # Read as text, so that a manifest of a newer format keeps its blobs too.
         texts = [path.read_text(errors="replace") for path in self._manifest_paths() if digests]
-        unused = digests.difference(*map(DIGEST.findall, texts))
+        unused = digests.difference(self._awaiting(), *map(DIGEST.findall, texts))
         held = sum(not remove_unless_held(self.blob_path(digest)) for digest in unused)
         self._collect_shards()
         return held

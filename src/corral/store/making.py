@@ -94,7 +94,17 @@ def create_from_blobs(
         if not any(layer.role == "weights" for layer in layers):
             raise InvalidModel("None of the files holds a model's weights.")
         manifest = Manifest(target.name, tuple(layers), package)
-        return _commit(store, work, _with_template(manifest, work, prompting))
+        manifest = _with_template(manifest, work, prompting)
+        store.disk.stop_awaiting(files.values())
+        return _commit(store, work, manifest)
+
+
+def has_upload(store: Store, digest: Digest) -> bool:
+    """A client that is told so does not send the blob, so it is kept like one that was sent."""
+    if is_here := store.disk.blob_path(digest).exists():
+        with store.explaining():
+            store.disk.await_model(digest)
+    return is_here
 
 
 def held_blob(work: Workspace, digest: Digest) -> Path:
@@ -120,6 +130,7 @@ def receiving(store: Store, digest: Digest) -> Iterator[Callable[[bytes], None]]
                 f"The upload's digest is sha256:{found.hexdigest()}, not {digest}."
             )
         sync(draft)
+        store.disk.await_model(digest)
         if not store.disk.blob_path(digest).exists():
             draft.replace(store.disk.blob_path(digest))
 

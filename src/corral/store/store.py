@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -46,6 +46,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class UnknownName(ModelNotFound):
+    """For a remote caller's name. `Store.not_here` says more, at the cost of reading the store."""
+
+    def __init__(self, reference: str) -> None:
+        super().__init__(f"The model {reference} was not found here.")
+        self.reference = reference
 
 
 class Store:
@@ -89,14 +97,18 @@ class Store:
                 raise ModelNotFound(f"{reference} is a file of yours, not a model in the store.")
             if model := self._entry(target):
                 return model
+        raise self.not_here(reference) if paths else UnknownName(reference)
+
+    def not_here(self, reference: str) -> ModelNotFound:
         hint = self.suggestion(reference) or f" Run: corral pull {reference}"
-        raise ModelNotFound(f"The model {reference} was not found here.{hint}")
+        return ModelNotFound(f"The model {reference} was not found here.{hint}")
 
     def suggestion(self, reference: str) -> str:
         """A sentence that offers the stored name nearest to `reference`, if one is near."""
         from difflib import get_close_matches
 
-        names = [model.name for model in self.models() if not Path(model.name).is_absolute()]
+        with self.explaining():
+            names = sorted(name for name in self.disk.names() if not Path(name).is_absolute())
         spellings = {
             part.lower(): name for name in names for part in (name.rpartition("/")[2], name)
         }
@@ -239,9 +251,21 @@ class Store:
 
     def remove(self, model: LocalModel) -> bool:
         """Whether its files are gone, or shared. A running model keeps them until `prune`."""
-        assert model.manifest
+        self.unlist([model])
+        return self.collect([model])
+
+    def unlist(self, models: Sequence[LocalModel]) -> None:
         with self.explaining():
-            return not self.disk.remove(key_of(model), model.manifest)
+            self.disk.unlist(map(key_of, models))
+
+    def collect(self, models: Sequence[LocalModel]) -> bool:
+        """Delete the files of unlisted models. False if a running model still holds any."""
+        blobs = (blob for model in models if model.manifest for blob in model.manifest.blobs)
+        with self.explaining():
+            return not self.disk.collect(set(blobs))
+
+    def has_removed(self, model: LocalModel) -> bool:
+        return model.manifest is not None and not self.disk.lists(key_of(model))
 
     def verify(self, model: LocalModel, progress: Progress = silent) -> bool:
         """Whether its files match their digests. A blob that does not is removed."""

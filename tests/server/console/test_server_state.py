@@ -292,3 +292,16 @@ def test_it_follows_the_colour_scheme(page, server):
         page.emulate_media(color_scheme=scheme)
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (int(re.search(r"\d+", colour)[0]) > 128) == is_bright
+
+
+def test_a_key_that_is_not_the_owners_is_offered_only_what_it_may_do(page, place, store, weights):
+    folder, _, env = place
+    making.create(store, "mine", store.get(str(weights["llama"])))
+    with serving(folder, "--api-key", "owner,guest", env=env) as server:
+        page.goto(server.url)
+        page.get_by_label("API key", exact=True).press_sequentially("guest")
+        page.keyboard.press("Enter")
+        visit(page, "Models")
+        button(page, "Load mine").click()
+        expect(page.locator("#stored")).to_contain_text("loaded")
+        expect(page.locator("#models-view").get_by_role("button")).to_have_count(0)

@@ -22,7 +22,7 @@ from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import CHILD_COMMAND, child_environment, describe_exit, order
 from corral.engine.client.wire import Refused, Wire
 from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
-from corral.engine.process.scratch import Scratch
+from corral.engine.process.scratch import Scratch, with_room
 from corral.engine.process.stall import stalled
 from corral.engine.process.usage import Family, family_of
 
@@ -74,8 +74,8 @@ class Process:
     async def start(cls, engine: Engine, launch: Launch, home: Path) -> Process:
         folders: list[Scratch] = []
         try:
-            folders.append(Scratch(_socket_parent()))
-            folders.append(Scratch(home / "run"))
+            folders.append(Scratch(with_room(_socket_parent())))
+            folders.append(Scratch(with_room(home / "run")))
             child = await asyncio.create_subprocess_exec(
                 *CHILD_COMMAND,
                 stdin=asyncio.subprocess.PIPE,

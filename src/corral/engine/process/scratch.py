@@ -10,9 +10,12 @@ from pathlib import Path
 
 import filelock
 
-from corral.store.files import is_locked
+from corral.core.errors import StorageError
+from corral.core.units import MIB
+from corral.store.files import is_locked, require_space
 
 _PREFIX = "corral-worker-"
+_SHARED_MEMORY = Path("/dev/shm")
 _LOCK = "owner.lock"
 # A new folder is not locked yet.
 _GRACE_SECONDS = 5
@@ -31,6 +34,14 @@ class Scratch:
     def remove(self) -> None:
         self._lock.release()
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def with_room(folder: Path) -> Path:
+    """On a full disk, a worker's few small files go to shared memory."""
+    with contextlib.suppress(StorageError):
+        require_space(folder, MIB)
+        return folder
+    return _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else folder
 
 
 def live_folders(parent: Path) -> list[Path]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import corral
+from corral.core.errors import StorageError
 from corral.core.home import replace_file
 from corral.engine.process.scratch import Scratch, live_folders
+
+log = logging.getLogger("corral")
 
 _FILE = "server.json"
 
@@ -32,12 +36,15 @@ class ServerRecord:
 
 @contextlib.contextmanager
 def published(home: Path, record: ServerRecord) -> Iterator[None]:
-    scratch = Scratch(home / "run")
-    try:
-        replace_file(scratch.path / _FILE, json.dumps(asdict(record)).encode())
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback((scratch := Scratch(home / "run")).remove)
+            replace_file(scratch.path / _FILE, json.dumps(asdict(record)).encode())
+        except (OSError, StorageError) as error:
+            log.warning(
+                "%s. Commands will find this server only by CORRAL_SERVER.", str(error).rstrip(".")
+            )
         yield
-    finally:
-        scratch.remove()
 
 
 def find(home: Path) -> ServerRecord | None:

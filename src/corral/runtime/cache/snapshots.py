@@ -36,8 +36,8 @@ class Snapshots:
         self._writer: asyncio.Task[None] | None = None
         self._file(in_thread(disk.trim), State())
 
-    def scope(self, scales: tuple[float, ...]) -> str:
-        return f"{self._scope}{scales or ''}"
+    def scope(self, scales: tuple[float, ...], partition: str) -> str:
+        return f"{self._scope}{scales or ''}{partition}"
 
     def can_keep(self, tokens: int) -> bool:
         fits = self._worker.plan.state_size.bytes_of(tokens) <= self.ram.limit_bytes

@@ -9,12 +9,14 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self, TypeAlias, TypeVar
 
-from corral.core.errors import EngineError
+from corral.core import notices
+from corral.core.errors import EngineError, Unavailable
 from corral.core.events import Emit, Prefilled, Token
 from corral.engine.chat.template import Abilities
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.worker import Worker
+from corral.runtime.cache.kept_state import KeptState
 from corral.runtime.cache.prefixes import State, pack
 from corral.runtime.cache.scheduler import Ticket, due_after
 from corral.runtime.cache.slots import Slot
@@ -26,8 +28,6 @@ from corral.runtime.workers.pool import Pool
 T = TypeVar("T")
 Render: TypeAlias = Callable[[Prompter], Awaitable[Prompt]]
 
-# What a step that can be resumed is sure to get.
-TURN_TOKENS = 256
 # The question itself may be what kills a worker.
 _TRIES = 3
 # For the order of the queue: a written token counts as this many read ones, in a reply this long.
@@ -63,7 +63,11 @@ class SlotLease:
         self._loaded: LoadedModel | None = None
         self._slot: Slot | None = None
         self._ticket: Ticket | None = None
-        self._is_private = job.request.repeatable or not job.request.cache
+        self._is_private = job.request.repeatable or not (
+            job.request.cache and job.spec.caller.cache
+        )
+        self._runs_alone = job.request.repeatable
+        self._kept: KeptState | None = None
         # A scope of its own keeps a request from taking any state, and from leaving any to others.
         self._own_scope = secrets.token_hex(8) if self._is_private else ""
         self.read_tokens = 0
@@ -73,6 +77,8 @@ class SlotLease:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if self._kept:
+            self._kept.close()
         await self._leave()
 
     @property
@@ -81,15 +87,23 @@ class SlotLease:
         _, _, ticket = self._holding
         return ticket.granted - len(ticket.prompt)
 
+    @property
+    def is_pausable(self) -> bool:
+        return self._holding[2].pausable
+
     def must_pause(self, written: int) -> bool:
-        """A step that others wait for still has its turn, in which a short reply ends."""
+        """A repeatable reply pauses only where its steps end, which they do in any case."""
         loaded, _, ticket = self._holding
-        had_its_turn = written >= TURN_TOKENS
-        return loaded.scheduler.evacuating or (had_its_turn and ticket.pause_for is not None)
+        return loaded.scheduler.must_pause(ticket, written) and not self._job.request.repeatable
 
     def run_to_end(self) -> None:
+        """Called at each token of a step that cannot be resumed."""
         loaded, _, ticket = self._holding
         loaded.scheduler.run_to_end(ticket)
+        if ticket.alone and notices.are_collected() and loaded.scheduler.is_in_the_way(ticket):
+            _lose_repeatability("a reply under a constraint or with tools cannot pause for others")
+            self._runs_alone = False
+            loaded.scheduler.stop_running_alone(ticket)
 
     async def worker(self) -> Worker:
         return (await self._model()).worker
@@ -128,6 +142,7 @@ class SlotLease:
                 # A worker that died during the wait takes only its running requests with it.
                 if await self._take_slot(loaded, prompt, room) and loaded.worker.process.alive:
                     return prompt
+            await self._keep_state()
             await self._leave()
 
     async def run(
@@ -137,6 +152,12 @@ class SlotLease:
         prefiller = loaded.cache.prefiller
         slot.on_progress, self._emit = self._reporter(len(prompt.tokens)), None
         try:
+            if self._kept:
+                await prefiller.vacate(slot, ticket)
+                is_back = await self._kept.restore(slot, loaded.cache.snapshots)
+                self._kept = None
+                if ticket.alone and not is_back:
+                    _lose_repeatability("its state was lost while it paused for others")
             self.read_tokens += await prefiller.prepare(
                 slot, ticket, prompt, reuse=not self._is_private
             )
@@ -201,11 +222,17 @@ class SlotLease:
     async def _take_slot(self, loaded: LoadedModel, prompt: Prompt, room: ReplyRoom) -> bool:
         """False if the worker is being replaced."""
         earlier, count, context = self._ticket, len(prompt.tokens), loaded.worker.plan.context
-        scope = self._own_scope or loaded.cache.snapshots.scope(self._job.scales)
+        caller = self._job.spec.caller
+        scope = self._own_scope or loaded.cache.snapshots.scope(self._job.scales, caller.partition)
         writing = _WRITING_COST * min(room.most, _USUAL_REPLY) * (self._index + 1)
         due = due_after(writing + (0 if earlier else count))
         if earlier and earlier.pause_for:
-            due = max(due, earlier.pause_for.due + 1)
+            # The other has the next slot by promise, or else must be first in the queue.
+            due = (
+                earlier.due
+                if earlier.pause_for.is_promised
+                else max(due, earlier.pause_for.due + 1)
+            )
         self._ticket = ticket = Ticket(
             State(scope, pack(prompt.tokens)),
             least=min(count + room.least, context),
@@ -213,12 +240,18 @@ class SlotLease:
             due=due,
             pausable=room.pausable,
             may_call_tools=bool(self._job.tools),
-            alone=self._job.request.repeatable,
+            alone=self._runs_alone,
             seeded=self._job.request.sampling.seed is not None and self._job.request.n == 1,
             resumed=bool(earlier and earlier.granted),
+            caller=caller.id,
+            has_peers=caller.has_peers,
         )
         if self._slot and loaded.scheduler.renew(self._slot, ticket):
+            # A sliding window's cells come back in other places, so they always go and come back.
+            if ticket.alone and loaded.worker.plan.state_size.window:
+                await self._keep_state()
             return True
+        await self._keep_state()
         self._give_back_slot()
         started = time.perf_counter()
         self._slot = await loaded.scheduler.take(ticket)
@@ -226,6 +259,12 @@ class SlotLease:
         if self._slot:
             self._slot.scales = self._job.scales
         return self._slot is not None
+
+    async def _keep_state(self) -> None:
+        """No cache keeps a private request's slot while it pauses."""
+        if self._is_private and self._loaded and self._slot and not self._kept:
+            self._kept = KeptState(self._loaded.worker, self._loaded.cache.snapshots)
+            await self._kept.save(self._slot)
 
     def _give_back_slot(self) -> None:
         if self._loaded and (slot := self._slot):
@@ -237,3 +276,10 @@ class SlotLease:
         self._give_back_slot()
         self._loaded = None
         await self._held.aclose()
+
+
+def _lose_repeatability(cause: str) -> None:
+    message = f"This reply may not repeat: {cause}."
+    if not (lenient := notices.lenient()):
+        raise Unavailable(f"{message} Try again when the model is idle.")
+    lenient.add("load", message)

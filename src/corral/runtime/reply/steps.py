@@ -16,9 +16,10 @@ from corral.core.request import Chat
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.grammars import engine_grammar
 from corral.engine.client.prompts import Prompt, Prompter
+from corral.runtime.cache.scheduler import TURN_TOKENS
 from corral.runtime.reply.logprobs import LogprobRecorder
 from corral.runtime.reply.output import Output
-from corral.runtime.reply.slot_lease import TURN_TOKENS, Render, ReplyRoom, SlotLease
+from corral.runtime.reply.slot_lease import Render, ReplyRoom, SlotLease
 from corral.runtime.request.prepare import Job
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 # What a step that cannot be resumed is sure to get, if the request names no cap.
 _ROOM_TO_FINISH = 2048
+# A repeatable reply comes in steps of this length, so that a pause between two changes nothing.
+_REPEATABLE_STEP = 64
 
 
 class OutOfTokens(Exception):
@@ -73,7 +76,7 @@ class Steps:
             heard, has_text = state.generated_tokens, has_text or bool(state.text)
             if not listener(state):
                 return False
-            if resumable and resumable():
+            if resumable and resumable() and self.lease.is_pausable:
                 paused = self._must_pause(state)
             else:
                 self.lease.run_to_end()
@@ -156,6 +159,8 @@ class Steps:
                 state.text, recorder.record(state)
             ):
                 return False
+            if not self.lease.is_pausable:
+                self.lease.run_to_end()
             ends = state.ids[-1] in worker.vocabulary.special
             paused = resumable and not ends and (recorder.is_behind or self._must_pause(state))
             return not paused
@@ -207,7 +212,8 @@ class Steps:
             least = min(left, TURN_TOKENS)
         else:
             least = left if request.sampling.max_tokens else _ROOM_TO_FINISH
-        room = ReplyRoom(least, left, pausable=resumable)
+        is_stepped = request.repeatable and resumable and not self.job.tools
+        room = ReplyRoom(least, left, pausable=is_stepped if request.repeatable else resumable)
         try:
             prompt = await self.lease.reserve(render, room, self._accept)
         except PromptTooLong:
@@ -222,7 +228,8 @@ class Steps:
         shift = self.index + limits.REPLIES * self.output.generated_tokens * resumed
         if sampling.seed is not None and shift:
             sampling = sampling.model_copy(update={"seed": sampling.seed + shift})
-        return prompt, Controls(sampling, self.lease.space, grammar=grammar, markers=tuple(markers))
+        space = min(self.lease.space, _REPEATABLE_STEP) if is_stepped else self.lease.space
+        return prompt, Controls(sampling, space, grammar=grammar, markers=tuple(markers))
 
     def _accept(self, prompt: Prompt) -> None:
         if not self.begun:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from corral.core import notices
+from corral.core.callers import caching_for
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.messages import Image, Message, Role, with_whole_calls, without_images
 from corral.core.reasoning import Reasoning
@@ -65,7 +66,8 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     job = Job(spec, request, _scales(files, request.adapters))
     abandoned = threading.Event()
     try:
-        return await asyncio.to_thread(_with_grammars, job, abandoned) if is_bound else job
+        with caching_for(spec.caller):
+            return await asyncio.to_thread(_with_grammars, job, abandoned) if is_bound else job
     finally:
         abandoned.set()
 

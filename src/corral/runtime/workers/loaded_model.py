@@ -15,6 +15,7 @@ from corral.runtime.cache.kv_cache import KvCache
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.spec import Spec
 from corral.runtime.workers import status_files
+from corral.runtime.workers.batches import Batches
 from corral.runtime.workers.eviction import Tenant
 from corral.runtime.workers.location import Location
 from corral.runtime.workers.needs import Needs
@@ -55,8 +56,7 @@ class LoadedModel:
         self.prompter = Prompter(worker)
         self.cache = KvCache(spec, worker, self.prompter, disk, self._arriving)
         self.scheduler = self.cache.scheduler
-        self.batch_turn = asyncio.Semaphore(2)
-        """For embeddings: one batch runs, and the next is ready."""
+        self.batches = Batches(worker)
         self.watchdog = Watchdog(stall_seconds)
         self.users: dict[str, User] = {}
         self.last_used = time.monotonic()
@@ -89,7 +89,7 @@ class LoadedModel:
 
     def acquire(self, spec: Spec) -> User:
         user = self.users.setdefault(spec.label, User(spec))
-        user.spec, user.expires_at, user.dismissed = spec, None, False
+        user.spec, user.expires_at = spec, None
         user.leases += 1
         self.spec = spec
         self.needs.note_preferences(spec)
@@ -106,9 +106,9 @@ class LoadedModel:
             self._tidy()
 
     def dismiss(self, user: User) -> None:
-        """It leaves once its requests have finished, and the worker leaves with its last user."""
+        """It leaves once it has no request, and serves new ones until then. The worker leaves
+        with its last user."""
         user.dismissed = True
-        self.retiring |= self.worker.process.alive and all(u.dismissed for u in self.users.values())
         self._tidy()
 
     def retire(self) -> None:
@@ -127,7 +127,8 @@ class LoadedModel:
     def tenant(self) -> Tenant:
         plan = self.worker.plan
         # One that is leaving anyway is the first to wait for.
-        busy, used = (False, -math.inf) if self.retiring else (self.leases > 0, self.last_used)
+        is_leaving = self.retiring or all(user.dismissed for user in self.users.values())
+        busy, used = (False, -math.inf) if is_leaving else (self.leases > 0, self.last_used)
         return Tenant(self.spec.key, plan.ram_bytes, plan.vram_bytes, busy, used)
 
     @property
@@ -143,7 +144,7 @@ class LoadedModel:
             plan.slots,
             plan.ram_bytes,
             sum(plan.vram_bytes),
-            self.scheduler.busy,
+            self.scheduler.busy + min(self.batches.requests.total(), plan.slots),
             self.scheduler.waiting,
             None if math.isinf(end := max(ends, default=math.inf)) else end,
             plan.tokens,
@@ -177,7 +178,9 @@ class LoadedModel:
             if (status := self.status) != self._published:
                 status_files.publish(process.slot_folder, status)
                 self._published = status
-            self.retiring |= process.alive and status_files.is_asked_to_stop(process.slot_folder)
+            if status_files.is_asked_to_stop(process.slot_folder):
+                for user in self.users.values():
+                    user.dismissed = True
             self._tidy()
             is_saving = self._saving and not self._saving.done()
             if self._is_quiet() and self._saved_until != self.last_used and not is_saving:

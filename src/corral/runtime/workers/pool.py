@@ -54,23 +54,28 @@ class Pool:
         self._changed = Signal()
         self._room = Room(self.models, most, self._changed)
         self._waiting: list[_Waiter] = []
+        self._leases: dict[object, User] = {}
         self._providers: dict[str, asyncio.Task[None]] = {}
         self._supervisors: set[asyncio.Task[None]] = set()
         self._closed = False
 
-    @property
-    def running(self) -> int:
-        """Replies that hold a slot."""
-        return sum(loaded.scheduler.busy for loaded in self.models.values())
+    def running(self, key: str, caller: str) -> tuple[int, int]:
+        """A caller's replies that hold a slot of that worker, and its requests for vectors."""
+        if not (loaded := self.models.get(key)):
+            return 0, 0
+        holders = loaded.scheduler.holders.values()
+        return sum(ticket.caller == caller for ticket in holders), loaded.batches.requests[caller]
 
     @asynccontextmanager
     async def lease(self, spec: Spec, context: int = 0) -> AsyncIterator[LoadedModel]:
         """A worker that covers `context`."""
         loaded, user = await self._acquire(spec, context)
+        self._leases[lease := object()] = user
         try:
             loaded.needs.tell_unmet(spec)
             yield loaded
         finally:
+            del self._leases[lease]
             self._release(loaded, user)
 
     async def files(self, spec: Spec) -> Files:
@@ -80,12 +85,15 @@ class Pool:
         return await asyncio.to_thread(spec.files)
 
     async def unload(self, chosen: Callable[[Spec], bool]) -> None:
-        """Let these models' requests finish, and stop the workers that no other model shares."""
+        """Let these models' requests finish, and stop the workers that no other model shares. A
+        model that has newer requests by then goes when it is first idle, with no wait for that."""
         leaving = self._dismiss(chosen)
+        running = {lease for lease, user in self._leases.items() if chosen(user.spec)}
 
         def has_left(loaded: LoadedModel, user: User) -> bool:
-            stays = user.dismissed and user in loaded.users.values()
-            return not stays or loaded not in self.models.values()
+            is_wanted_anew = user.leases > 0 and running.isdisjoint(self._leases)
+            is_here = user in loaded.users.values() and loaded in self.models.values()
+            return is_wanted_anew or not is_here
 
         await self._changed.until(lambda: all(has_left(*pair) for pair in leaving))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from corral.core.errors import ModelNotFound
 from corral.core.events import Chunk, Event
 from corral.core.progress import Progress, silent
 from corral.core.request import Request
-from corral.core.tasks import watched
+from corral.core.tasks import threaded, watched
 from corral.library.descriptions import in_brief, in_full
 from corral.library.options import chat_request, completion_request
 from corral.library.remote.chunks import encode_chunk
@@ -103,14 +103,14 @@ class SearchBody(Body):
     limit: int = Field(ge=1, le=MOST_RESULTS)
 
 
-@dialect.route("GET", "/_corral/hello")
+@dialect.route("GET", "/_corral/hello", right="use")
 async def hello(call: Call) -> dict[str, Any]:
     """The release, since only a client of the same one may use these routes. This one stays."""
     default = call.service.default
     return {"version": corral.__version__, "model": default and shown(default)}
 
 
-@dialect.route("POST", "/_corral/client/open")
+@dialect.route("POST", "/_corral/client/open", right="use")
 async def open_model(call: Call, body: ModelBody) -> dict[str, Any]:
     """The model's facts, once it is loaded."""
     runtime, spec = call.service.runtime, _spec(call, body)
@@ -120,10 +120,10 @@ async def open_model(call: Call, body: ModelBody) -> dict[str, Any]:
     return asdict(replace(info, name=shown(info.name), slowdown=slowdown))
 
 
-@dialect.route("POST", "/_corral/client/generate")
+@dialect.route("POST", "/_corral/client/generate", right="use")
 async def generate(call: Call, body: GenerateBody) -> Stream:
     """The library's `stream` or `stream_complete`, as a line for each chunk."""
-    spec, request = _spec(call, body), body.request()
+    spec, request = _spec(call, body), await call.work(body.request)
 
     async def work(write: Write) -> None:
         def emit(event: Event) -> None:
@@ -135,55 +135,56 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
     return replace(lines(work), late_notices=lambda notices: line({"notices": notices}))
 
 
-@dialect.route("POST", "/_corral/client/count")
+@dialect.route("POST", "/_corral/client/count", right="use")
 async def count(call: Call, body: GenerateBody) -> int:
     """The library's `count_tokens`."""
-    return len((await call.service.runtime.render(_spec(call, body), body.request())).tokens)
+    spec, request = _spec(call, body), await call.work(body.request)
+    return len((await call.service.runtime.render(spec, request)).tokens)
 
 
-@dialect.route("POST", "/_corral/client/embed")
-async def embed(call: Call, body: TextsBody) -> list[Any]:
+@dialect.route("POST", "/_corral/client/embed", right="use")
+async def embed(call: Call, body: TextsBody) -> Iterator[Any]:
     """The library's `embed`."""
     options = body.model_dump(include={"dimensions", "truncate", "input_type", "prefix"})
-    return list((await call.service.runtime.embed(_spec(call, body), body.texts, **options)).rows)
+    return iter((await call.service.runtime.embed(_spec(call, body), body.texts, **options)).rows)
 
 
-@dialect.route("POST", "/_corral/client/rerank")
+@dialect.route("POST", "/_corral/client/rerank", right="use")
 async def rerank(call: Call, body: TextsBody) -> list[tuple[int, float]]:
     """The library's `rerank`."""
     runtime, spec = call.service.runtime, _spec(call, body)
     return (await runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)).ranking()
 
 
-@dialect.route("POST", "/_corral/client/tokenize")
+@dialect.route("POST", "/_corral/client/tokenize", right="use")
 async def tokenize(call: Call, body: TextBody) -> list[int]:
     """The library's `tokenize`."""
     spec = _spec(call, body)
     return await call.service.runtime.tokenize(spec, body.text, add_special=body.add_special)
 
 
-@dialect.route("POST", "/_corral/client/detokenize")
+@dialect.route("POST", "/_corral/client/detokenize", right="use")
 async def detokenize(call: Call, body: TokensBody) -> str:
     """The library's `detokenize`."""
     return await call.service.runtime.detokenize(_spec(call, body), body.tokens)
 
 
-@dialect.route("POST", "/_corral/client/list")
-async def list_models(call: Call) -> list[dict[str, Any]]:
+@dialect.route("POST", "/_corral/client/list", right="use")
+@threaded
+def list_models(call: Call) -> list[dict[str, Any]]:
     """`corral list`."""
-    service = call.service
-    damaged = await asyncio.to_thread(service.runtime.store.models, damaged=True)
+    damaged = call.service.runtime.store.models(damaged=True)
     named = [model for model in damaged if not model.weights and shown(model.name) == model.name]
-    return [_public(in_brief(model)) for model in await asyncio.to_thread(service.models) + named]
+    return [_public(in_brief(model)) for model in call.service.models() + named]
 
 
-@dialect.route("POST", "/_corral/client/show")
+@dialect.route("POST", "/_corral/client/show", right="use")
 async def show(call: Call, body: NameBody) -> dict[str, Any]:
     """`corral show`."""
     return await _described(call.service.model(body.model))
 
 
-@dialect.route("POST", "/_corral/client/pull", local=True)
+@dialect.route("POST", "/_corral/client/pull", right="manage", local=True)
 async def pull(call: Call, body: PullBody) -> Stream:
     """`corral pull`."""
     options = body.model_dump(include={"force", "plain_http"})
@@ -195,7 +196,7 @@ async def pull(call: Call, body: PullBody) -> Stream:
     return _reported(task)
 
 
-@dialect.route("POST", "/_corral/client/push", local=True)
+@dialect.route("POST", "/_corral/client/push", right="destroy", local=True)
 async def push(call: Call, body: PushBody) -> Stream:
     """`corral push`."""
     model, store = call.service.model(body.model), call.service.runtime.store
@@ -208,22 +209,21 @@ async def push(call: Call, body: PushBody) -> Stream:
     return _reported(task)
 
 
-@dialect.route("POST", "/_corral/client/copy", local=True)
+@dialect.route("POST", "/_corral/client/copy", right="manage", local=True)
 async def copy(call: Call, body: CopyBody) -> None:
     """`corral cp`."""
     await call.service.copy(call.service.model(body.model), body.name)
 
 
-@dialect.route("POST", "/_corral/client/remove", local=True)
+@dialect.route("POST", "/_corral/client/remove", right="destroy", local=True)
 async def remove(call: Call, body: NamesBody) -> list[str]:
     """`corral rm`. One unknown name leaves all of them in place."""
     models = {model.name: model for model in map(call.service.stored, body.models)}
-    for model in models.values():
-        await call.service.remove(model)
+    await call.service.remove(*models.values())
     return list(models)
 
 
-@dialect.route("POST", "/_corral/client/plan", local=True)
+@dialect.route("POST", "/_corral/client/plan", right="manage", local=True)
 async def plan(call: Call, body: PlanBody) -> dict[str, Any]:
     """`corral fit`."""
     settings, sizing = body.model_dump(include={"ctx", "slots"}), call.service.runtime.sizing
@@ -231,7 +231,7 @@ async def plan(call: Call, body: PlanBody) -> dict[str, Any]:
     return asdict(found) | {"reason": found.reason and without_paths(found.reason)}
 
 
-@dialect.route("POST", "/_corral/client/search", local=True)
+@dialect.route("POST", "/_corral/client/search", right="manage", local=True)
 async def search_hub(call: Call, body: SearchBody) -> list[Any]:
     """`corral search`."""
     return await watched(
@@ -239,13 +239,13 @@ async def search_hub(call: Call, body: SearchBody) -> list[Any]:
     )
 
 
-@dialect.route("POST", "/_corral/client/suggest", local=True)
+@dialect.route("POST", "/_corral/client/suggest", right="manage", local=True)
 async def suggest_models(call: Call) -> list[Any]:
     """`corral search` with no words."""
     return await asyncio.to_thread(suggest, call.service.runtime.sizing)
 
 
-@dialect.route("POST", "/_corral/client/ps", local=True)
+@dialect.route("POST", "/_corral/client/ps", right="use", local=True)
 async def ps(call: Call) -> list[Any]:
     """`corral ps`."""
     return [
@@ -258,7 +258,7 @@ async def ps(call: Call) -> list[Any]:
     ]
 
 
-@dialect.route("POST", "/_corral/client/stop", local=True)
+@dialect.route("POST", "/_corral/client/stop", right="manage", local=True)
 async def stop(call: Call, body: NamesBody) -> None:
     """`corral stop`. With no names, it stops all."""
     runtime = call.service.runtime

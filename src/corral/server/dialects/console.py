@@ -42,11 +42,12 @@ class MarkdownBody(Body):
     texts: list[str]
 
 
-@dialect.route("POST", "/_corral/chat")
+@dialect.route("POST", "/_corral/chat", right="use")
 async def chat(call: Call, body: ChatBody) -> Stream:
     """A reply in frames. Each has the new text, and the `blocks` that follow those `kept`."""
     spec = call.service.find(body.model)
-    request = chat_request(body.messages, cast(ChatOptions, body.options), paths=False)
+    options = cast(ChatOptions, body.options)
+    request = await call.work(lambda: chat_request(body.messages, options, paths=False))
     request = replace(request, progress=True)
 
     async def work(write: Write) -> None:
@@ -75,31 +76,31 @@ def _frame(text: markdown.GrowingText, events: Sequence[Event]) -> tuple[dict[st
     return frame, time.thread_time() - started
 
 
-@dialect.route("POST", "/_corral/markdown")
+@dialect.route("POST", "/_corral/markdown", right="use")
 async def render(call: Call, body: MarkdownBody) -> list[list[markdown.Node]]:
     """The blocks of each text, for a chat that is opened again."""
     return [await asyncio.to_thread(markdown.render, text) for text in body.texts]
 
 
-@dialect.route("GET", "/_corral/suggestions", local=True)
+@dialect.route("GET", "/_corral/suggestions", right="manage", local=True)
 async def suggestions(call: Call) -> list[Suggestion]:
     """Good models for this machine, by job."""
     return await asyncio.to_thread(suggest, call.service.runtime.sizing)
 
 
-@dialect.route("POST", "/_corral/pull", local=True)
+@dialect.route("POST", "/_corral/pull", right="manage", local=True)
 async def pull(call: Call, body: NamedBody) -> None:
     """Begin a pull, which `/_corral/status` then lists."""
     call.service.pulls.start(body.model)
 
 
-@dialect.route("POST", "/_corral/pull/cancel", local=True)
+@dialect.route("POST", "/_corral/pull/cancel", right="manage", local=True)
 async def cancel_pull(call: Call, body: NamedBody) -> None:
     """Stop a pull. What it has fetched is kept for the next."""
     await call.service.pulls.cancel(body.model)
 
 
-@dialect.route("POST", "/_corral/pull/dismiss", local=True)
+@dialect.route("POST", "/_corral/pull/dismiss", right="manage", local=True)
 async def dismiss_pull(call: Call, body: NamedBody) -> None:
     """Take a pull that has ended off the list."""
     call.service.pulls.dismiss(body.model)

@@ -90,14 +90,14 @@ class PreloadBody(Body):
     model: str | None = None
 
 
-@dialect.route("GET", "/models")
+@dialect.route("GET", "/models", right="use")
 @threaded
 def models(call: Call) -> list[dict[str, Any]]:
     """List the models."""
     return [_entry(same) for same in _by_id(call.service).values()]
 
 
-@dialect.route("GET", "/models/{name:path}")
+@dialect.route("GET", "/models/{name:path}", right="use")
 @threaded
 def model(call: Call) -> dict[str, Any]:
     """Describe a model, named or given by its id."""
@@ -109,21 +109,21 @@ def model(call: Call) -> dict[str, Any]:
     return _entry(_by_id(call.service).get(found.digest, [found]))
 
 
-@dialect.route("POST", "/models/create", local=True)
+@dialect.route("POST", "/models/create", right="manage", local=True)
 async def pull(call: Call, body: PullBody) -> Stream:
     """Fetch a model, with progress."""
     runtime = call.service.runtime
     return _reported(call, "pull", lambda report: runtime.pull(body.reference, report, paths=False))
 
 
-@dialect.route("POST", "/models/{name:path}/push", local=True)
+@dialect.route("POST", "/models/{name:path}/push", right="destroy", local=True)
 async def push(call: Call) -> Stream:
     """Send a model to the registry in its name, with progress."""
     found = (await threaded(_named)(call))[0]
     return _reported(call, "push", lambda progress: call.service.push(found, progress))
 
 
-@dialect.route("POST", "/models/{name:path}/tag", local=True)
+@dialect.route("POST", "/models/{name:path}/tag", right="manage", local=True)
 async def tag(call: Call) -> Response:
     """Give a model the further name `repo:tag`, from the query."""
     query = call.http.query_params
@@ -134,7 +134,7 @@ async def tag(call: Call) -> Response:
     return json_response({"message": f"Tagged as {target}", "target": target}, 201)
 
 
-@dialect.route("POST", "/models/{name:path}/repackage", local=True)
+@dialect.route("POST", "/models/{name:path}/repackage", right="manage", local=True)
 async def repackage(call: Call, body: RepackageBody) -> Response:
     """Copy a model, with another starting context."""
     package = Package(context=body.context_size)
@@ -144,22 +144,20 @@ async def repackage(call: Call, body: RepackageBody) -> Response:
     return json_response(fields | {"id": f"sha256:{made.digest}"}, 201)
 
 
-@dialect.route("DELETE", "/models/purge", local=True)
+@dialect.route("DELETE", "/models/purge", right="destroy", local=True)
 async def purge(call: Call) -> Response:
     """Remove every model."""
-    for each in await threaded(call.service.runtime.store.models)(damaged=True):
-        await call.service.remove(each)
+    await call.service.remove(*await threaded(call.service.runtime.store.models)(damaged=True))
     return Response()
 
 
-@dialect.route("DELETE", "/models/{name:path}", local=True)
+@dialect.route("DELETE", "/models/{name:path}", right="destroy", local=True)
 async def delete(call: Call) -> list[dict[str, str]]:
     """Remove a name, or with `force=true` all names of an id."""
     found = await threaded(_named)(call)
     if len(found) > 1 and call.http.query_params.get("force") != "true":
         raise HttpError(409, "That id has several names. Remove one of them, or use force.")
-    for each in found:
-        await call.service.remove(call.service.stored(shown(each.name)))
+    await call.service.remove(*[call.service.stored(shown(each.name)) for each in found])
     actions = [{"Untagged": tagged(each.name)} for each in found]
     is_gone = found[0].digest not in await threaded(_by_id)(call.service)
     return actions + [{"Deleted": f"sha256:{found[0].digest}"}] * is_gone
@@ -169,13 +167,13 @@ def _is_archive(http: Request) -> bool:
     return "tar" in http.headers.get("content-type", "")
 
 
-@dialect.route("POST", "/models/load", when=_is_archive, local=True)
+@dialect.route("POST", "/models/load", right="manage", when=_is_archive, local=True)
 async def load_archive(call: Call) -> None:
     """A tar archive is refused."""
     raise Unsupported("Loading a tar archive is not supported. Use: corral import")
 
 
-@dialect.route("GET", *_engines("/v1/models"))
+@dialect.route("GET", *_engines("/v1/models"), right="use")
 @threaded
 def engine_models(call: Call) -> dict[str, Any]:
     """List the models in OpenAI's shape."""
@@ -187,15 +185,15 @@ def _only_preloads(http: Request) -> bool:
     return http.headers.get("x-preload-only") == "true"
 
 
-@dialect.route("POST", "/v1/chat/completions", "/v1/completions", when=_only_preloads)
-@dialect.route("POST", "/v1/embeddings", when=_only_preloads)
+@dialect.route("POST", "/v1/chat/completions", "/v1/completions", right="use", when=_only_preloads)
+@dialect.route("POST", "/v1/embeddings", right="use", when=_only_preloads)
 async def preload(call: Call, body: PreloadBody) -> Response:
     """With the header `X-Preload-Only: true`, only load the model."""
     await call.service.runtime.load(call.service.find(body.model))
     return Response()
 
 
-@dialect.route("POST", *_engines("/_configure"), local=True)
+@dialect.route("POST", *_engines("/_configure"), right="manage", local=True)
 async def configure(call: Call, body: ConfigureBody) -> Response:
     """Set a model's context, keep-alive and draft model until the server stops, and load it."""
     service, draft = call.service, body.speculative and body.speculative.draft_model
@@ -210,7 +208,7 @@ async def configure(call: Call, body: ConfigureBody) -> Response:
     return Response(status_code=202)
 
 
-@dialect.route("GET", "/engines/_configure", local=True)
+@dialect.route("GET", "/engines/_configure", right="use", local=True)
 @threaded
 def configurations(call: Call) -> list[dict[str, Any]]:
     """What `_configure` has set."""
@@ -231,7 +229,7 @@ def configurations(call: Call) -> list[dict[str, Any]]:
     return listed
 
 
-@dialect.route("GET", "/engines/status")
+@dialect.route("GET", "/engines/status", right="use")
 async def status(call: Call) -> dict[str, str]:
     """Whether the engine runs."""
     troubles = call.service.troubles()
@@ -239,7 +237,7 @@ async def status(call: Call) -> dict[str, str]:
     return {_BACKEND: f"Error: {' '.join(troubles)}" if troubles else running}
 
 
-@dialect.route("GET", "/engines/ps", local=True)
+@dialect.route("GET", "/engines/ps", right="use", local=True)
 async def ps(call: Call) -> list[dict[str, Any]]:
     """List the loaded models."""
     started = time.time() - time.monotonic()
@@ -256,7 +254,7 @@ async def ps(call: Call) -> list[dict[str, Any]]:
     ]
 
 
-@dialect.route("GET", "/engines/df", local=True)
+@dialect.route("GET", "/engines/df", right="use", local=True)
 @threaded
 def df(call: Call) -> dict[str, int]:
     """The disk space of the models and the engines."""
@@ -265,7 +263,7 @@ def df(call: Call) -> dict[str, int]:
     return {"models_disk_usage": runtime.store.used_bytes(), "default_backend_disk_usage": engines}
 
 
-@dialect.route("POST", "/engines/unload", local=True)
+@dialect.route("POST", "/engines/unload", right="manage", local=True)
 async def unload(call: Call, body: UnloadBody) -> dict[str, int]:
     """Unload those of the named models, or of all, that are idle."""
     named = {call.service.model(name).name for name in set(body.models)}
@@ -278,7 +276,7 @@ async def unload(call: Call, body: UnloadBody) -> dict[str, int]:
     return {"unloaded_runners": len(chosen)}
 
 
-@dialect.route("GET", "/version")
+@dialect.route("GET", "/version", right="use")
 async def version(call: Call) -> dict[str, str]:
     """Corral's version."""
     return {"version": corral.__version__}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -27,7 +28,7 @@ from corral.server.dialects.options import (
     read_prompts,
     timings_of,
 )
-from corral.server.http.bodies import Body, Neutral
+from corral.server.http.bodies import Body, Caching, Neutral
 from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.http.problems import Problem
 from corral.server.service import shown
@@ -111,7 +112,7 @@ class EmbeddingBody(ModelBody, InputTypeBody):
     embd_normalize: Literal[-1, 2] = 2
 
 
-class TextsBody(ModelBody):
+class TextsBody(ModelBody, Caching):
     query: str
     texts: list[str]
     top_n: Integer | None = Field(default=None, ge=1)
@@ -119,7 +120,7 @@ class TextsBody(ModelBody):
     truncate: bool = False
 
 
-@dialect.route("POST", "/completion", "/completions")
+@dialect.route("POST", "/completion", "/completions", right="use")
 async def completion(call: Call, body: CompletionBody) -> Any:
     """Continue a text, token ids, a mix of both, or a list of prompts."""
     spec = body.spec(call.service)
@@ -140,7 +141,7 @@ async def completion(call: Call, body: CompletionBody) -> Any:
     return await _answer(call, spec, body, list(map(body.completion, read_prompts(given))))
 
 
-@dialect.route("POST", "/infill")
+@dialect.route("POST", "/infill", right="use")
 async def infill(call: Call, body: InfillBody) -> Any:
     """Fill the gap between two texts."""
     others = "".join(f"{extra.filename}\n{extra.text}\n\n" for extra in body.input_extra)
@@ -191,7 +192,7 @@ async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Compl
     return results if len(results) > 1 else results[0]
 
 
-@dialect.route("POST", "/tokenize")
+@dialect.route("POST", "/tokenize", right="use")
 async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     """The token ids of `content`."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
@@ -207,42 +208,48 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     return {"tokens": await in_thread(partial(list, map(_piece, await runtime.spell(spec, ids))))}
 
 
-@dialect.route("POST", "/detokenize")
+@dialect.route("POST", "/detokenize", right="use")
 async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, str]:
     """The text of token ids, under llama-server's name for it and under vLLM's."""
     text = await call.service.runtime.detokenize(call.service.find(body.model), body.tokens)
     return {"content": text, "prompt": text}
 
 
-@dialect.route("POST", "/apply-template")
+@dialect.route("POST", "/apply-template", right="use")
 async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
     """The prompt that a conversation becomes."""
     spec = body.spec(call.service)
-    return {"prompt": (await call.service.runtime.render(spec, body.chat_request(spec))).text}
+    return {
+        "prompt": (
+            await call.service.runtime.render(
+                spec, await call.work(lambda: body.chat_request(spec))
+            )
+        ).text
+    }
 
 
-@dialect.route("POST", "/embedding", "/embeddings")
-async def embedding(call: Call, body: EmbeddingBody) -> list[dict[str, Any]]:
+@dialect.route("POST", "/embedding", "/embeddings", right="use")
+async def embedding(call: Call, body: EmbeddingBody) -> Iterator[dict[str, Any]]:
     """A vector for each text."""
     spec, batch = call.service.find(body.model), as_batch(body.content or body.input or "")
     found = await call.service.runtime.embed(
         spec, batch, input_type=body.kind, normalize=body.embd_normalize == 2
     )
-    return [{"index": at, "embedding": [row]} for at, row in enumerate(found.rows)]
+    return ({"index": at, "embedding": [row]} for at, row in enumerate(found.rows))
 
 
-@dialect.route("POST", *RERANK_PATHS, having="texts")
+@dialect.route("POST", *RERANK_PATHS, right="use", having="texts")
 async def rerank_texts(call: Call, body: TextsBody) -> list[dict[str, Any]]:
     """Sort `texts` by their relevance to a query."""
     spec = call.service.find(body.model)
     found = await call.service.runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)
     return [
         {"index": at, "score": score} | ({"text": body.texts[at]} if body.return_text else {})
-        for at, score in found.ranking()[: body.top_n]
+        for at, score in (await call.work(found.ranking))[: body.top_n]
     ]
 
 
-@dialect.route("GET", "/props")
+@dialect.route("GET", "/props", right="use")
 async def props(call: Call) -> dict[str, Any]:
     """The limits and template of the default model, or of `model` in the query."""
     runtime, spec = call.service.runtime, call.service.find(call.http.query_params.get("model"))
@@ -259,7 +266,7 @@ async def props(call: Call) -> dict[str, Any]:
     }
 
 
-@dialect.route("GET", "/slots", local=True)
+@dialect.route("GET", "/slots", right="use", local=True)
 async def slots(call: Call) -> list[dict[str, Any]]:
     """The slots of the default model, or of `model` in the query. It has none until it loads."""
     query = call.http.query_params
@@ -274,21 +281,21 @@ async def slots(call: Call) -> list[dict[str, Any]]:
     ]
 
 
-@dialect.route("GET", "/lora-adapters")
+@dialect.route("GET", "/lora-adapters", right="use")
 async def lora_adapters(call: Call) -> list[dict[str, Any]]:
     """The adapters that a request's `lora` can scale."""
     adapters = call.service.find(call.http.query_params.get("model")).adapters
     return [{"id": at, "path": p.name, "scale": scale} for at, (p, scale) in enumerate(adapters)]
 
 
-@dialect.route("POST", "/models/load", local=True)
+@dialect.route("POST", "/models/load", right="use", local=True)
 async def load(call: Call, body: ModelBody) -> dict[str, bool]:
     """Load a model."""
     await call.service.runtime.load(call.service.find(body.model))
     return {"success": True}
 
 
-@dialect.route("POST", "/models/unload", local=True)
+@dialect.route("POST", "/models/unload", right="manage", local=True)
 async def unload(call: Call, body: ModelBody) -> dict[str, bool]:
     """Unload a model, once its requests have finished."""
     await call.service.runtime.unload(call.service.model(body.model).name)

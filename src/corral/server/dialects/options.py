@@ -21,7 +21,7 @@ from corral.core.sampling import (
 )
 from corral.core.settings import Duration
 from corral.runtime.spec import Spec
-from corral.server.http.bodies import Body, Neutral, read_sampling
+from corral.server.http.bodies import Body, Caching, Neutral, read_sampling
 from corral.server.service import Service
 
 # Apps send a field that the user left blank.
@@ -71,7 +71,7 @@ class Templated(Body):
         return variables
 
 
-class ModelChoice(Body):
+class ModelChoice(Caching):
     """Apps that know Ollama send its `keep_alive` on every route."""
 
     model: str | None = None
@@ -129,7 +129,6 @@ class Options(ModelChoice):
     json_schema: dict[str, Any] | None = None
     lora: list[Lora] | None = None
     cache_prompt: bool = True
-    cache: bool = True
     repeatable: bool = False
     return_progress: bool = False
 
@@ -160,7 +159,7 @@ class Options(ModelChoice):
             logprobs,
             prompt_logprobs,
             self._adapters(spec),
-            self.cache and self.cache_prompt,
+            self.cache_prompt,
             self.repeatable,
             self.return_progress and self.stream,
         )

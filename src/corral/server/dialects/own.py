@@ -29,8 +29,8 @@ def _is_browsers(http: Request) -> bool:
     return "text/html" in http.headers.get("accept", "")
 
 
-@dialect.route("GET", "/", when=_is_browsers, keyless=True)
-@dialect.route("GET", "/console/{file}", keyless=True)
+@dialect.route("GET", "/", right="none", when=_is_browsers)
+@dialect.route("GET", "/console/{file}", right="none")
 async def console(call: Call) -> Response:
     """The web console, for a request that accepts HTML."""
     name = call.http.path_params.get("file", "index.html")
@@ -40,32 +40,31 @@ async def console(call: Call) -> Response:
     return Response(files[name], headers=headers, media_type=_MEDIA_TYPES[name.split(".")[-1]])
 
 
-@dialect.route("GET", "/", keyless=True)
+@dialect.route("GET", "/", right="none")
 async def greeting(call: Call) -> Response:
     """The words that Ollama's clients look for, or on port 12434 those of Docker's."""
     is_dockers = call.http.headers.get("host", "").endswith(_DOCKERS_PORT)
     return PlainTextResponse(f"{'Docker Model Runner' if is_dockers else 'Ollama'} is running")
 
 
-@dialect.route("GET", "/health", "/v1/health", "/ping", keyless=True)
+@dialect.route("GET", "/health", "/v1/health", "/ping", right="none")
 async def health(call: Call) -> Response:
     """200, or 503 while a worker hangs or keeps crashing, and during a shutdown."""
     if call.service.runtime.intake.closed:
         return json_response({"status": "shutting down"}, 503)
     if troubles := call.service.troubles():
-        # This route takes no key, so with one it names no models.
-        shown = {} if call.service.settings.api_key else {"troubles": troubles}
+        shown = {"troubles": troubles} if call.service.caller.is_owner else {}
         return json_response({"status": "degraded", **shown}, 503)
     return json_response({"status": "ok"})
 
 
-@dialect.route("GET", "/metrics", local=True)
+@dialect.route("GET", "/metrics", right="manage", local=True)
 async def metrics(call: Call) -> Response:
     """Metrics for Prometheus."""
     return Response(generate_latest(call.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-@dialect.route("GET", "/openapi.json")
+@dialect.route("GET", "/openapi.json", right="use")
 async def openapi(call: Call) -> dict[str, Any]:
     """This document."""
     return describe([route for each in call.dialects for route in each.routes])

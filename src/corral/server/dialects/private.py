@@ -44,7 +44,7 @@ class FitBody(Body):
     model: str
 
 
-@dialect.route("POST", "/_corral/load")
+@dialect.route("POST", "/_corral/load", right="use")
 async def load(call: Call, body: LoadBody) -> dict[str, Any]:
     """The model's worker, once it is loaded."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
@@ -52,7 +52,7 @@ async def load(call: Call, body: LoadBody) -> dict[str, Any]:
     return (asdict(worker) if worker else {}) | {"model": shown(spec.name), "context": context}
 
 
-@dialect.route("POST", "/_corral/fit", local=True)
+@dialect.route("POST", "/_corral/fit", right="manage", local=True)
 async def fit(call: Call, body: FitBody) -> dict[str, Any]:
     """How a model would load, before it is pulled."""
     plan = partial(call.service.runtime.sizing.fit, body.model, {}, paths=False)
@@ -60,22 +60,23 @@ async def fit(call: Call, body: FitBody) -> dict[str, Any]:
     return asdict(found) | {"reason": found.reason and without_paths(found.reason)}
 
 
-@dialect.route("GET", "/_corral/status", local=True)
+@dialect.route("GET", "/_corral/status", right="use", local=True)
 async def status(call: Call) -> dict[str, Any]:
     """What this machine is doing. The console asks every second."""
     service = call.service
     return {
         "loaded": inventory.loaded(service),
-        "pulls": service.pulls.listed(),
-        "notices": service.notices.recent(),
+        "may_manage": service.caller.is_owner,
+        "pulls": service.pulls.listed() if service.caller.is_owner else [],
+        "notices": service.notices.recent(service.caller.id),
         "troubles": service.troubles(),
         "queued": service.runtime.intake.queued,
-        "tokens": service.metrics.totals(),
+        "tokens": service.metrics.totals(service.caller.id),
         "ram": {"total_bytes": total_ram_bytes(), "free_bytes": free_ram_bytes()},
     }
 
 
-@dialect.route("GET", "/_corral/models")
+@dialect.route("GET", "/_corral/models", right="use")
 @threaded
 def models(call: Call) -> list[dict[str, Any]]:
     """The models, the default one first and the damaged ones last."""

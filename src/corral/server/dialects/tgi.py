@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.responses import Response
 
 import corral
@@ -25,7 +25,7 @@ from corral.core.tasks import threaded
 from corral.runtime.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.wire import logprob_of
-from corral.server.http.bodies import Body, Neutral, read_sampling
+from corral.server.http.bodies import Body, Caching, Neutral, lifted, read_sampling
 from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.http.problems import Problem
 from corral.server.service import shown
@@ -110,10 +110,15 @@ class Parameters(Body):
         )
 
 
-class GenerateBody(Body):
+class GenerateBody(Caching):
     inputs: str
     parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
     stream: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift(cls, fields: Any) -> Any:
+        return lifted(fields, "parameters", *Caching.model_fields)
 
 
 class _Speller:
@@ -225,26 +230,26 @@ class _Exchange:
         return details
 
 
-@dialect.route("POST", "/")
+@dialect.route("POST", "/", right="use")
 async def either(call: Call, body: GenerateBody) -> list[dict[str, Any]] | Stream:
     """Continue a text. Unless `return_full_text` is false, the answer starts with it."""
     exchange = await _Exchange.of(call, body, stream=body.stream, full=True)
     return exchange.stream() if body.stream else [await exchange.whole()]
 
 
-@dialect.route("POST", "/generate")
+@dialect.route("POST", "/generate", right="use")
 async def generate(call: Call, body: GenerateBody) -> dict[str, Any]:
     """Continue a text."""
     return await (await _Exchange.of(call, body, stream=False, full=False)).whole()
 
 
-@dialect.route("POST", "/generate_stream")
+@dialect.route("POST", "/generate_stream", right="use")
 async def generate_stream(call: Call, body: GenerateBody) -> Stream:
     """Continue a text, with an event for each token."""
     return (await _Exchange.of(call, body, stream=True, full=False)).stream()
 
 
-@dialect.route("POST", "/tokenize", having="inputs")
+@dialect.route("POST", "/tokenize", right="use", having="inputs")
 async def tokenize(call: Call, body: GenerateBody) -> list[dict[str, Any]]:
     """The tokens of `inputs`, and where each stands."""
     runtime, spec = call.service.runtime, call.service.find(None)
@@ -252,17 +257,17 @@ async def tokenize(call: Call, body: GenerateBody) -> list[dict[str, Any]]:
     return await threaded(_placed)(body.inputs, await runtime.spell(spec, ids))
 
 
-@dialect.route("POST", "/chat_tokenize")
+@dialect.route("POST", "/chat_tokenize", right="use")
 async def chat_tokenize(call: Call, body: ChatBody) -> dict[str, Any]:
     """A conversation's prompt, and its tokens."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
-    prompt = await runtime.render(spec, body.chat_request(spec))
+    prompt = await runtime.render(spec, await call.work(lambda: body.chat_request(spec)))
     tokens = await runtime.spell(spec, [id for id in prompt.tokens if id >= 0])
     placed = await threaded(_placed)(prompt.text, tokens)
     return {"tokenize_response": placed, "templated_text": prompt.text}
 
 
-@dialect.route("GET", "/info")
+@dialect.route("GET", "/info", right="use")
 async def info(call: Call) -> dict[str, Any]:
     """The default model and its limits."""
     spec = call.service.find(None)

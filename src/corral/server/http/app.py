@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Coroutine
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,8 +15,9 @@ from starlette.types import Message, Receive, Scope, Send
 from corral.core.notices import Notices, collecting
 from corral.runtime.streams import batches
 from corral.server.http import routes
-from corral.server.http.bodies import Body
-from corral.server.http.dialect import Call, Route, Stream, Write, json_response
+from corral.server.http.bodies import Body, Caching
+from corral.server.http.dialect import Call, Route, Stream, Write
+from corral.server.http.json_response import JsonResponse
 from corral.server.http.reading import as_body, read_fields
 from corral.server.notices import Unsent, as_headers, is_strict
 from corral.server.service import Service
@@ -35,7 +37,8 @@ class App:
             await self._exchange(scope, receive, send, notices)
 
     async def _exchange(self, scope: Scope, receive: Receive, send: Send, notices: Notices) -> None:
-        call, route = Call(Request(scope, receive), self._service, routes.DIALECTS), None
+        service = self._service.for_caller(scope.get("caller", self._service.caller))
+        call, route = Call(Request(scope, receive), service, routes.DIALECTS), None
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -61,7 +64,10 @@ class App:
             dialect = route.dialect if route else routes.dialect_of(call.http)
             await dialect.refuse(self._service.problem(error))(scope, receive, counted)
             return
-        unsent = self._service.notices.unsent(route.path, notices)
+        if body and isinstance(wishes := body[0], Caching):
+            caller = replace(service.caller, cache=wishes.cache, cache_salt=wishes.cache_salt)
+            call = replace(call, service=service.for_caller(caller))
+        unsent = service.notices.unsent(service.caller.id, route.path, notices)
         answering = self._answer(route, call, body, unsent, counted)
         await (answering if route.uploads else while_connected(answering, receive))
 
@@ -73,12 +79,12 @@ class App:
             if isinstance(result, Stream):
                 await self._stream(result, call, unsent, send)
                 return
-            response = result if isinstance(result, Response) else json_response(result)
+            response = result if isinstance(result, Response) else await JsonResponse.of(result)
             response.headers.update(as_headers(unsent()))
         except ClientDisconnect:
             return
         except Exception as error:
-            response = route.dialect.refuse(self._service.problem(error))
+            response = route.dialect.refuse(await self._service.problem_with_hint(error))
         response.headers.update(call.headers)
         await response(call.http.scope, call.http.receive, send)
 

@@ -8,9 +8,9 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from corral.core import notices
+from corral.core import limits, notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.sampling import Sampling
 from corral.core.unknown_fields import pass_over
@@ -45,6 +45,21 @@ class Body(FailFast):
     @classmethod
     def _sift(cls, fields: Any) -> Any:
         return _sifted(cls, fields, "")
+
+
+class Caching(Body):
+    """For a route whose prompt may meet a cache. The application applies these itself."""
+
+    cache: bool = True
+    cache_salt: str = Field(default="", max_length=limits.CACHE_SALT)
+
+
+def lifted(fields: Any, group: str, *names: str) -> Any:
+    """With those fields of `group` beside it. Some clients can send nothing else of their own."""
+    if not (isinstance(fields, dict) and isinstance(inner := fields.get(group), dict)):
+        return fields
+    outer = {name: inner[name] for name in names if name in inner and fields.get(name) is None}
+    return fields | outer | {group: {k: v for k, v in inner.items() if k not in names}}
 
 
 def _sifted(shape: type[Body], fields: Any, within: str) -> Any:

@@ -11,13 +11,18 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
+from corral.core.tasks import in_turn
 from corral.server.http.bodies import Body
 from corral.server.http.problems import Problem
+from corral.server.rights import Right
 from corral.server.service import Service
 
 Write: TypeAlias = Callable[[bytes], None]
+T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
+# A smaller body is read in less time than a thread takes to answer.
+SMALL_BYTES = 32 * 1024
 NDJSON = "application/x-ndjson"
 _SSE = "text/event-stream"
 
@@ -30,6 +35,12 @@ class Call:
     """The public ones that this server speaks."""
     headers: dict[str, str] = field(default_factory=dict)
     """Added to the response."""
+
+    async def work(self, build: Callable[[], T]) -> T:
+        """For work that grows with the body, which leaves the event loop unless that is small."""
+        length = self.http.headers.get("content-length", "")
+        is_small = length.isdecimal() and int(length) < SMALL_BYTES
+        return build() if is_small else await in_turn("bodies", build)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +68,11 @@ class Route:
     path: str
     handler: Callable[..., Awaitable[Any]]
     shape: type[Body] | None
+    right: Right
     when: Callable[[Request], bool] | None = None
     """Of routes that collide, this one takes the requests whose headers pass this test."""
     having: str | None = None
     """Of routes that collide, this one takes the bodies with this field."""
-    keyless: bool = False
     local: bool = False
     """It is about one machine's store or memory, so a cluster refuses it."""
     uploads: bool = False
@@ -74,13 +85,17 @@ class Dialect:
         self.routes: list[Route] = []
         self._error_response = error_response
 
-    def route(self, method: str, *paths: str, **traits: Any) -> Callable[[Handler], Handler]:
+    def route(
+        self, method: str, *paths: str, right: Right, **traits: Any
+    ) -> Callable[[Handler], Handler]:
         """Register `handler(call)` or `handler(call, body: SomeBody)`. It returns JSON data, a
         `Response` or a `Stream`. `traits` are fields of `Route`."""
 
         def register(handler: Handler) -> Handler:
             shape = typing.get_type_hints(handler).get("body")
-            self.routes += [Route(self, method, path, handler, shape, **traits) for path in paths]
+            self.routes += [
+                Route(self, method, path, handler, shape, right, **traits) for path in paths
+            ]
             return handler
 
         return register

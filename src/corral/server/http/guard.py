@@ -15,15 +15,19 @@ import secrets
 import socket
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import product
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from corral.core.callers import Caller, id_of
 from corral.core.settings import Settings
 from corral.server.http import routes
 from corral.server.http.problems import HttpError, Problem
+from corral.server.rights import require
 
 log = logging.getLogger("corral.server")
 
@@ -37,11 +41,14 @@ _REQUEST_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
 class Guard:
-    """`token` opens the server like a key, but does not make it ask for one."""
+    """`token` stands for the owner's key, but does not make the server ask for one."""
 
     def __init__(self, app: ASGIApp, settings: Settings, token: str | None = None) -> None:
         self._app, self._settings = app, settings
-        self._keys = [key.encode() for key in (*settings.api_key, token) if key]
+        keys = [key.encode() for key in settings.api_key]
+        self._keys = {key: key for key in keys} | (
+            {token.encode(): keys[0]} if token and keys else {}
+        )
         self._hosts = (socket.gethostname(), *settings.allow_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,7 +88,11 @@ class Guard:
                 added |= {"access-control-expose-headers": "*", "vary": "Origin"}
             if http.method == "OPTIONS":
                 return _preflight(http)
-            self._check_key(http)
+            is_foreign = origin is not None and not self._is_named(http, origin)
+            caller = http.scope["caller"] = replace(self._caller(http), is_foreign_page=is_foreign)
+            if is_foreign or not caller.is_owner:
+                for route in routes.match(http):
+                    require(caller, route.right, f"{route.method} {route.path}")
         except HttpError as error:
             return routes.dialect_of(http).refuse(Problem.of(error))
         return self._app
@@ -104,24 +115,26 @@ class Guard:
             if headers.get("sec-fetch-site") == "cross-site" and http.scope["path"] != "/":
                 raise HttpError(403, "Another site may not load this address.")
             return None
-        is_own = origin.partition("://")[2] == headers.get("host")
-        if is_own or _LOCAL_ORIGIN.fullmatch(origin):
-            return origin
-        if _is_listed(origin, self._settings.allow_origins):
+        if _LOCAL_ORIGIN.fullmatch(origin) or self._is_named(http, origin):
             return origin
         raise HttpError(403, f"The origin {origin[:200]} is not in the setting allow_origins.")
 
-    def _check_key(self, http: Request) -> None:
-        if not self._settings.api_key:
-            return
+    def _is_named(self, http: Request, origin: str) -> bool:
+        is_own = origin.partition("://")[2] == http.headers.get("host")
+        return is_own or _is_listed(origin, self._settings.allow_origins)
+
+    def _caller(self, http: Request) -> Caller:
+        if not (keys := self._settings.api_key):
+            return Caller()
         scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
         offered = [http.headers.get("x-api-key", ""), bearer * (scheme.lower() == "bearer")]
         encoded = [key.strip().encode("latin-1") for key in offered]
-        if any(hmac.compare_digest(theirs, ours) for theirs in encoded for ours in self._keys):
-            return
+        for theirs, (ours, key) in product(encoded, self._keys.items()):
+            if hmac.compare_digest(theirs, ours):
+                return Caller(id_of(key), key == keys[0].encode(), has_peers=len(set(keys)) > 1)
         with contextlib.suppress(HttpError):
-            if routes.match(http)[-1].keyless:
-                return
+            if routes.match(http)[-1].right == "none":
+                return Caller(is_owner=False)
         cause = "The API key is wrong." if any(offered) else "This server needs an API key."
         raise HttpError(401, f"{cause} Send it as Authorization: Bearer KEY, or as X-Api-Key.")
 

@@ -19,14 +19,12 @@ from corral.core.tasks import in_turn
 from corral.core.units import format_bytes
 from corral.core.validation import validated
 from corral.server.http.bodies import Body
-from corral.server.http.dialect import Route
+from corral.server.http.dialect import SMALL_BYTES, Route
 from corral.server.http.json_shape import check_shape
 from corral.server.http.problems import HttpError
 
 log = logging.getLogger("corral.server")
 
-# A smaller body is read in less time than a thread takes to answer.
-_SMALL_BYTES = 32 * 1024
 _SMALL_VALUES = 2000
 _HIGH, _LOW = rb"d[89ab][0-9a-f]{2}", rb"d[c-f][0-9a-f]{2}"
 _LONE_SURROGATE = re.compile(
@@ -79,7 +77,7 @@ async def read_body(http: Request, settings: Settings) -> bytearray:
 
 async def parse_json(content: bytearray) -> dict[str, Any]:
     parse = partial(_parsed, content)
-    return parse() if len(content) < _SMALL_BYTES else await in_turn("bodies", parse)
+    return parse() if len(content) < SMALL_BYTES else await in_turn("bodies", parse)
 
 
 def _parsed(content: bytearray) -> dict[str, Any]:

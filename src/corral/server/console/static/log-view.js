@@ -6,7 +6,7 @@ import { follower } from "./following.js";
 import { fetchMissing, markdown } from "./markdown.js";
 import { pulls, suggestions } from "./pulls-view.js";
 import { regenerate, sendEdit } from "./replies.js";
-import { chatModels, workerOf } from "./server.js";
+import { chatModels, mayManage, workerOf } from "./server.js";
 import { changed, state } from "./state.js";
 import { button, copyButton, count, problem, quiet, removableImages } from "./widgets.js";
 
@@ -42,7 +42,9 @@ function welcome() {
     ? [h("h2", null, "Ask anything"), quiet("The model runs on the server's own hardware, and chats stay in this browser.")]
     : [
         h("h2", null, "There is no chat model yet"),
-        h("p", { class: "quiet" }, "Pull one that suits this machine, or add any other under ", h("a", { href: "#models" }, "Models"), "."),
+        mayManage()
+          ? h("p", { class: "quiet" }, "Pull one that suits this machine, or add any other under ", h("a", { href: "#models" }, "Models"), ".")
+          : quiet("The server's owner can add one."),
         pulls(),
         suggestions(),
       ];

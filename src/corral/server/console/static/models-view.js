@@ -3,14 +3,14 @@
 import { call } from "./api.js";
 import { byId, h, patch } from "./dom.js";
 import { pulls, startPull, suggestions } from "./pulls-view.js";
-import { messageOf, refresh, workerOf } from "./server.js";
+import { mayManage, messageOf, refresh, workerOf } from "./server.js";
 import { changed, state } from "./state.js";
 import { action, bar, bytes, card, count, problem, quiet } from "./widgets.js";
 
 export function draw() {
-  const { models, link, isCluster } = state;
+  const { models, link } = state;
   const offered = suggestions();
-  byId("adding").hidden = isCluster;
+  byId("adding").hidden = !mayManage();
   patch(byId("fit"), state.fit && fitView(state.fit));
   patch(byId("pulls"), pulls());
   patch(byId("stored"), models.length ? models.map(row) : link === "up" && h("li", null, quiet("Nothing yet.")));
@@ -34,9 +34,9 @@ function row(model) {
   const remove = async () => confirm(`Remove ${name}?`) && call("api/delete", { model: name }, { method: "DELETE" });
   const actions = [
     canRun && !worker?.own && action("Load", name, () => call("_corral/load", { model: name })),
-    worker?.own && action("Unload", name, () => call("api/generate", { model: name, keep_alive: 0 })),
-    model.problem && model.can_pull && action("Pull again", name, () => startPull(name), { key: "pull" }),
-    model.can_remove && action("Remove", name, remove, { key: "remove" }),
+    mayManage() && worker?.own && action("Unload", name, () => call("api/generate", { model: name, keep_alive: 0 })),
+    mayManage() && model.problem && model.can_pull && action("Pull again", name, () => startPull(name), { key: "pull" }),
+    mayManage() && model.can_remove && action("Remove", name, remove, { key: "remove" }),
   ];
   return card(name, about, !state.isCluster && actions);
 }

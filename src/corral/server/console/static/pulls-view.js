@@ -50,7 +50,7 @@ function lostPull(reference) {
 }
 
 export function suggestions() {
-  if (!state.status) return null;
+  if (!state.status?.may_manage) return null;
   const isPulling = (name) => state.status.pulls.some((each) => each.reference === name && each.state === "running");
   const wanted = (state.suggestions ?? []).filter(({ reference }) => !isStored(reference) && !isPulling(reference));
   // One model may be the best for several jobs.

@@ -12,6 +12,7 @@ let runningPulls = [];
 let isSuggesting = false;
 
 export const chatModels = () => state.models.filter(({ abilities }) => abilities.includes("generate"));
+export const mayManage = () => !state.isCluster && state.status?.may_manage !== false;
 export const workerOf = (name) => state.status?.loaded.find(({ model }) => model === name);
 
 export async function follow() {
@@ -41,7 +42,7 @@ export async function refresh() {
   // What a server that has gone had worked out may not hold for the next.
   if (failure) changed({ fit: null, suggestions: null, isCluster: false });
   changed({ models, status, link: failure ? "down" : "up" });
-  if (status && (state.view === "models" || !chatModels().length)) suggest();
+  if (status?.may_manage && (state.view === "models" || !chatModels().length)) suggest();
 }
 
 function ifCluster(error) {

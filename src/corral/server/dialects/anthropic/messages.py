@@ -189,11 +189,11 @@ class _Blocks:
         self._write(named_sse("content_block_delta", index=self._index, delta=delta))
 
 
-@dialect.route("POST", "/v1/messages")
+@dialect.route("POST", "/v1/messages", right="use")
 async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
     """Answer a conversation."""
     spec = body.spec(call.service)
-    request = body.request(spec)
+    request = await call.work(lambda: body.request(spec))
     head = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -230,11 +230,11 @@ async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
     return {**head, "content": content, **_ending(reply), "usage": _usage(reply.usage)}
 
 
-@dialect.route("POST", "/v1/messages/count_tokens")
+@dialect.route("POST", "/v1/messages/count_tokens", right="use")
 async def count_tokens(call: Call, body: MessagesBody) -> dict[str, int]:
     """Count the tokens of a conversation's prompt."""
     spec = body.spec(call.service)
-    prompt = await call.service.runtime.render(spec, body.request(spec))
+    prompt = await call.service.runtime.render(spec, await call.work(lambda: body.request(spec)))
     return {"input_tokens": len(prompt.tokens)}
 
 
@@ -242,7 +242,7 @@ def _is_anthropics(http: Http) -> bool:
     return "anthropic-version" in http.headers
 
 
-@dialect.route("GET", "/v1/models", when=_is_anthropics)
+@dialect.route("GET", "/v1/models", right="use", when=_is_anthropics)
 @threaded
 def models(call: Call) -> dict[str, Any]:
     """List the models, for a request with the header `anthropic-version`."""
@@ -251,7 +251,7 @@ def models(call: Call) -> dict[str, Any]:
     return {"data": data, "has_more": False, "first_id": first, "last_id": last}
 
 
-@dialect.route("GET", "/v1/models/{name:path}", when=_is_anthropics)
+@dialect.route("GET", "/v1/models/{name:path}", right="use", when=_is_anthropics)
 @threaded
 def model(call: Call) -> dict[str, Any]:
     """Describe one model, for a request with the header `anthropic-version`."""

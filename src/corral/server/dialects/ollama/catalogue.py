@@ -57,13 +57,13 @@ class ShowBody(NamedBody):
     verbose: bool = False
 
 
-@dialect.route("GET", "/api/version")
+@dialect.route("GET", "/api/version", right="use")
 async def version(call: Call) -> dict[str, str]:
     """The release of Ollama whose API this is."""
     return {"version": API_VERSION}
 
 
-@dialect.route("GET", "/api/tags")
+@dialect.route("GET", "/api/tags", right="use")
 @threaded
 def tags(call: Call) -> dict[str, Any]:
     """List the models, newest first."""
@@ -71,7 +71,7 @@ def tags(call: Call) -> dict[str, Any]:
     return {"models": [_listed(model) | _described(model) for model in models]}
 
 
-@dialect.route("GET", "/api/ps", local=True)
+@dialect.route("GET", "/api/ps", right="use", local=True)
 async def ps(call: Call) -> dict[str, Any]:
     """List the loaded models."""
     models = []
@@ -91,7 +91,7 @@ async def ps(call: Call) -> dict[str, Any]:
     return {"models": models}
 
 
-@dialect.route("POST", "/api/show")
+@dialect.route("POST", "/api/show", right="use")
 @threaded
 def show(call: Call, body: ShowBody) -> dict[str, Any]:
     """Describe a model."""

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import replace
 
 from corral.core import notices
-from corral.core.errors import Unavailable, Unsupported
+from corral.core.errors import ModelNotFound, Unavailable, Unsupported
 from corral.core.messages import Message
 from corral.core.request import Chat, Completion, Request
 from corral.runtime.runtime import Runtime
@@ -43,7 +43,7 @@ async def after(runtime: Runtime, spec: Spec, prompt: Chat | Completion, reply: 
     try:
         before = (await runtime.render(lingering(spec), Request(plain))).tokens
         written = await runtime.tokenize(spec, reply, add_special=False, parse_special=False)
-    except Unavailable:
-        # A shutdown or a full queue should not fail a reply that is already written.
+    except (ModelNotFound, Unavailable):
+        # A shutdown, a removal or a full queue should not fail a reply that is already written.
         return []
     return before + written if min(before) >= 0 else []

@@ -24,31 +24,24 @@ from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.dialects.openai.vectors import InputTypeBody
 from corral.server.dialects.openai.wire import logprobs_of
 from corral.server.dialects.options import KeepAlive, logprobs_for
-from corral.server.http.bodies import Body, Neutral
+from corral.server.http.bodies import Caching, Neutral, lifted
 from corral.server.http.dialect import Call, Stream, Write, line
+from corral.server.rights import require
 from corral.server.service import Service, shown
 from corral.store.ollama.options import read_request_options
 
 _NANOSECONDS = 10**9
 
 
-class ModelBody(Body):
+class ModelBody(Caching):
     model: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: KeepAlive = None
 
     @model_validator(mode="before")
     @classmethod
-    def _with_keep_alive_outside(cls, fields: Any) -> Any:
-        """Some apps put it among the options."""
-        match fields:
-            case {"options": {"keep_alive": inner, **options}}:
-                outer = fields.get("keep_alive")
-                return fields | {
-                    "options": options,
-                    "keep_alive": inner if outer is None else outer,
-                }
-        return fields
+    def _lift(cls, fields: Any) -> Any:
+        return lifted(fields, "options", "keep_alive", *Caching.model_fields)
 
     def spec(self, service: Service) -> Spec:
         package = read_request_options(self.options, "options")
@@ -117,6 +110,7 @@ class _Exchange:
 
     async def load_or_unload(self) -> dict[str, Any]:
         if self.body.keep_alive == 0:
+            require(self.service.caller, "manage", "Unloading a model")
             await self.service.runtime.unload(self.spec.name)
             return self.piece(done=True, done_reason="unload")
         await self.service.runtime.load(self.spec)
@@ -156,7 +150,7 @@ class _Exchange:
         return self.piece(part.text, part.reasoning, **logprobs)
 
 
-@dialect.route("POST", "/api/generate")
+@dialect.route("POST", "/api/generate", right="use")
 async def generate(call: Call, body: GenerateBody) -> dict[str, Any] | Stream:
     """Answer one prompt. An empty one loads the model, or with `keep_alive` 0 unloads it."""
     runtime, spec = call.service.runtime, body.spec(call.service)
@@ -179,7 +173,8 @@ async def generate(call: Call, body: GenerateBody) -> dict[str, Any] | Stream:
                 notices.tolerate(clash, "field", f"{clash} It was ignored.")
         return await exchange.answer(body.request(Completion(body.prompt, body.suffix or None)))
     system = [{"role": "system", "content": body.system}] if body.system else []
-    chat = body.chat([*system, {"role": "user", "content": body.prompt, "images": body.images}])
+    question = {"role": "user", "content": body.prompt, "images": body.images}
+    chat = await call.work(lambda: body.chat([*system, question]))
     # With `keep_alive` 0, the worker must still outlast the work before and after the reply.
     lingering = context.lingering(spec)
     prompt = await context.resumed(runtime, lingering, body.context, chat) if body.context else chat
@@ -191,7 +186,7 @@ async def generate(call: Call, body: GenerateBody) -> dict[str, Any] | Stream:
     return await replace(exchange, spec=lingering).answer(body.request(prompt), epilogue)
 
 
-@dialect.route("POST", "/api/chat")
+@dialect.route("POST", "/api/chat", right="use")
 async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     """Answer a conversation. An empty one loads the model, or with `keep_alive` 0 unloads it."""
 
@@ -201,10 +196,13 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     exchange = _Exchange(call.service, body, body.spec(call.service), wrap)
     if not body.messages:
         return await exchange.load_or_unload()
-    prompt = body.chat([_renamed(message) for message in body.messages])
-    tools = read_tools(body.tools)
-    prompt = replace(prompt, messages=_with_call_ids(prompt.messages), tools=tools)
-    return await exchange.answer(body.request(prompt))
+
+    def read() -> Request:
+        prompt = body.chat([_renamed(message) for message in body.messages])
+        tools = read_tools(body.tools)
+        return body.request(replace(prompt, messages=_with_call_ids(prompt.messages), tools=tools))
+
+    return await exchange.answer(await call.work(read))
 
 
 class EmbedBody(ModelBody, InputTypeBody):
@@ -213,7 +211,7 @@ class EmbedBody(ModelBody, InputTypeBody):
     dimensions: Integer = 0
 
 
-@dialect.route("POST", "/api/embed")
+@dialect.route("POST", "/api/embed", right="use")
 async def embed(call: Call, body: EmbedBody) -> dict[str, Any]:
     """A unit vector for each text. With none, it loads the model."""
     runtime, spec, started = call.service.runtime, body.spec(call.service), time.perf_counter_ns()
@@ -231,7 +229,7 @@ async def embed(call: Call, body: EmbedBody) -> dict[str, Any]:
         truncate=body.truncate,
     )
     return answer | {
-        "embeddings": list(found.rows),
+        "embeddings": iter(found.rows),
         "total_duration": time.perf_counter_ns() - started,
         "load_duration": loaded - started,
         "prompt_eval_count": found.tokens,
@@ -242,7 +240,7 @@ class EmbeddingsBody(ModelBody, InputTypeBody):
     prompt: str = ""
 
 
-@dialect.route("POST", "/api/embeddings")
+@dialect.route("POST", "/api/embeddings", right="use")
 async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     """One text's vector, not normalised."""
     runtime, spec = call.service.runtime, body.spec(call.service)

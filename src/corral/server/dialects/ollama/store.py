@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from corral.core.errors import InvalidRequest
 from corral.core.progress import Progress, Step, silent
-from corral.core.tasks import watched
+from corral.core.tasks import entered_in_thread, watched
 from corral.server.dialects.ollama.catalogue import NamedBody
 from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.http.bodies import Body, Neutral
@@ -80,7 +80,7 @@ class CopyBody(Body):
     destination: str
 
 
-@dialect.route("POST", "/api/pull", local=True)
+@dialect.route("POST", "/api/pull", right="manage", local=True)
 async def pull(call: Call, body: TransferBody) -> dict[str, str] | Stream:
     """Fetch a model from any of Corral's sources."""
     runtime, name = call.service.runtime, body.reference
@@ -91,7 +91,7 @@ async def pull(call: Call, body: TransferBody) -> dict[str, str] | Stream:
     )
 
 
-@dialect.route("POST", "/api/push", local=True)
+@dialect.route("POST", "/api/push", right="destroy", local=True)
 async def push(call: Call, body: TransferBody) -> dict[str, str] | Stream:
     """Send a model to the OCI registry in its name."""
     model = call.service.model(body.reference)
@@ -102,11 +102,12 @@ async def push(call: Call, body: TransferBody) -> dict[str, str] | Stream:
     )
 
 
-@dialect.route("POST", "/api/create", local=True)
+@dialect.route("POST", "/api/create", right="manage", local=True)
 async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
     """Make a model from another, or from uploaded files."""
     runtime, store, name = call.service.runtime, call.service.runtime.store, body.reference
     making.check_name(name)
+    call.service.check_overwrite(name)
     package, files = body.package(), {file: Digest(text) for file, text in body.files.items()}
     prompting = body.prompting()
     adapters = [Digest(text) for text in body.adapters.values()]
@@ -133,25 +134,25 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
     return await _reported("writing manifest", from_files if files else from_model, body.stream)
 
 
-@dialect.route("HEAD", "/api/blobs/{digest}", local=True)
+@dialect.route("HEAD", "/api/blobs/{digest}", right="manage", local=True)
 async def has_blob(call: Call) -> Response:
     """Whether a file is here already."""
-    path = call.service.runtime.store.disk.blob_path(Digest(call.http.path_params["digest"]))
-    return Response(status_code=200 if path.exists() else 404)
+    store, digest = call.service.runtime.store, Digest(call.http.path_params["digest"])
+    return Response(status_code=200 if making.has_upload(store, digest) else 404)
 
 
-@dialect.route("POST", "/api/blobs/{digest}", local=True, uploads=True)
+@dialect.route("POST", "/api/blobs/{digest}", right="manage", local=True, uploads=True)
 async def upload_blob(call: Call) -> Response:
     """Upload a file for `/api/create`, as the raw body."""
     store, digest = call.service.runtime.store, Digest(call.http.path_params["digest"])
-    was_here = store.disk.blob_path(digest).exists()
+    was_here = making.has_upload(store, digest)
     body = blocks(call.http, call.service.settings.client_timeout)
     if was_here:
         # A client that is still sending would see a broken pipe instead of the answer.
         async for _ in body:
             pass
         return Response()
-    with making.receiving(store, digest) as write:
+    async with entered_in_thread(making.receiving(store, digest)) as write:
         size = call.http.headers.get("content-length", "0")
         if not size.isdecimal():
             raise HttpError(400, "Content-Length should be a number.")
@@ -161,14 +162,14 @@ async def upload_blob(call: Call) -> Response:
     return Response(status_code=201)
 
 
-@dialect.route("POST", "/api/copy", local=True)
+@dialect.route("POST", "/api/copy", right="manage", local=True)
 async def copy(call: Call, body: CopyBody) -> Response:
     """Give a model another name."""
     await call.service.copy(call.service.model(body.source), body.destination)
     return Response()
 
 
-@dialect.route("DELETE", "/api/delete", local=True)
+@dialect.route("DELETE", "/api/delete", right="destroy", local=True)
 async def delete(call: Call, body: NamedBody) -> Response:
     """Remove a model."""
     await call.service.remove(call.service.stored(body.reference))

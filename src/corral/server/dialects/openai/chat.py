@@ -108,11 +108,11 @@ class ChatBody(Options, Templated):
         )
 
 
-@wire.dialect.route("POST", "/v1/chat/completions", "/chat/completions")
+@wire.dialect.route("POST", "/v1/chat/completions", "/chat/completions", right="use")
 async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     """Answer a conversation."""
     spec = body.spec(call.service)
-    request = body.chat_request(spec)
+    request = await call.work(lambda: body.chat_request(spec))
     head = {
         "id": wire.new_id("chatcmpl-"),
         "object": "chat.completion.chunk" if body.stream else "chat.completion",
@@ -155,11 +155,15 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     return {**head, "choices": choices, "usage": usage, **speed}
 
 
-@wire.dialect.route("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
+@wire.dialect.route(
+    "POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens", right="use"
+)
 async def input_tokens(call: Call, body: ChatBody) -> dict[str, Any]:
     """Count the tokens of a conversation's prompt."""
     spec = body.spec(call.service)
-    prompt = await call.service.runtime.render(spec, body.chat_request(spec))
+    prompt = await call.service.runtime.render(
+        spec, await call.work(lambda: body.chat_request(spec))
+    )
     return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
 

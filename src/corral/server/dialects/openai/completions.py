@@ -83,7 +83,7 @@ class _Choice:
         }
 
 
-@wire.dialect.route("POST", "/v1/completions")
+@wire.dialect.route("POST", "/v1/completions", right="use")
 async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stream:
     """Continue one or more texts."""
     service, spec, prompts = call.service, body.spec(call.service), read_prompts(body.prompt)

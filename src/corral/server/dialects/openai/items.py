@@ -68,6 +68,12 @@ def _custom(item: dict[str, Any], name: str, namespace: str | None) -> Offered:
     return Offered(tool, name, namespace, True, lark)
 
 
+def is_reference(item: dict[str, Any]) -> bool:
+    """OpenAI's types leave `type` out at will."""
+    given = {name for name, value in item.items() if value is not None}
+    return item.get("type") == "item_reference" or given == {"id"}
+
+
 def as_messages(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """The reasoning, text and calls that follow one another make one turn of the assistant's."""
     messages: list[dict[str, Any]] = []

@@ -32,15 +32,15 @@ def _asks_like_an_sdk(http: Request) -> bool:
     return http.headers.get("accept") == "application/json"
 
 
-@dialect.route("GET", "/v1/models")
-@dialect.route("GET", "/models", when=_asks_like_an_sdk)
+@dialect.route("GET", "/v1/models", right="use")
+@dialect.route("GET", "/models", right="use", when=_asks_like_an_sdk)
 @threaded
 def models(call: Call) -> dict[str, Any]:
     """List the models, the default one first. `/models` needs `Accept: application/json`."""
     return {"object": "list", "data": [entry(model) for model in call.service.models()]}
 
 
-@dialect.route("GET", "/v1/models/{name:path}")
+@dialect.route("GET", "/v1/models/{name:path}", right="use")
 @threaded
 def model(call: Call) -> dict[str, Any]:
     """Describe one model."""

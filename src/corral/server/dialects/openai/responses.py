@@ -6,23 +6,27 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from corral.core import notices
-from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
+from corral.core.errors import InvalidRequest, PromptTooLong, StorageError, Unsupported
 from corral.core.events import Accepted, Chunk, Event
 from corral.core.messages import read_messages
 from corral.core.reasoning import read_effort
 from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice, usable_tools
 from corral.core.sampling import Integer, Number
+from corral.core.tasks import in_turn
+from corral.runtime.spec import Spec
 from corral.server.dialects.openai import items, wire
 from corral.server.dialects.openai.output import Output
 from corral.server.dialects.options import ModelChoice, Templated, logprobs_for
 from corral.server.http.bodies import Body, Neutral, read_sampling
 from corral.server.http.dialect import Call, Stream, Write, named_sse
 from corral.server.http.problems import HttpError, Problem
+from corral.server.response_store import KEPT_DAYS, Item, ResponseStore, Stored
 from corral.server.service import Service, shown
 
 _WITH_LOGPROBS = "message.output_text.logprobs"
@@ -77,16 +81,21 @@ class ResponseBody(ModelChoice, Templated):
 
 
 class _Exchange:
-    """One response, from its request to its place in the archive."""
+    """One response, from its request to its place in the store."""
 
-    def __init__(self, call: Call, body: ResponseBody) -> None:
-        self._service, self._body = call.service, body
-        self.spec = body.spec(call.service)
-        earlier = body.previous_response_id
-        history = _recall(call.service, earlier, "previous_response_id") if earlier else None
-        self._input = history["input"] + history["response"]["output"] if history else []
-        given = body.input
-        self._input += [{"role": "user", "content": given}] if isinstance(given, str) else given
+    @classmethod
+    async def of(cls, call: Call, body: ResponseBody) -> _Exchange:
+        spec, given, history = body.spec(call.service), body.input, []
+        if earlier := body.previous_response_id:
+            stored = await _recall(call.service, earlier, "previous_response_id")
+            history = stored.input + stored.response["output"]
+        given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        whole = history + await _resolved(call.service, given)
+        build = partial(cls, call, body, spec, whole)
+        return await (call.work(build) if whole == given else in_turn("bodies", build))
+
+    def __init__(self, call: Call, body: ResponseBody, spec: Spec, whole: list[Item]) -> None:
+        self._service, self._body, self.spec, self._input = call.service, body, spec, whole
         if hosted := set(filter(None, map(items.hosted_kind, body.tools))):
             call.headers["x-corral-tools-left-out"] = names = ", ".join(sorted(hosted))
             notices.notify("tool", f"Tools that only OpenAI can run were left out: {names}.")
@@ -101,7 +110,7 @@ class _Exchange:
             "status": "in_progress",
             "output": [],
             "tools": body.tools,
-            "store": body.store and call.service.archive is not None,
+            "store": body.store and call.service.responses is not None,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **body.model_dump(include=set(_ECHOED), by_alias=True),
         }
@@ -134,8 +143,12 @@ class _Exchange:
         response["status"] = "incomplete" if last.finish_reason == "length" else "completed"
         if last.finish_reason == "length":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        if response["store"] and self._service.archive:
-            self._service.archive.put(response["id"], {"response": response, "input": self._input})
+        if response["store"] and (store := self._service.responses):
+            try:
+                await store.put(self._service.caller.id, Stored(response, self._input))
+            except StorageError as error:
+                response["store"] = False
+                notices.notify("content", f"The response was not stored. {error}")
         announce(f"response.{response['status']}", response=response)
 
     def _request(self, offered: list[items.Offered]) -> Request:
@@ -166,10 +179,10 @@ class _Exchange:
         return request
 
 
-@wire.dialect.route("POST", "/v1/responses", "/responses")
+@wire.dialect.route("POST", "/v1/responses", "/responses", right="use")
 async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
     """Answer a list of items."""
-    exchange, sent = _Exchange(call, body), 0
+    exchange, sent = await _Exchange.of(call, body), 0
 
     def event(kind: str, **fields: Any) -> bytes:
         nonlocal sent
@@ -183,7 +196,7 @@ async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
 
     def failure(problem: Problem) -> bytes:
         error = {"code": wire.error_of(problem)["code"] or "server_error"}
-        failed = {"status": "failed", "error": error | {"message": problem.message}}
+        failed = {"status": "failed", "store": False, "error": error | {"message": problem.message}}
         return named_sse(
             "response.failed", sequence_number=sent, response=exchange.response | failed
         )
@@ -203,26 +216,26 @@ async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
     return exchange.response
 
 
-@wire.dialect.route("POST", "/v1/responses/input_tokens", "/responses/input_tokens")
+@wire.dialect.route("POST", "/v1/responses/input_tokens", "/responses/input_tokens", right="use")
 async def input_tokens(call: Call, body: ResponseBody) -> dict[str, Any]:
     """Count the tokens of a response's prompt."""
-    exchange = _Exchange(call, body)
+    exchange = await _Exchange.of(call, body)
     prompt = await call.service.runtime.render(exchange.spec, exchange.request)
     return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
 
-@wire.dialect.route("GET", "/v1/responses/{id}", local=True)
+@wire.dialect.route("GET", "/v1/responses/{id}", right="use", local=True)
 async def retrieve(call: Call) -> Any:
     """A stored response."""
-    return _recall(call.service, call.http.path_params["id"])["response"]
+    return (await _recall(call.service, call.http.path_params["id"])).response
 
 
-@wire.dialect.route("GET", "/v1/responses/{id}/input_items", local=True)
+@wire.dialect.route("GET", "/v1/responses/{id}/input_items", right="use", local=True)
 async def input_items(call: Call) -> dict[str, Any]:
     """All that went into a stored response, newest first unless `order` is `asc`."""
     own_id = call.http.path_params["id"]
     data = []
-    for at, item in enumerate(_recall(call.service, own_id)["input"]):
+    for at, item in enumerate((await _recall(call.service, own_id)).input):
         if isinstance(text := item.get("content"), str):
             kind = "output_text" if item.get("role") == "assistant" else "input_text"
             item["content"] = [{"type": kind, "text": text}]
@@ -233,25 +246,47 @@ async def input_items(call: Call) -> dict[str, Any]:
     return {"object": "list", "data": data, "has_more": False, **ends}
 
 
-@wire.dialect.route("DELETE", "/v1/responses/{id}", local=True)
+@wire.dialect.route("DELETE", "/v1/responses/{id}", right="use", local=True)
 async def delete(call: Call) -> dict[str, Any]:
     """Forget a stored response."""
-    _recall(call.service, own_id := call.http.path_params["id"])
-    assert call.service.archive
-    call.service.archive.remove(own_id)
+    own_id = call.http.path_params["id"]
+    if not await _store(call.service, "id").delete(call.service.caller.id, own_id):
+        raise _absent("response is stored under that id")
     return {"id": own_id, "object": "response", "deleted": True}
 
 
-def _recall(service: Service, own_id: str, name: str = "id") -> Any:
-    if service.archive is None:
-        raise Unsupported(f"{name} is not supported on a cluster. Send the whole input.", name)
-    if not (found := service.archive.get(own_id)):
-        raise HttpError(
-            404,
-            f"No response is stored under that {name}. The server keeps only the most recent "
-            "ones, until it stops. Send the whole input.",
-        )
+async def _recall(service: Service, own_id: str, name: str = "id") -> Stored:
+    if not (found := await _store(service, name).get(service.caller.id, own_id)):
+        raise _absent(f"response is stored under that {name}")
     return found
+
+
+async def _resolved(service: Service, given: list[Item]) -> list[Item]:
+    """With each stored item in the place of the reference to it."""
+    ids = {at: str(item.get("id")) for at, item in enumerate(given) if items.is_reference(item)}
+    if not ids:
+        return given
+    found = await _store(service, "item_reference").items(service.caller.id, [*ids.values()])
+    whole = list(given)
+    for at, item in zip(ids, found, strict=True):
+        if item is None:
+            raise _absent(f"item is stored under the id of input[{at}]")
+        whole[at] = item
+    return whole
+
+
+def _store(service: Service, name: str) -> ResponseStore:
+    if service.responses is None:
+        raise Unsupported(
+            f"{name} is not supported on a cluster. Send the whole input, with store false.", name
+        )
+    return service.responses
+
+
+def _absent(what: str) -> HttpError:
+    return HttpError(
+        404, f"No {what}. Each key has its own, for {KEPT_DAYS} days. Send the whole input."
+    )
 
 
 def _tool_choice(choice: Literal["auto", "none", "required"] | dict[str, Any]) -> ToolChoice:

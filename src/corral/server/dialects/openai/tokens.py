@@ -18,7 +18,7 @@ class PromptBody(Body):
     add_special_tokens: bool = True
 
 
-@dialect.route("POST", "/tokenize", having="prompt")
+@dialect.route("POST", "/tokenize", right="use", having="prompt")
 async def tokenize_prompt(call: Call, body: PromptBody) -> dict[str, Any]:
     """The token ids of `prompt`."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
@@ -26,15 +26,17 @@ async def tokenize_prompt(call: Call, body: PromptBody) -> dict[str, Any]:
     return {"count": len(ids), "max_model_len": call.service.context_of(spec.model), "tokens": ids}
 
 
-@dialect.route("POST", "/tokenize", having="messages")
+@dialect.route("POST", "/tokenize", right="use", having="messages")
 async def tokenize_chat(call: Call, body: ChatBody) -> dict[str, Any]:
     """The token ids of the prompt that `messages` become. Those of an image are negative."""
     spec = body.spec(call.service)
-    ids = (await call.service.runtime.render(spec, body.chat_request(spec))).tokens
+    ids = (
+        await call.service.runtime.render(spec, await call.work(lambda: body.chat_request(spec)))
+    ).tokens
     return {"count": len(ids), "max_model_len": call.service.context_of(spec.model), "tokens": ids}
 
 
-@dialect.route("GET", "/tokenizer_info")
+@dialect.route("GET", "/tokenizer_info", right="use")
 async def tokenizer_info(call: Call) -> dict[str, Any]:
     """The special tokens and the chat template of the default model, or of `model` in the query."""
     spec = call.service.find(call.http.query_params.get("model"))

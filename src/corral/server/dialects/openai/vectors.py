@@ -10,7 +10,7 @@ from pydantic import Field, StrictInt
 from corral.core.errors import InvalidRequest
 from corral.core.sampling import Integer
 from corral.server.dialects.openai import wire
-from corral.server.http.bodies import Body
+from corral.server.http.bodies import Body, Caching
 from corral.server.http.dialect import Call
 from corral.server.service import shown
 
@@ -24,7 +24,7 @@ def as_batch(inputs: Inputs) -> list[Any]:
     return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
 
 
-class InputTypeBody(Body):
+class InputTypeBody(Caching):
     """Cohere and Voyage have the first name, and sentence-transformers the second."""
 
     input_type: str | None = None
@@ -45,7 +45,7 @@ class EmbeddingsBody(InputTypeBody):
     truncate: bool = False
 
 
-@wire.dialect.route("POST", "/v1/embeddings")
+@wire.dialect.route("POST", "/v1/embeddings", right="use")
 async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     """A unit vector for each text."""
     spec = call.service.find(body.model)
@@ -64,9 +64,9 @@ async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     return {
         "object": "list",
         "model": body.model or shown(spec.name),
-        "data": [
+        "data": (
             {"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(rows)
-        ],
+        ),
         "usage": {"prompt_tokens": found.tokens, "total_tokens": found.tokens},
     }
 
@@ -75,7 +75,7 @@ class Document(Body):
     text: str
 
 
-class RerankBody(Body):
+class RerankBody(Caching):
     model: str | None = None
     query: str
     documents: list[str | Document]
@@ -84,7 +84,7 @@ class RerankBody(Body):
     truncate: bool | None = False
 
 
-@wire.dialect.route("POST", *RERANK_PATHS)
+@wire.dialect.route("POST", *RERANK_PATHS, right="use")
 async def rerank(call: Call, body: RerankBody) -> dict[str, Any]:
     """Sort `documents` by their relevance to a query."""
     return await _ranked(call, body)
@@ -96,11 +96,11 @@ async def _ranked(call: Call, body: RerankBody, *, as_chances: bool = False) -> 
     found = await call.service.runtime.rerank(
         spec, body.query, texts, truncate=body.truncate, as_chances=as_chances
     )
-    results = [
+    results = (
         {"index": at, "relevance_score": score}
         | ({"document": {"text": texts[at]}} if body.return_documents else {})
-        for at, score in found.ranking()[: body.top_n]
-    ]
+        for at, score in (await call.work(found.ranking))[: body.top_n]
+    )
     return {
         "object": "list",
         "model": body.model or shown(spec.name),
@@ -115,7 +115,7 @@ class CohereBody(RerankBody):
     truncate: bool | None = None
 
 
-@wire.dialect.route("POST", "/v2/rerank")
+@wire.dialect.route("POST", "/v2/rerank", right="use")
 async def rerank_for_cohere(call: Call, body: CohereBody) -> dict[str, Any]:
     """As Cohere's API has it: scores run from 0 to 1, and a long document is cut."""
     return {"id": wire.new_id("rerank-")} | await _ranked(call, body, as_chances=True)

@@ -140,7 +140,7 @@ def read_any_layout(path: Path, name: str) -> Header:
 def discard(disk: Disk, originals: Iterable[Layer]) -> None:
     """Removes their blobs as a nameless model's, so those that some model uses stay."""
     if layers := tuple(originals):
-        disk.remove("", Manifest("", layers))
+        disk.collect(Manifest("", layers).blobs)
 
 
 def may_need_rewriting(architecture: str) -> bool:
