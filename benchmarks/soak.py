@@ -1,9 +1,11 @@
-"""Mixed requests over three models with room for two, while clients leave or retry and workers
-are killed or frozen: python -m benchmarks.soak [REQUESTS]"""
+"""Three keys send mixed requests over more models than there is room for. Meanwhile clients leave
+or retry, workers are killed or frozen, the owner unloads and deletes, and the server is restarted:
+python -m benchmarks.soak [REQUESTS]"""
 
 import asyncio
 import collections
 import contextlib
+import json
 import random
 import shutil
 import signal
@@ -16,120 +18,204 @@ from pathlib import Path
 import httpx2
 import psutil
 
+import corral
 from corral.core.home import find_home
 from corral.core.units import format_bytes
 from corral.engine.kernels.build import Kernels
-from tests.helpers import corral_cli, is_gone, serving, workers
-from tests.store.hub_server import Hub
+from corral.store import making
+from corral.store.store import Store
+from tests.helpers import SMOL, is_gone, serving, workers
 from tests.tiny import tiny_model
 
-CLIENTS = 8
-FAULT_EVERY = 40
+CLIENTS = 9
+FAULT_EVERY, CHORE_EVERY = 40, 25
 # Less than it takes to find that a worker is frozen.
 RETRY_SECONDS = 1
+# Each key has its replies written in a letter of its own.
+LETTERS = {"owner": "x", "second": "y", "third": "z"}
+# How the server ends each time. The last one must leave nothing behind.
+ENDINGS = (signal.SIGKILL, signal.SIGTERM, signal.SIGTERM)
+SPARE = "spare"
 
 
 @dataclass
 class Report:
     outcomes: collections.Counter = field(default_factory=collections.Counter)
+    chores: collections.Counter = field(default_factory=collections.Counter)
     faults: int = 0
+    crossings: list = field(default_factory=list)
+    own_hits: int = 0
+    stored: dict = field(default_factory=dict)
+    lost: list = field(default_factory=list)
+    waits: list = field(default_factory=list)
     server_bytes: list = field(default_factory=list)
     leftovers: list = field(default_factory=list)
 
 
-def body_for(rng, models):
+def body_for(rng, models, key):
     words = rng.choice([2, 20, 200]) if rng.random() > 0.02 else 900
     body = {
         "model": rng.choice(models),
         "messages": [{"role": "user", "content": "word " * words + str(rng.random())}],
-        "max_tokens": rng.choice([1, 16, 200]),
+        "max_tokens": rng.choice([1, 16, 200]) if rng.random() > 0.03 else 1500,
         "stream": rng.random() < 0.6,
+        "logit_bias": [[LETTERS[key], 100]],
     }
-    return body | rng.choice(
-        [
-            {},
-            {},
-            {"ignore_eos": True},
-            {"stop": "e"},
-            {"temperature": -1},
-            {"logprobs": True},
-            {"n": 2},
-        ]
-    )
+    extras = [{"stop": "e"}, {"temperature": -1}, {"logprobs": True}, {"n": 2}, {"cache": False}]
+    return body | rng.choice([{}, {}, {"repeatable": True, "max_tokens": 150}, *extras])
 
 
-async def ask(client, body, patience):
-    try:
-        async with asyncio.timeout(patience or 300):
-            response = await client.post("/v1/chat/completions", json=body)
-    except TimeoutError:
-        return "abandoned" if patience else "HUNG"
-    if (response.status_code == 200 and '"usage"' in response.text) or response.text.endswith(
-        "[DONE]\n\n"
-    ):
-        return "answered"
-    if "temperature" in response.text:
-        return "refused"
-    # Killed, frozen in mid-reply, or frozen as it loaded.
-    if any(cause in response.text for cause in ("SIGKILL", "hung", "neither computed")):
-        return "failed"
-    return f"UNEXPLAINED {response.status_code} {response.text[-200:]}"
+def text_of(response):
+    if not response.text.startswith(("data:", ":")):
+        return "".join(choice["message"]["content"] for choice in response.json()["choices"])
+    events = (json.loads(line[5:]) for line in response.text.splitlines() if line[:7] == "data: {")
+    return "".join(c["delta"].get("content") or "" for event in events for c in event["choices"])
 
 
-async def retry(client, body):
-    """Gives up early and asks again, as apps with a timeout do. That must not shelter a hang."""
-    deadline = time.monotonic() + 300
-    while (outcome := await ask(client, body, RETRY_SECONDS)) == "abandoned":
-        if time.monotonic() > deadline:
-            return "HUNG"
-    return outcome
+@dataclass
+class Driver:
+    http: httpx2.AsyncClient
+    server: psutil.Process
+    models: list
+    rng: random.Random
+    report: Report
+    seen: set
+    faulted: set = field(default_factory=set)
 
+    def send(self, key, path, body=None, method="POST"):
+        return self.http.request(method, path, json=body, headers={"x-api-key": key})
 
-async def drive(server, models, count, seed, report):
-    rng, numbers, seen = random.Random(seed), iter(range(count)), set()
-    process = psutil.Process(server.process.pid)
+    async def ask(self, key, body, patience):
+        try:
+            async with asyncio.timeout(patience or 600):
+                response = await self.send(key, "/v1/chat/completions", body)
+        except TimeoutError:
+            return "abandoned" if patience else "HUNG"
+        text = response.text
+        if (response.status_code == 200 and '"usage"' in text) or text.endswith("[DONE]\n\n"):
+            if set(written := text_of(response)) != {LETTERS[key]}:
+                self.report.crossings.append(f"{key} got the reply {written[:40]!r}")
+            return "answered"
+        if "temperature" in text or (body["model"] == SPARE and response.status_code == 404):
+            return "refused"
+        # Killed, frozen in mid-reply, or frozen as it loaded.
+        if any(cause in text for cause in ("SIGKILL", "hung", "neither computed", "was lost")):
+            return "failed"
+        return f"UNEXPLAINED {response.status_code} {text[-200:]}"
 
-    async def client_loop(client, retries):
+    async def retry(self, key, body):
+        """Gives up early and asks again, as apps with a timeout do. That must not hide a hang."""
+        deadline = time.monotonic() + 600
+        while (outcome := await self.ask(key, body, RETRY_SECONDS)) == "abandoned":
+            if time.monotonic() > deadline:
+                return "HUNG"
+        return outcome
+
+    async def run_client(self, key, numbers, retries):
+        rng, report = self.rng, self.report
         for number in numbers:
-            seen.update(alive := workers(process.pid))
+            self.seen.update(alive := workers(self.server.pid))
             if number % FAULT_EVERY == FAULT_EVERY // 2 and alive:
                 report.faults += 1
+                self.faulted.add((victim := rng.choice(alive)).pid)
                 with contextlib.suppress(psutil.Error):
-                    rng.choice(alive).send_signal(
-                        (signal.SIGKILL, signal.SIGSTOP)[report.faults % 2]
-                    )
-            if number % (count // 10) == 0:
-                report.server_bytes.append(process.memory_info().rss)
+                    victim.send_signal((signal.SIGKILL, signal.SIGSTOP)[report.faults % 2])
+            if number % CHORE_EVERY == 0:
+                await self.do_chore(number // CHORE_EVERY)
+            if number % 10 == 0:
+                await self.check_privacy(key)
             patience = rng.uniform(0.001, 0.2) if rng.random() < 0.15 else None
-            body = body_for(rng, models)
+            body = body_for(rng, [self.models[0], *self.models, SPARE], key)
             if retries:
-                body["max_tokens"] = min(body["max_tokens"], 16)
-            report.outcomes[
-                await (retry(client, body) if retries else ask(client, body, patience))
-            ] += 1
+                body["max_tokens"] = min(body["max_tokens"], 4)
+            asking = self.retry(key, body) if retries else self.ask(key, body, patience)
+            outcome = await asking
+            report.outcomes[outcome] += 1
 
-    async with httpx2.AsyncClient(base_url=server.url, timeout=None) as client:
-        await asyncio.gather(*(client_loop(client, at % 3 == 0) for at in range(CLIENTS)))
-    return seen
+    async def do_chore(self, number):
+        name, path, body, method = [
+            ("copies", "/api/copy", {"source": self.models[-1], "destination": SPARE}, "POST"),
+            ("unloads", "/models/unload", {"model": self.rng.choice(self.models)}, "POST"),
+            ("deletes", "/api/delete", {"model": SPARE}, "DELETE"),
+        ][number % 3]
+        if (await self.send("second", path, body, method)).status_code != 403:
+            self.report.crossings.append(f"The second key {name}.")
+        self.report.chores[name] += (await self.send("owner", path, body, method)).is_success
+
+    async def check_privacy(self, key):
+        """One key sends a secret twice, and then another key sends the same."""
+        other, report = self.rng.choice(sorted(LETTERS.keys() - {key})), self.report
+        secret = f"{self.rng.getrandbits(64):x} " + "a secret " * 40
+        body, counts = {"model": self.models[0], "prompt": secret, "max_tokens": 1}, []
+        for sender in (key, key, other):
+            usage = (await self.send(sender, "/v1/completions", body)).json().get("usage")
+            counts.append(usage["prompt_tokens_details"]["cached_tokens"] if usage else 0)
+        report.own_hits += counts[1] > 40
+        if counts[2] > 8:
+            report.crossings.append(f"{other} found {counts[2]} tokens of {key}'s prompt")
+        body = {"model": self.models[0], "input": secret[:16], "max_output_tokens": 1}
+        if (made := (await self.send(key, "/v1/responses", body)).json()).get("store"):
+            report.stored[made["id"]] = key, made
+
+    async def check_stored(self):
+        for own_id, (owner, made) in self.report.stored.items():
+            for key in LETTERS:
+                found = await self.send(key, f"/v1/responses/{own_id}", method="GET")
+                if key == owner and found.json() != made:
+                    self.report.lost.append(own_id)
+                elif key != owner and found.status_code != 404:
+                    self.report.crossings.append(f"{key} found a response of {owner}'s")
+
+    async def time_newcomers(self):
+        """A wait counts if one worker of the first model, with no fault, was there throughout."""
+
+        async def worker():
+            loaded = (await self.send("owner", "/_corral/status", method="GET")).json()["loaded"]
+            return next((each["pid"] for each in loaded if each["model"] == self.models[0]), None)
+
+        while True:
+            body = {"model": self.models[0], "prompt": "Hi", "max_tokens": 1}
+            before, started = await worker(), time.monotonic()
+            await self.send(self.rng.choice([*LETTERS]), "/v1/completions", body)
+            seconds = time.monotonic() - started
+            if before and before == await worker() and before not in self.faulted:
+                self.report.waits.append(seconds)
+            await asyncio.sleep(0.5)
 
 
-def soak(folder, count, seed=0):
-    report, home = Report(), folder / "home"
+async def drive(server, models, numbers, rng, report, seen):
+    async with httpx2.AsyncClient(base_url=server.url, timeout=None) as http:
+        driver = Driver(http, psutil.Process(server.process.pid), models, rng, report, seen)
+        timing, keys = asyncio.create_task(driver.time_newcomers()), [*LETTERS] * CLIENTS
+        await asyncio.gather(
+            *(driver.run_client(keys[at], numbers, at < 3) for at in range(CLIENTS))
+        )
+        assert timing.cancel(), timing.exception()
+        report.server_bytes.append(driver.server.memory_info().rss)
+        await driver.check_stored()
+
+
+def soak(folder, count, seed=0, trained=()):
+    """One-token requests go to the first of the `trained` models, or else to a tiny one."""
+    report, home, rng, seen = Report(), folder / "home", random.Random(seed), set()
     with tempfile.TemporaryDirectory() as sockets:
         env = {"CORRAL_HOME": str(home), "CORRAL_NATIVE": "off", "TMPDIR": sockets}
         if Kernels(find_home()).library:
             shutil.copytree(find_home() / "engines", home / "engines", symlinks=True)
             del env["CORRAL_NATIVE"]
-        models, hub = ["tiny/llama", "tiny/gemma3", "tiny/hybrid"], Hub()
-        source = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "hub"), "HF_TOKEN": "none"}
-        for name in models:
-            hub.publish(name, {"model.gguf": tiny_model(folder, Path(name).name).read_bytes()})
-            done = corral_cli("pull", name, env=env | source)
-            assert done.returncode == 0, done.stderr
-        hub.stop()
-        limits = {"CORRAL_MAX_MODELS": "2", "CORRAL_STALL_TIMEOUT": "20"}
-        with serving(folder, env=env | limits) as server:
-            seen = asyncio.run(drive(server, models, count, seed, report))
+        files = {name: corral.pull(name).path for name in trained}
+        files |= {kind: tiny_model(folder, kind) for kind in ("llama", "gemma3", "hybrid")}
+        store = Store(home)
+        for name, path in files.items():
+            making.create(store, name, store.get(str(path)))
+        env |= {"CORRAL_MAX_MODELS": str(len(files) - 1), "CORRAL_STALL_TIMEOUT": "20"}
+        env["CORRAL_API_KEY"] = ",".join(LETTERS)
+        for at, ending in enumerate(ENDINGS):
+            numbers = iter(range(count * at // len(ENDINGS), count * (at + 1) // len(ENDINGS)))
+            with serving(folder, env=env) as server:
+                asyncio.run(drive(server, [*files], numbers, rng, report, seen))
+                server.process.send_signal(ending)
+                server.process.wait()
         report.leftovers = [worker for worker in seen if not is_gone(worker)]
         report.leftovers += [*Path(sockets).iterdir(), *home.glob("run/corral-*")]
     return report
@@ -137,10 +223,15 @@ def soak(folder, count, seed=0):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        report = soak(Path(folder), int(sys.argv[1]) if sys.argv[1:] else 2000)
-    print(f"{report.faults} workers killed or frozen; requests: {dict(report.outcomes)}")
-    print("Server memory by tenth:", *map(format_bytes, report.server_bytes), sep="  ")
+        report = soak(Path(folder), int(sys.argv[1]) if sys.argv[1:] else 2000, trained=[SMOL])
+    print(f"{report.faults} workers killed or frozen; the owner's {dict(report.chores)}")
+    print(f"Requests: {dict(report.outcomes)}")
+    print(f"Crossed keys: {report.crossings or 'nothing'}; own cache hits: {report.own_hits}")
+    print(f"Stored responses: {len(report.stored)}, of which {len(set(report.lost))} were lost")
+    print(f"Longest wait of {len(report.waits)} one-token requests: {max(report.waits):.1f} s")
+    print("Server memory before each end:", *map(format_bytes, report.server_bytes), sep="  ")
     print("Left over:", report.leftovers or "nothing")
+    sys.exit(bool(report.crossings or report.lost or report.leftovers or max(report.waits) > 10))
 
 
 if __name__ == "__main__":

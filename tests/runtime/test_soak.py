@@ -11,7 +11,9 @@ def test_a_short_soak(home, tmp_path):
     assert report.faults >= 2
     assert set(report.outcomes) <= {"answered", "abandoned", "refused", "failed"}
     assert report.outcomes["answered"] > 50
-    assert not report.leftovers
+    assert min(report.chores[name] for name in ("unloads", "deletes")) > 0
+    assert min(report.own_hits, len(report.stored), len(report.waits)) > 0
+    assert report.crossings + report.lost + report.leftovers == []
 
 
 def test_a_full_queue_is_a_503_and_health_shows_a_hung_worker(own_home, tmp_path):
