@@ -50,7 +50,8 @@ def add_value(writer, key, value):
     elif isinstance(value, bool | float | str):
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     else:
-        writer.add_array(key, bytes(value) if key.endswith("charsmap") else list(value))
+        is_bytes = key.endswith("charsmap") and isinstance(value[0], int)
+        writer.add_array(key, bytes(value) if is_bytes else list(value))
 
 
 def adapter(base, target, seed, architecture=None):

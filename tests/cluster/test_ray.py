@@ -32,7 +32,8 @@ def busy(folder):
 
 def test_two_nodes_route_by_prefix_cancel_and_outlive_a_replica(cluster):
     address, env, folder = cluster
-    flags = ("--ray", address, "--replicas", "2", "--model", SMOL, "--api-key", "key,guest")
+    flags = ("--ray", address, "--replicas", "2", "--model", SMOL, "--api-key", "key")
+    flags += ("--api-key", "guest")
     with serving(folder, *flags, env=env) as server:
         gpt = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
         chat = gpt.chat.completions

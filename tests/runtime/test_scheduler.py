@@ -249,14 +249,17 @@ async def test_the_caller_with_the_most_slots_gives_one_up_and_later_asks_for_it
     assert [queue.must_pause(each, 9) for each in held] == [False, True, False]
 
 
-@run
-async def test_callers_alternate_however_many_one_has_queued():
-    queue, _ = await writing(2, ticket(5, caller="a"), ticket(5, caller="a"))
-    for _ in range(50):
-        await asking(queue, ticket(5, caller="a"))
-    await asking(queue, late := ticket(5, due=99, caller="b"))
-    queue.release(0)
-    assert is_running(queue, late)
+@pytest.mark.parametrize("slots", [1, 2])
+def test_callers_alternate_however_many_one_has_queued(slots):
+    async def main():
+        queue, _ = await writing(slots, *(ticket(5, caller="a") for _ in range(slots)))
+        for _ in range(50):
+            await asking(queue, ticket(5, caller="a"))
+        await asking(queue, late := ticket(5, due=99, caller="b"))
+        queue.release(0)
+        assert is_running(queue, late)
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(("has_peers", "busy"), [(False, 3), (True, 2)])

@@ -206,10 +206,11 @@ def test_a_page_on_another_port_adds_models_but_destroys_none(own_home, tmp_path
                     headers, "POST", "/api/create", model="mine", stream=False, **{"from": SMOL}
                 ),
                 status(headers, "POST", f"/models/{SMOL}/repackage", target="mine"),
+                status(headers, "POST", "/api/pull", model="mine", stream=False),
                 status(headers, "DELETE", "/api/delete", model="mine"),
             ]
 
         for trusted in (NAMED, {"origin": server.url}, {}):
             assert status(PAGE, "POST", "/api/copy", source=SMOL, destination="mine") == 200
-            assert harms(PAGE) == harms({"origin": "app://obsidian.md"}) == [403] * 4
-            assert harms(trusted) == [200, 200, 201, 200]
+            assert harms(PAGE) == harms({"origin": "app://obsidian.md"}) == [403] * 5
+            assert harms(trusted) == [200, 200, 201, 200, 200]

@@ -108,9 +108,9 @@ def test_recent_notices_are_counted_and_bounded(caplog):
     log = NoticeLog(Counter("notices", "", ["route", "kind"], registry=CollectorRegistry()))
     for message in [*map(str, range(2000)), "1998"]:
         (given := Notices()).add("tool", message)
-        unsent = log.unsent(CHAT, given)
+        unsent = log.unsent("", CHAT, given)
         assert (unsent(), unsent()) == ([message], [])
-    newest, second, *rest = log.recent()
+    newest, second, *rest = log.recent("")
     assert (newest["message"], newest["route"], newest["count"]) == ("1998", CHAT, 2)
     assert (second["message"], len(rest)) == ("1999", 98)
 

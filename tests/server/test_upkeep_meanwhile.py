@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import json
+import shutil
 import subprocess
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import httpx2
 import ollama
@@ -94,8 +96,15 @@ def test_an_upload_outlasts_a_prune_for_a_day(own_home, tmp_path, monkeypatch):
     assert list(own_home.glob(f"models/blobs/*{unused[7:]}*")) == []
 
 
-def test_a_delete_goes_on_after_its_caller_has_left(own_home, tmp_path):
-    weights = Store(own_home).get(SMOL).weights[0]
+@pytest.fixture
+def weights(own_home):
+    """A copy, since other tests' workers hold the file that it was a link to."""
+    path = Store(own_home).get(SMOL).weights[0]
+    Path(shutil.copy2(path, own_home)).replace(path)
+    return path
+
+
+def test_a_delete_goes_on_after_its_caller_has_left(weights, tmp_path):
     body = {"model": SMOL, "prompt": "Hi", "stream": True}
     with serving(tmp_path) as server, httpx2.Client(base_url=server.url, timeout=60) as http:
         with http.stream("POST", "/v1/completions", json=body | ENDLESS) as running:
@@ -108,8 +117,7 @@ def test_a_delete_goes_on_after_its_caller_has_left(own_home, tmp_path):
         wait_until(lambda: not workers(server.process.pid) and not weights.exists())
 
 
-def test_a_model_that_another_process_removes_is_unloaded_and_deleted(own_home, tmp_path):
-    weights = Store(own_home).get(SMOL).weights[0]
+def test_a_model_that_another_process_removes_is_unloaded_and_deleted(weights, tmp_path):
     with serving(tmp_path, "--model", SMOL) as server:
         succeeding("rm", SMOL)
         wait_until(lambda: not workers(server.process.pid) and not weights.exists())

@@ -297,7 +297,7 @@ def test_it_follows_the_colour_scheme(page, server):
 def test_a_key_that_is_not_the_owners_is_offered_only_what_it_may_do(page, place, store, weights):
     folder, _, env = place
     making.create(store, "mine", store.get(str(weights["llama"])))
-    with serving(folder, "--api-key", "owner,guest", env=env) as server:
+    with serving(folder, "--api-key", "owner", "--api-key", "guest", env=env) as server:
         page.goto(server.url)
         page.get_by_label("API key", exact=True).press_sequentially("guest")
         page.keyboard.press("Enter")

@@ -94,6 +94,7 @@ class Scheduler(Generic[S]):
         self._tokens = tokens
         self._share = tokens // len(slots)
         self._choose = choose
+        self._served: dict[str, int] = {}
         self._clock, self._reviewed_at = clock, clock()
         self._queue: dict[Ticket, asyncio.Future[S | None]] = {}
 
@@ -204,10 +205,12 @@ class Scheduler(Generic[S]):
             self._free_slots(slotless)
 
     def _in_order(self) -> list[Ticket]:
-        """A caller's place goes by how many of its steps run or come before."""
+        """A caller's place goes by how many of its steps run or come before, then by who was
+        served longest ago."""
         ahead, places = Counter(ticket.caller for ticket in self.holders.values()), {}
         for ticket in sorted(self._queue, key=lambda waiting: waiting.due):
-            places[ticket] = not ticket.is_promised, ahead[ticket.caller]
+            served = self._served.get(ticket.caller, 0)
+            places[ticket] = not ticket.is_promised, ahead[ticket.caller], served
             ahead[ticket.caller] += 1
         return sorted(places, key=places.__getitem__)
 
@@ -266,6 +269,7 @@ class Scheduler(Generic[S]):
         offer = self._offer(ticket, self.unreserved, len(self.idle))
         ticket.granted = ticket.least if went_ahead and not ticket.pausable else offer
         ticket.went_ahead = went_ahead
+        self._served[ticket.caller] = max(self._served.values(), default=0) + 1
         slot = self._choose(self.idle, ticket.prompt)
         self.idle.remove(slot)
         self.holders[slot] = ticket

@@ -187,6 +187,7 @@ async def show(call: Call, body: NameBody) -> dict[str, Any]:
 @dialect.route("POST", "/_corral/client/pull", right="manage", local=True)
 async def pull(call: Call, body: PullBody) -> Stream:
     """`corral pull`."""
+    call.service.check_overwrite(body.model)
     options = body.model_dump(include={"force", "plain_http"})
 
     async def task(progress: Progress) -> dict[str, Any]:

@@ -91,6 +91,7 @@ async def suggestions(call: Call) -> list[Suggestion]:
 @dialect.route("POST", "/_corral/pull", right="manage", local=True)
 async def pull(call: Call, body: NamedBody) -> None:
     """Begin a pull, which `/_corral/status` then lists."""
+    call.service.check_overwrite(body.model)
     call.service.pulls.start(body.model)
 
 

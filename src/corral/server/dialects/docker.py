@@ -113,6 +113,7 @@ def model(call: Call) -> dict[str, Any]:
 async def pull(call: Call, body: PullBody) -> Stream:
     """Fetch a model, with progress."""
     runtime = call.service.runtime
+    call.service.check_overwrite(body.reference)
     return _reported(call, "pull", lambda report: runtime.pull(body.reference, report, paths=False))
 
 

@@ -84,6 +84,7 @@ class CopyBody(Body):
 async def pull(call: Call, body: TransferBody) -> dict[str, str] | Stream:
     """Fetch a model from any of Corral's sources."""
     runtime, name = call.service.runtime, body.reference
+    call.service.check_overwrite(name)
     return await _reported(
         "pulling manifest",
         lambda progress: runtime.pull(name, progress, paths=False, plain_http=body.insecure),
