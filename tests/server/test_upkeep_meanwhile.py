@@ -98,8 +98,10 @@ def test_an_upload_outlasts_a_prune_for_a_day(own_home, tmp_path, monkeypatch):
 
 @pytest.fixture
 def weights(own_home):
-    """A copy, since other tests' workers hold the file that it was a link to."""
-    path = Store(own_home).get(SMOL).weights[0]
+    """A file that no other model names, and that no other test's worker holds."""
+    store = Store(own_home)
+    store.unlist([model for model in store.models() if model.name != SMOL])
+    path = store.get(SMOL).weights[0]
     Path(shutil.copy2(path, own_home)).replace(path)
     return path
 
