@@ -14,6 +14,7 @@ from corral.engine.client import vectors
 from corral.engine.client.worker import Worker
 from corral.gguf import keys, yes_no
 from corral.gguf.embedders import with_known_facts
+from corral.gguf.header import Header
 from corral.runtime import judging
 from corral.runtime.input_types import prefix_for
 from corral.runtime.request.checks import check_mode, check_size
@@ -78,7 +79,7 @@ async def embed(
         lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return rows / lengths if normalize else rows
 
-    return await _pool_all(pool, spec, texts, frame, truncate, finish)
+    return await _pool_all(pool, spec, header, texts, frame, truncate, finish)
 
 
 async def rerank(
@@ -109,7 +110,7 @@ async def rerank(
         await _check_query(worker, query)
         return await vectors.frame_pairs(worker, query, batch, None if truncate is False else limit)
 
-    found = await _pool_all(pool, spec, documents, frame, truncate)
+    found = await _pool_all(pool, spec, header, documents, frame, truncate)
     scores = found.rows[:, 0]
     if as_chances and header.architecture != yes_no.ARCHITECTURE:
         scores = np.exp(-np.logaddexp(0, -scores))
@@ -119,6 +120,7 @@ async def rerank(
 async def _pool_all(
     pool: Pool,
     spec: Spec,
+    header: Header,
     texts: Sequence[Text],
     frame: Callable[[Worker, Sequence[Text], int], Awaitable[list[vectors.Framed]]],
     truncate: bool | None,
@@ -127,7 +129,6 @@ async def _pool_all(
     import numpy as np
 
     check_size(max(map(len, texts)))
-    header = (await pool.files(spec)).header
     trained = with_known_facts(header.metadata, spec.name).get(keys.MAX_SEQ_LENGTH, sys.maxsize)
     # A causal model keeps one position free, as if it were going to write.
     spare, cuts = header.get("attention.causal", True), truncate is not False

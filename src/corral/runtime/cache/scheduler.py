@@ -300,5 +300,7 @@ class Scheduler(Generic[S]):
             ):
                 chosen.append(holder)
                 short -= holder.granted
-        for holder in chosen if short <= 0 else ():
+        if short > 0:
+            return
+        for holder in chosen:
             holder.pause_for = ticket
