@@ -8,11 +8,17 @@ import functools
 import gguf
 import numpy as np
 
+from corral.engine.kernels import recurrent
 from corral.engine.kernels.ggml import Ggml
 from corral.engine.kernels.selftest import kernel_names
 
 # Where a block has 16-bit floats, which random bytes would make infinite.
-HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q4_0": (0,), "Q5_0": (0,), "Q8_0": (0,)}
+HALVES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)}
+HALVES |= dict.fromkeys(["Q4_K", "Q5_K", "Q4_1", "Q5_1"], (0, 2))
+HALVES |= dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS"], (0,))
+HALVES |= dict.fromkeys(["IQ2_S", "IQ2_XS", "IQ2_XXS"], (0,))
+# Without VNNI, these round a column more coarsely if its sums could otherwise overflow.
+WIDE = ("Q5_K", "Q5_1", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 FLOATS = ("F16", "BF16")
 
 
@@ -27,9 +33,9 @@ def with_kernels(check):
     return run
 
 
-def compute(ggml, node, threads):
+def compute(ggml, node, threads, *before):
     assert ggml.library.corral_takes_node(node.pointer) & 0xFF, "it was left to llama.cpp"
-    return ggml.compute(node, threads)
+    return ggml.compute(node, threads, *before)
 
 
 def decoded(ggml, kind, tensor):
@@ -55,17 +61,19 @@ def random_weights(ggml, rng, kind, shape, extreme):
         scales = rng.uniform(-1, 1, (len(blocks), 1)) * 10.0 ** rng.integers(-6, 1)
         if extreme:
             # A minimum that cancelled its equal values would leave only rounding to compare.
-            scales = abs(scales) * (-1 if at == 2 else 1)
+            scales = abs(scales) * (-1 if at in (2, 82) and kind.endswith("K") else 1)
         blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
     if kind == "MXFP4":
         blocks[:, 0] = rng.integers(115, 130, len(blocks))
     return tensor
 
 
-def exact_columns(rng, shape, extreme):
-    """Bytes times a power of two, which every kernel's rounding to bytes leaves as they are."""
-    values = np.full(shape, 127) if extreme else rng.integers(-127, 128, shape)
-    values[..., ::32] = 127
+def exact_columns(rng, kind, shape, extreme):
+    """Bytes times a power of two, which a kernel's rounding to bytes leaves as they are, unless
+    they are extreme and the weights are wide."""
+    largest = 8 if kind in WIDE else 127
+    values = np.full(shape, 127) if extreme else rng.integers(-largest, largest + 1, shape)
+    values[..., rng.integers(32) :: 32] = 127
     scales = rng.choice([0, -1, 2**-6, 4], (*shape[:-1], shape[-1] // 256 + 1))
     return values * scales.repeat(256, axis=-1)[..., : shape[-1]]
 
@@ -79,11 +87,11 @@ def check_product(ggml, rng, kind, rows, depth, tokens, layout, threads, extreme
     if layout in ("dense", "batched"):
         # Each matrix serves two heads, whose columns are a permuted view.
         heads = 1 if layout == "dense" else 6
-        columns = exact_columns(rng, (1, tokens, heads, depth), extreme)
+        columns = exact_columns(rng, kind, (1, tokens, heads, depth), extreme)
         inputs, columns = ggml.by_head(ggml.tensor("F32", columns)), columns[0].swapaxes(0, 1)
         chosen = np.arange(heads)[:, None].repeat(tokens, axis=1) // 2
     else:
-        columns = exact_columns(rng, (tokens, 2 if layout == "own" else 1, depth), extreme)
+        columns = exact_columns(rng, kind, (tokens, 2 if layout == "own" else 1, depth), extreme)
         chosen = rng.random((tokens, matrices)).argsort()[:, :2]
         inputs, experts = ggml.tensor("F32", columns), ggml.tensor("I32", chosen)
     node = ggml.product(weights, inputs, experts)
@@ -96,6 +104,7 @@ def check_product(ggml, rng, kind, rows, depth, tokens, layout, threads, extreme
     lengths = np.linalg.norm(plain, axis=-1)[chosen] * np.linalg.norm(columns, axis=-1)[..., None]
     # Floats are rounded to 15 bits of their length. With equal values those errors add up.
     share = (5e-4 if extreme else 1e-4) if kind in FLOATS else 2e-6
+    share = 0.02 if extreme and kind in WIDE else share
     assert (abs(found - multiply(plain, columns)) <= share * lengths + 1e-12).all()
     assert np.array_equal(compute(ggml, node, 1), found)
 
@@ -105,14 +114,94 @@ def check_rounding(ggml, rng, kind):
     """With ordinary columns, the error is that of rounding them, and not the batch's doing."""
     weights = ggml.tensor(kind, rng.standard_normal((40, 768)))
     columns = rng.standard_normal((140, 768))
-    whole, part = (
-        compute(ggml, ggml.product(weights, ggml.tensor("F32", some)), 3)
-        for some in (columns, columns[-37:])
-    )
-    expected = columns @ decoded(ggml, kind, weights).T
+
+    def product(count):
+        return compute(ggml, ggml.product(weights, ggml.tensor("F32", columns[-count:])), 3)
+
+    whole, expected = product(140), columns @ decoded(ggml, kind, weights).T
     error = np.linalg.norm(whole - expected) / np.linalg.norm(expected)
-    assert error < (3e-4 if kind in FLOATS else 8e-3)
-    assert np.array_equal(part, whole[-37:])
+    assert error < (3e-4 if kind in FLOATS else 13e-3 if kind in WIDE else 8e-3)
+    assert np.array_equal(product(37), whole[-37:])
+    for count in () if kind in FLOATS else range(1, 9):
+        assert np.allclose(product(count), whole[-count:], rtol=0, atol=1e-4)
+
+
+@with_kernels
+def check_overflow(ggml, rng, kind):
+    """Columns with one size and the signs of a row's weights make the largest sums there are."""
+    weights = ggml.tensor(kind, rng.choice([-1, 1], (48, 512)) * rng.uniform(0.9, 1, (48, 512)))
+    plain = decoded(ggml, kind, weights)
+    columns = np.sign(plain) * (rng.random(plain.shape) < np.linspace(1, 0.1, 48)[:, None])
+    for some in (columns, columns[:1], columns[:4]):
+        found = compute(ggml, ggml.product(weights, ggml.tensor("F32", some)), 2)
+        lengths = np.linalg.norm(some, axis=1)[:, None] * np.linalg.norm(plain, axis=1)
+        assert (abs(found - some @ plain.T) <= 0.02 * lengths).all()
+
+
+def recurrent_cache(ggml, rng, sequences, groups, size, source):
+    """Also returns its values, and the states that the batch starts from."""
+    rows, first = sequences + 2, rng.integers(3)
+    own = first + np.arange(sequences)
+    read = {
+        "own": own,
+        "taken back": own + rows * rng.integers(groups, size=sequences),
+        "others": rng.integers(rows, size=sequences),
+    }[source]
+    values = rng.standard_normal((groups, rows, size)).astype(np.float32)
+    cache = recurrent.Cache(ggml.tensor("F32", values), ggml.tensor("I32", read), int(first))
+    return cache, values.astype(float), values.reshape(-1, size)[read].astype(float)
+
+
+@with_kernels
+def check_convolution(ggml, rng, sequences, tokens, channels, taps, groups, source, threads):
+    size = channels * (taps - 1)
+    cache, expected, start = recurrent_cache(ggml, rng, sequences, groups, size, source)
+    batch = rng.standard_normal((sequences, tokens, channels))
+    weights = rng.standard_normal((channels, taps))
+    inputs = (ggml.tensor("F32", x) for x in (batch, weights))
+    layer = recurrent.convolution(ggml, *inputs, cache)
+    found = compute(ggml, layer.output, threads, *layer.before)
+
+    joined = np.concatenate([start.reshape(sequences, channels, -1), batch.swapaxes(1, 2)], axis=2)
+    windows = np.lib.stride_tricks.sliding_window_view(joined, taps, axis=2)
+    assert np.allclose(found, np.einsum("sctk,ck->stc", windows, weights), atol=1e-5)
+    for group in range(groups):
+        window = joined[:, :, max(tokens - group, 0) :][:, :, : taps - 1]
+        expected[group, cache.first :][:sequences] = window.reshape(sequences, -1)
+    assert np.allclose(ggml.floats_of(cache.states), expected, atol=1e-6)
+
+
+@with_kernels
+def check_delta_net(
+    ggml, rng, sequences, tokens, key_heads, sharing, length, own_gates, groups, source, threads
+):
+    heads = key_heads * sharing
+    cache, expected, start = recurrent_cache(
+        ggml, rng, sequences, groups, heads * length**2, source
+    )
+    queries, keys = rng.standard_normal((2, sequences, tokens, key_heads, length)) / length**0.5
+    values = rng.standard_normal((sequences, tokens, heads, length))
+    gates = -rng.random((sequences, tokens, heads, length if own_gates else 1))
+    rates = rng.random((sequences, tokens, heads, 1))
+    inputs = [ggml.tensor("F32", x) for x in (queries, keys, values, gates, rates)]
+    layer = recurrent.delta_net(ggml, inputs, cache)
+    gathered = ggml.floats_of(layer.before[0])
+    gathered[:] = np.nan
+    found = ggml.compute(layer.output, threads, *layer.before)
+    if source != "others":
+        assert np.isnan(gathered).all(), "the states were copied"
+
+    states = start.reshape(sequences, heads, length, length)
+    queries, keys = (np.tile(x, (sharing, 1)) for x in (queries, keys))
+    for at in range(tokens):
+        states = states * np.exp(gates[:, at, :, None])
+        deltas = (values[:, at] - np.einsum("shvk,shk->shv", states, keys[:, at])) * rates[:, at]
+        states += deltas[..., None] * keys[:, at, :, None]
+        answers = np.einsum("shvk,shk->shv", states, queries[:, at]) / length**0.5
+        assert np.allclose(found[:, at], answers, atol=1e-5)
+        if (group := tokens - 1 - at) < groups:
+            expected[group, cache.first :][:sequences] = states.reshape(sequences, -1)
+    assert np.allclose(ggml.floats_of(cache.states), expected, atol=1e-5)
 
 
 def visible_cells(rng, sight, tokens, cells):

@@ -163,7 +163,7 @@ def test_a_kernel_that_is_wrong_or_crashes_is_left_out_alone(
             "// A sink is",
             "if (a->keys->type == GGML_TYPE_Q8_0) __builtin_trap(); //",
         ),
-        ("product_blocks.c", "Q5_ZERO = 16", "Q5_ZERO = 15"),
+        ("product_blocks.c", "BYTES, 16, 31", "BYTES, 15, 31"),
     ]
     built = rebuilt(home, engine_source, tmp_path, monkeypatch, changes)
     broken = {"attention Q8_0", "product Q5_0"} & set(names)

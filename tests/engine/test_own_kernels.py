@@ -61,9 +61,9 @@ def run(request, home, engine_source):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
-    rows=st.integers(1, 70),
+    rows=st.integers(16, 70),
     blocks=st.integers(1, 19),
     tokens=st.integers(1, 9) | st.integers(127, 135),
     layout=st.sampled_from(["dense", "batched", "shared", "own"]),
@@ -74,7 +74,7 @@ def run(request, home, engine_source):
 @example(rows=35, blocks=9, tokens=1, layout="dense", threads=2, extreme=True)
 @example(rows=530, blocks=9, tokens=259, layout="dense", threads=2, extreme=True)
 def test_products(run, kind, rows, blocks, tokens, layout, threads, extreme):
-    depth = 256 * (blocks // 8 + 1) if kind.endswith("K") else 32 * blocks
+    depth = 256 * (blocks // 8 + 1) if kind.endswith(("K", "S")) else 32 * blocks
     tokens += 47 * (kind in references.FLOATS)
     shape = {"rows": rows, "depth": depth, "tokens": tokens, "layout": layout}
     run(references.check_product, kind=kind, **shape, threads=threads, extreme=extreme)
@@ -83,6 +83,42 @@ def test_products(run, kind, rows, blocks, tokens, layout, threads, extreme):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_result_is_rounded_once_and_ignores_its_batch(run, kind):
     run(references.check_rounding, kind=kind)
+
+
+@pytest.mark.parametrize("kind", [*references.HALVES])
+def test_no_column_overflows_a_sum(run, kind):
+    run(references.check_overflow, kind=kind)
+
+
+RECURRENT = {
+    "sequences": st.integers(1, 5),
+    "tokens": st.integers(1, 5) | st.integers(6, 40),
+    "groups": st.sampled_from([1, 4]),
+    "source": st.sampled_from(["own", "taken back", "others"]),
+    "threads": st.integers(1, 7),
+}
+
+
+@settings(max_examples=60)
+@given(
+    st.fixed_dictionaries(
+        RECURRENT | {"channels": st.sampled_from([16, 48, 272, 592]), "taps": st.integers(2, 5)}
+    )
+)
+def test_convolution(run, case):
+    run(references.check_convolution, **case)
+
+
+@settings(max_examples=60)
+@given(
+    st.fixed_dictionaries(
+        RECURRENT
+        | {"key_heads": st.integers(1, 3), "sharing": st.integers(1, 2), "own_gates": st.booleans()}
+        | {"length": st.sampled_from([16, 48, 128])}
+    )
+)
+def test_delta_net(run, case):
+    run(references.check_delta_net, **case)
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0"])

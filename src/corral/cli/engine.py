@@ -42,7 +42,10 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
         ("GPU build", status["gpu_build"]),
         ("Fallback", ", ".join(status["chain"][1:])),
         ("Kernels", status["kernels"]),
-        *((f"Own {name}", ", ".join(kinds)) for name, kinds in status["own_kernels"].items()),
+        *(
+            (f"Own {name.replace('_', ' ')}", ", ".join(kinds))
+            for name, kinds in status["own_kernels"].items()
+        ),
         ("Llguidance", "yes" if status["has_llguidance"] else "no"),
         ("Threads", status["threads"]),
     ]

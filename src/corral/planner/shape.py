@@ -67,8 +67,9 @@ class Shape:
         return self.input_bytes + self.output_bytes + sum(x.weights_bytes for x in self.layers)
 
     def repacks(self, mapped_types: frozenset[str]) -> bool:
-        """Repacking is for all of a model or for none of it."""
-        return not mapped_types or not self.repackable.keys() <= mapped_types
+        """Repacking is for all of a model or for none of it, so the larger share decides."""
+        mapped = sum(share for kind, share in self.repackable.items() if kind in mapped_types)
+        return not mapped_types or sum(self.repackable.values()) > 2 * mapped
 
     @property
     def rewinds(self) -> bool:

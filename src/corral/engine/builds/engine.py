@@ -46,6 +46,6 @@ class Engine:
     build: GpuBuild | None = None
 
     def types_of(self, operation: str) -> frozenset[str]:
-        """The types for which Corral's own kernels do `product` or `attention`."""
+        """The types for which Corral's own kernels do an operation, such as `product`."""
         pairs = map(str.split, self.own_kernels)
         return frozenset(kind for done, kind in pairs if done == operation)

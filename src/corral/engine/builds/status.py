@@ -51,7 +51,7 @@ def report(home: Path, settings: Settings) -> dict[str, Any]:
         "kernels": kernels,
         "own_kernels": {
             operation: sorted(kinds)
-            for operation in ("attention", "product")
+            for operation in ("attention", "product", "convolution", "delta_net")
             for engine in chain
             if (kinds := engine.types_of(operation))
         },

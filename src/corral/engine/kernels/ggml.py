@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from ctypes import c_bool, c_float, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,9 @@ class Ggml:
         floats, width = np.ascontiguousarray(values, np.float32), values.shape[-1]
         sizes = map(c_int64, (0, floats.size // width, width))
         target = self.bytes_of(tensor).ctypes
-        self.call("quantize_chunk", _TYPES[kind], floats.ctypes, target, *sizes, None)
+        # Some types must be told how much each column matters.
+        importance = np.ones(width, np.float32).ctypes if kind.startswith("IQ2") else None
+        self.call("quantize_chunk", _TYPES[kind], floats.ctypes, target, *sizes, importance)
         return tensor
 
     def bytes_of(self, tensor: Tensor) -> NDArray[np.uint8]:
@@ -67,6 +70,15 @@ class Ggml:
             self.call(name, tensor.pointer).value or 0 for name in ("get_data", "nbytes")
         )
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start))
+
+    def view(
+        self, tensor: Tensor, shape: tuple[int, ...], start: int = 0, strides: tuple[int, ...] = ()
+    ) -> Tensor:
+        """Of floats. `strides` leave out the last dimension, and by default leave no gaps."""
+        strides = strides or tuple(math.prod(shape[at:]) for at in range(1, len(shape)))
+        offsets = (c_size_t(4 * count) for count in (*reversed(strides), start))
+        sizes = map(c_int64, reversed(shape))
+        return Tensor(self.make(f"view_{len(shape)}d", tensor, *sizes, *offsets), shape)
 
     def by_head(self, tensor: Tensor) -> Tensor:
         """A view of [stream, token, head, value] with the tokens and heads swapped."""
@@ -110,11 +122,13 @@ class Ggml:
         self.call("backend_cpu_set_n_threads", self._backend, threads)
         self.call("backend_graph_compute", self._backend, graph)
 
-    def compute(self, result: Tensor, threads: int) -> NDArray[np.float32]:
-        floats = self.bytes_of(result).view(np.float32)
-        floats[:] = np.nan
-        self.run(self.graph(result), threads)
-        return floats.reshape(result.shape).copy()
+    def floats_of(self, tensor: Tensor) -> NDArray[np.float32]:
+        return self.bytes_of(tensor).view(np.float32).reshape(tensor.shape)
+
+    def compute(self, result: Tensor, threads: int, *before: Tensor) -> NDArray[np.float32]:
+        self.floats_of(result)[:] = np.nan
+        self.run(self.graph(*before, result), threads)
+        return self.floats_of(result).copy()
 
     def make(self, name: str, *arguments: Any) -> c_void_p:
         return self.call(name, self._context, *arguments)

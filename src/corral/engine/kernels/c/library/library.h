@@ -43,10 +43,14 @@ typedef struct {
     void (*reserve)(const struct ggml_tensor *node, const Format *format, int threads, Arena *work);
     void (*run)(const struct ggml_tensor *node, const Format *format, const Team *team,
                 Arena *work);
+    // In place of those two: edits the graph around a node, with that much memory. See fusion.h.
+    void (*fuse)(struct ggml_cgraph *graph, int index, void *memory);
+    size_t fusion_bytes;
 } Operation;
 
-extern const Operation PRODUCT, ATTENTION;
-extern const Format Q4_K, Q5_K, Q6_K, Q4_0, Q5_0, Q8_0, MXFP4, F16, BF16;
+extern const Operation PRODUCT, ATTENTION, DELTA_NET, CONVOLUTION;
+extern const Format Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS;
+extern const Format Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, F16, BF16;
 
 static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -2,13 +2,9 @@
 
 #include "product.h"
 
-#include "ggml-cpu.h"
-
 enum {
     MOST_COLUMNS = 128,  // Columns that share one unpacking. Their results stay in the L1 cache.
     JOBS_PER_THREAD = 16,
-    LEAD_BYTES = 6144,  // How far ahead of a dot product its weights are fetched.
-    DOT_BYTES = 1280,   // Of weights between two requests to memory, which takes only so many.
 };
 
 // Some columns, in the order of `Product.offsets`, and the matrix that they meet.
@@ -22,13 +18,9 @@ typedef struct {
     const Format *format;
     int64_t matrices, input_count, output_count, slabs, panels;
     size_t slab_bytes, row_bytes;
-    bool one_token;
-    // Where llama.cpp's dot product is used: that, and its rounding of columns. Else NULL.
-    ggml_vec_dot_t dot;
-    ggml_from_float_t round;
-    // Slab by slab, so that the columns of a task are read in one sweep. For one token, by column.
+    // Slab by slab, so that the columns of a task are read in one sweep.
     char *inputs;
-    size_t input_bytes, slab_stride, column_stride;
+    size_t input_bytes, slab_stride;
     // For each output, sorted by matrix: where its input is in a slab, and where it goes.
     size_t *offsets;
     float **outputs;
@@ -51,18 +43,10 @@ static Product lay_out(const struct ggml_tensor *node, const Format *format, Are
         .panels = divide_up(weights->ne[1], ROWS),
         .slab_bytes = ggml_row_size(weights->type, SLAB),
         .row_bytes = ggml_row_size(weights->type, weights->ne[0]),
+        .input_bytes = sizeof(Input) + SLAB * (format->packing == BYTES ? 1 : 2),
     };
-    p.input_bytes = p.column_stride = format->input_bytes;
     p.slab_stride = p.input_count * p.input_bytes;
-    p.one_token = node->ne[p.experts ? 2 : 1] == 1;
-    if (p.one_token && !format->dot) {
-        const struct ggml_type_traits_cpu *traits = ggml_get_type_traits_cpu(weights->type);
-        p.dot = traits->vec_dot;
-        p.round = ggml_get_type_traits_cpu(traits->vec_dot_type)->from_float;
-        p.input_bytes = ggml_row_size(traits->vec_dot_type, SLAB);
-    }
-    if (p.one_token) p.slab_stride = p.input_bytes, p.column_stride = p.slabs * p.input_bytes;
-    p.inputs = take(work, p.slabs * p.input_count * p.input_bytes);
+    p.inputs = take(work, p.slabs * p.slab_stride);
     p.offsets = take(work, p.output_count * sizeof *p.offsets);
     p.outputs = take(work, p.output_count * sizeof *p.outputs);
     p.matrix_ends = take(work, p.matrices * sizeof *p.matrix_ends);
@@ -108,9 +92,35 @@ static void sort_into_tasks(const Product *p) {
     *p->task_count = tasks;
     for (int64_t output = 0; output < p->output_count; output++) {
         const int at = ends[matrix_of(p, output)]++;
-        p->offsets[at] = input_of(p, output) * p->column_stride;
+        p->offsets[at] = input_of(p, output) * p->input_bytes;
         p->outputs[at] = (float *)row_of(p->result, output);
     }
+}
+
+// Without VNNI, half of a run's products add up in 16 bits. That could overflow with the widest
+// weights, if many of its values were near the slab's largest. They are then rounded more coarsely.
+float byte_scale(const Format *format, const float *column, int values) {
+    Floats largest = {0};
+    for (int i = 0; i < values; i += LANES)
+        largest = larger(largest, absolute(load_floats(column + i)));
+    const float scale = largest_of(largest) / 127;
+    const int widest = max(format->zero, format->largest - format->zero), terms = format->run / 2;
+    if (VNNI || format->packing != BYTES || widest * terms * 127 <= INT16_MAX) return scale;
+
+    // Each value may be rounded up by a half. One instruction adds the products of two neighbours.
+    const float for_sums = 1 / (INT16_MAX / widest - terms / 2.0f);
+    const float for_pairs = 1 / (INT16_MAX / format->largest - 1.0f);
+    Floats needed = splat(scale);
+    for (int start = 0; start < values; start += format->run) {
+        Floats sums = {0};
+        for (int i = start; i < start + format->run; i += LANES) {
+            const Floats x = load_floats(column + i);
+            needed = larger(needed, absolute(x + swap_neighbours(x)) * for_pairs);
+            sums += absolute(x);
+        }
+        needed = larger(needed, add_quarters(sums + swap_neighbours(sums)) * for_sums);
+    }
+    return largest_of(needed);
 }
 
 static void quantise_share(const Product *p, const Team *team) {
@@ -119,10 +129,9 @@ static void quantise_share(const Product *p, const Team *team) {
         const int64_t index = at / p->slabs;
         const float *column = (const float *)row_of(p->columns, index);
         for (int64_t slab = at % p->slabs; slab < p->slabs && at < end; slab++, at++) {
-            char *input = p->inputs + slab * p->slab_stride + index * p->column_stride;
+            char *input = p->inputs + slab * p->slab_stride + index * p->input_bytes;
             const int values = min(SLAB, p->columns->ne[0] - slab * SLAB);
-            if (p->dot) p->round(column + slab * SLAB, input, values);
-            else p->format->quantise((Input *)input, column + slab * SLAB, values);
+            p->format->quantise(p->format, (Input *)input, column + slab * SLAB, values);
         }
     }
 }
@@ -132,13 +141,32 @@ static const uint8_t *weights_of(const Product *p, int64_t index) {
     return p->tasks[index / p->panels].matrix + index % p->panels * ROWS * p->weights->nb[1];
 }
 
-static void multiply_panel(const Product *p, int64_t index, const uint8_t *ahead) {
-    const Task *task = &p->tasks[index / p->panels];
-    const int64_t top = index % p->panels * ROWS, live = min(ROWS, p->weights->ne[1] - top);
-    const size_t slab_bytes = p->slab_bytes, row_bytes = p->row_bytes;
-    // Lanes past the last row repeat it, and are never stored.
-    const uint8_t *rows[ROWS] = {weights_of(p, index)};
-    for (int i = 1; i < ROWS; i++) rows[i] = rows[i - 1] + (i < live) * p->weights->nb[1];
+// A band that would pass the last row ends there instead, and repeats some results.
+static int64_t top_of(const Product *p, int64_t index, int band) {
+    return min(index % p->panels * ROWS + band * LANES, p->weights->ne[1] - LANES);
+}
+
+static void dot_panel(const Product *p, const Task *task, int64_t index, const uint8_t *next) {
+    const size_t stride = p->weights->nb[1];
+    Dot dot = {.input_stride = p->slab_stride, p->weights->ne[0]};
+    for (int c = 0; c < task->count; c++)
+        dot.inputs[c] = (const Input *)(p->inputs + p->offsets[task->first + c]);
+    for (int b = 0; b < BANDS; b++) {
+        const int64_t top = top_of(p, index, b);
+        const uint8_t *first = task->matrix + top * stride;
+        const uint8_t *ahead = b + 1 < BANDS ? first + LANES * stride : next;
+        Floats results[DOT_COLUMNS];
+        p->format->dots[task->count - 1](&dot, (Slab){first, stride}, ahead, results);
+        for (int c = 0; c < task->count; c++)
+            store_floats(p->outputs[task->first + c] + top, results[c]);
+    }
+}
+
+static void multiply_panel(const Product *p, const Task *task, int64_t index,
+                           const uint8_t *ahead) {
+    const size_t slab_bytes = p->slab_bytes, stride = p->weights->nb[1];
+    int64_t tops[BANDS];
+    for (int b = 0; b < BANDS; b++) tops[b] = top_of(p, index, b);
 
     Panel panel;
     Floats results[MOST_COLUMNS][BANDS];
@@ -147,52 +175,17 @@ static void multiply_panel(const Product *p, int64_t index, const uint8_t *ahead
     for (int64_t slab = 0; slab < p->slabs; slab++) {
         const int values = min(SLAB, p->weights->ne[0] - slab * SLAB);
         const size_t start = slab * slab_bytes;
-        for (int band = 0; band < BANDS; band++) {
-            p->format->unpack(&panel, band, (Slab){rows + band * LANES, start, ahead}, values);
-            ahead += LANES * min(slab_bytes, row_bytes - start);
+        for (int b = 0; b < BANDS; b++) {
+            const uint8_t *first = task->matrix + tops[b] * stride + start;
+            p->format->unpack(&panel, b, (Slab){first, stride}, values, ahead);
+            ahead += LANES * min(slab_bytes, p->row_bytes - start);
         }
-        p->format->multiply(&panel, &columns, values);
+        p->format->multiply(p->format, &panel, &columns, values);
         columns.inputs += p->slab_stride;
     }
-    for (int c = 0; c < task->count; c++) {
-        float *output = p->outputs[task->first + c] + top;
-        if (live == ROWS) memcpy(output, results[c], sizeof *results);
-        else memcpy(output, results[c], live * sizeof *output);
-    }
-}
-
-static float borrowed_dot(const Product *p, const uint8_t *row, const char *input,
-                          const uint8_t *ahead) {
-    const int64_t depth = p->weights->ne[0], slabs = max(1, DOT_BYTES / p->slab_bytes);
-    float sum = 0, part;
-    for (int64_t slab = 0; slab < p->slabs; slab += slabs) {
-        const size_t start = slab * p->slab_bytes;
-        const int values = min(slabs * SLAB, depth - slab * SLAB);
-        fetch(ahead + start, min(slabs * p->slab_bytes, p->row_bytes - start));
-        p->dot(values, &part, 0, row + start, 0, input + slab * p->slab_stride, 0, 1);
-        sum += part;
-    }
-    return sum;
-}
-
-// One token is bound by memory, and unpacking would not pay. What helps is to fetch ahead.
-static void dot_panel(const Product *p, int64_t index, const uint8_t *next) {
-    const Task *task = &p->tasks[index / p->panels];
-    const int64_t top = index % p->panels * ROWS, live = min(ROWS, p->weights->ne[1] - top);
-    const size_t stride = p->weights->nb[1];
-    const int64_t lead = min(live, divide_up(LEAD_BYTES, stride));
-    const uint8_t *weights = weights_of(p, index);
-    for (int c = task->first; c < task->first + task->count; c++) {
-        const char *input = p->inputs + p->offsets[c];
-        for (int64_t r = 0; r < live; r++) {
-            const uint8_t *row = weights + r * stride;
-            const uint8_t *ahead =
-                r + lead < live ? row + lead * stride : next + (r + lead - live) * stride;
-            p->outputs[c][top + r] =
-                p->dot ? borrowed_dot(p, row, input, ahead)
-                       : p->format->dot(row, (const Input *)input, p->weights->ne[0], ahead);
-        }
-    }
+    for (int c = 0; c < task->count; c++)
+        for (int b = 0; b < BANDS; b++)
+            store_floats(p->outputs[task->first + c] + tops[b], results[c][b]);
 }
 
 static void run(const struct ggml_tensor *node, const Format *format, const Team *team,
@@ -210,8 +203,10 @@ static void run(const struct ggml_tensor *node, const Format *format, const Team
     const int64_t span = divide_up(panels, JOBS_PER_THREAD * team->threads);
     for (int64_t index = team->thread * span, next; index < panels; index = next) {
         next = (index + 1) % span ? index + 1 : claim_job(team) * span;
-        (p.one_token ? dot_panel : multiply_panel)(&p, index,
-                                                   weights_of(&p, next < panels ? next : index));
+        const Task *task = &p.tasks[index / p.panels];
+        const uint8_t *ahead = weights_of(&p, next < panels ? next : index);
+        if (task->count <= DOT_COLUMNS && format->dots[0]) dot_panel(&p, task, index, ahead);
+        else multiply_panel(&p, task, index, ahead);
     }
 }
 
@@ -220,7 +215,7 @@ static bool accepts(const struct ggml_tensor *node, const Format *format) {
     const int64_t matrices = weights->ne[2] * weights->ne[3];
     return columns->type == GGML_TYPE_F32 && node->type == GGML_TYPE_F32 &&
            columns->nb[0] == sizeof(float) && weights->nb[0] == ggml_type_size(weights->type) &&
-           weights->ne[0] % GROUP == 0 &&
+           weights->ne[0] % GROUP == 0 && weights->ne[1] >= LANES &&
            divide_up(ggml_nrows(node), matrices) >= format->fewest_columns;
 }
 

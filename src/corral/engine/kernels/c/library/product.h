@@ -1,8 +1,9 @@
 // What a type of weights gives the driver in product.c.
 //
-// Weights are read where the model's file is mapped. ROWS rows by SLAB values at a time are
-// unpacked into the L1 cache, and meet many columns there. A result adds its slabs in order, so it
-// does not depend on the number of threads, or on which columns share its batch.
+// Weights are read where the model's file is mapped, and decoded with a row in each lane. For many
+// columns, ROWS rows by SLAB values at a time are unpacked into the L1 cache, and meet them there.
+// One or two columns meet the values while those are still in registers. A result adds its slabs in
+// order, so it does not depend on the number of threads.
 
 #pragma once
 
@@ -26,35 +27,62 @@ typedef struct {
     int32_t steps[];
 } Input;
 
-#define INPUT_BYTES(packing) (sizeof(Input) + SLAB * ((packing) == BYTES ? 1 : 2))
-
 // One slab of ROWS rows. A type fills the fields that its own `multiply` reads.
 typedef struct {
     Floats scale[BANDS], minimum[BANDS];
     Floats run_scales[MOST_RUNS][BANDS];
-    Ints run_minimums[GROUPS / 2][BANDS];
+    Ints run_minimums[MOST_RUNS / 2][BANDS];
     Ints steps[SLAB / 2][BANDS];
 } Panel;
 
 // One band's slab in the weights.
 typedef struct {
-    const uint8_t *const *rows;
-    size_t start;
-    // As many bytes of the next rows, which are fetched bit by bit while these are read.
-    const uint8_t *ahead;
+    const uint8_t *first;
+    size_t stride;
 } Slab;
 
+enum { NIBBLES = 0x0f0f0f0f };
+
+// Four words of each row.
 INLINE void read_16(Bits out[4], Slab slab, size_t at) {
-    fetch(slab.ahead + at * LANES, 16 * LANES);
-    transpose(out, slab.rows, slab.start + at);
+    transpose(out, slab.first + at, slab.stride);
 }
 
 // Four bytes of each row, which start a run of 16 that may be read.
 INLINE Bits read_4(Slab slab, size_t at) {
     Bits words[4];
-    fetch(slab.ahead + at * LANES, 1);
-    transpose(words, slab.rows, slab.start + at);
+    transpose(words, slab.first + at, slab.stride);
     return words[0];
+}
+
+INLINE Bits read_last_4(Slab slab, size_t block_bytes) {
+    Bits words[4];
+    transpose(words, slab.first + block_bytes - 16, slab.stride);
+    return words[3];
+}
+
+INLINE Floats read_half(Slab slab, size_t at) {
+    Floats first[2];
+    split_halves(first, read_4(slab, at));
+    return first[0];
+}
+
+// A group whose first 16 values are in the low nibbles, and the others in the high ones.
+INLINE void read_nibbles(Bits steps[8], Slab slab, size_t at) {
+    read_16(steps, slab, at);
+    UNROLL for (int i = 0; i < 4; i++) {
+        steps[i + 4] = steps[i] >> 4 & NIBBLES;
+        steps[i] &= NIBBLES;
+    }
+}
+
+INLINE void read_words(Bits *words, int count, Slab slab, size_t at) {
+    UNROLL for (int i = 0; i < count; i += 4) read_16(words + i, slab, at + 4 * i);
+}
+
+// Field `index` of those of that many bits.
+INLINE Ints field(const Bits *words, int bits, size_t index) {
+    return (Ints)(words[index * bits / 32] >> (int)(index * bits % 32) & ((1 << bits) - 1));
 }
 
 // The columns that a panel meets.
@@ -65,29 +93,34 @@ typedef struct {
     Floats (*results)[BANDS];
 } Columns;
 
+enum { DOT_COLUMNS = 4 };
+
+typedef struct {
+    const Input *inputs[DOT_COLUMNS];
+    size_t input_stride;
+    int64_t depth;
+} Dot;
+
 struct Format {
     // Each takes the number of values, which is less than SLAB only at the end of a row.
-    void (*quantise)(Input *input, const float *column, int values);
-    void (*unpack)(Panel *panel, int band, Slab slab, int values);
-    void (*multiply)(const Panel *panel, const Columns *columns, int values);
-    size_t input_bytes;
-    // With fewer columns for each matrix, unpacking does not pay.
+    void (*unpack)(Panel *panel, size_t band, Slab slab, int values, const uint8_t *ahead);
+    // A band's whole rows times one column, and times two.
+    void (*dots[DOT_COLUMNS])(const Dot *dot, Slab slab, const uint8_t *ahead, Floats *results);
+    void (*quantise)(const Format *format, Input *input, const float *column, int values);
+    void (*multiply)(const Format *format, const Panel *panel, const Columns *columns, int values);
+    Packing packing;
+    // Bytes are unpacked unsigned: each is raised by `zero`, and is then at most `largest`. A type
+    // with no zero has minimums.
+    int zero, largest;
+    int run;
+    // With fewer columns for each matrix, llama.cpp is faster.
     int fewest_columns;
-    // For one token: a row times a column whose slabs follow one another. It fetches as many bytes
-    // from `ahead`. A type that has none uses llama.cpp's.
-    float (*dot)(const uint8_t *row, const Input *input, int values, const uint8_t *ahead);
 };
 
-// In a dot product the lanes run along a row, and a vector holds one group or two.
-enum { VECTORS = SLAB / 4 / LANES, GROUPS_EACH = GROUPS / VECTORS };
-
-INLINE Bits group_numbers(int vector) { return lane_numbers() / 8 + GROUPS_EACH * vector; }
-INLINE Ints vector_of(const int32_t *ints, int vector) {
-    return (Ints)load_floats((const float *)ints + vector * LANES);
-}
-INLINE const Input *next_slab(const Input *input) {
-    return (const Input *)((const char *)input + INPUT_BYTES(BYTES));
-}
+// The 4-bit values of IQ4_NL and IQ4_XS. Without VNNI, only half a group of them fits a sum.
+enum { IQ4_ZERO = 127, IQ4_LARGEST = 240, IQ4_RUN = VNNI ? GROUP : GROUP / 2 };
+static const uint8_t IQ4_VALUES[16] = {0,   23,  44,  62,  78,  92,  105, 117,
+                                       128, 140, 152, 165, 180, 196, 216, 240};
 
 typedef struct {
     const Input *inputs[TILE];
@@ -116,18 +149,85 @@ INLINE Tile tile_at(const Columns *columns, int first, int width) {
         }                                                                        \
     }
 
-// The scale at which the largest of those values is 127.
-INLINE float byte_scale(const float *column, int values) {
-    Floats largest = {0};
-    for (int i = 0; i < values; i += LANES)
-        largest = larger(largest, absolute(load_floats(column + i)));
-    return largest_of(largest) / 127;
-}
+// The scale at which those values are rounded to bytes, and no sum of their products overflows.
+float byte_scale(const Format *format, const float *column, int values);
 
 INLINE float inverse(float scale) { return scale > 1e-30f ? 1 / scale : 0; }
 
-// Weights are unpacked unsigned, each raised by `zero`. A sum that starts from this takes it out.
+// A sum that starts from this takes the weights' zero out.
 INLINE int32_t starting_sum(int zero, int first_pairs, int second_pairs) {
     if (VNNI) return -zero * (first_pairs + second_pairs);
     return (uint16_t)(-zero * first_pairs) | (uint32_t)(-zero * second_pairs) << 16;
 }
+
+// Where a type's decoder puts a slab: into a band of a panel, or into the sums of `width` columns.
+// Decoders are inlined, so this is decided at compile time.
+typedef struct {
+    int width, zero, run;
+    // A run's bytes in a band. As many of the next rows' are fetched while each is read.
+    size_t run_bytes;
+    const uint8_t *ahead;
+    Panel *panel;
+    size_t band;
+    const Input *inputs[DOT_COLUMNS];
+    Ints totals[DOT_COLUMNS];
+    Floats results[DOT_COLUMNS];
+} Sink;
+
+// Compilers gather their own requests to memory into one burst, which stalls.
+INLINE void fetch_run(Sink *sink) {
+    UNROLL for (size_t at = 0; at < sink->run_bytes;
+                at += CACHE_LINE) __asm__ volatile("prefetcht1 %0" : : "m"(sink->ahead[at]));
+    sink->ahead += sink->run_bytes;
+}
+
+// The products of a run's steps with column `c`, from `start` on.
+INLINE Ints sum_steps(const Sink *sink, int c, Ints start, Packing packing, const Bits *steps,
+                      size_t first, int count) {
+    UNROLL for (int i = 0; i < count; i++) {
+        const Ints column = splat_int(sink->inputs[c]->steps[first + i]);
+        start = packing == BYTES ? add_byte_products(start, (Ints)steps[i], column)
+                                 : add_short_products(start, (Ints)steps[i], column);
+    }
+    return start;
+}
+
+INLINE void store_steps(const Sink *sink, const Bits *steps, size_t first, int count) {
+    UNROLL for (int i = 0; i < count; i++) sink->panel->steps[first + i][sink->band] =
+        (Ints)steps[i];
+}
+
+#define SLAB_BYTES(Block) (sizeof(Block) * (sizeof(Block) > 2 * GROUP ? 1 : GROUPS))
+#define SINK(width, Block, zero, run) \
+    (Sink) { width, zero, run, SLAB_BYTES(Block) * LANES *(run) / SLAB, ahead }
+
+#define DOT(name, width, decode, Block, ...)                                                    \
+    static void name##width(const Dot *dot, Slab slab, const uint8_t *ahead, Floats *results) { \
+        Sink sink = SINK(width, Block, __VA_ARGS__);                                            \
+        UNROLL for (int c = 0; c < width; c++) sink.inputs[c] = dot->inputs[c];                 \
+        for (int64_t left = dot->depth; left > 0; left -= SLAB) {                               \
+            decode(&sink, slab, min(left, SLAB));                                               \
+            slab.first += SLAB_BYTES(Block);                                                    \
+            UNROLL for (int c = 0; c < width; c++) sink.inputs[c] =                             \
+                (const Input *)((char *)sink.inputs[c] + dot->input_stride);                    \
+        }                                                                                       \
+        UNROLL for (int c = 0; c < width; c++) results[c] = sink.results[c];                    \
+    }
+
+// Makes a type's Format from its decoder, and from what its family of types shares.
+#define FORMAT(name, Block, decode, family, packing, zero, largest, run)                     \
+    static void unpack_##name(Panel *panel, size_t band, Slab slab, int values,              \
+                              const uint8_t *ahead) {                                        \
+        Sink sink = SINK(0, Block, zero, run);                                               \
+        sink.panel = panel, sink.band = band;                                                \
+        decode(&sink, slab, values);                                                         \
+    }                                                                                        \
+    DOT(dot_##name##_, 1, decode, Block, zero, run)                                          \
+    DOT(dot_##name##_, 2, decode, Block, zero, run)                                          \
+    DOT(dot_##name##_, 3, decode, Block, zero, run)                                          \
+    DOT(dot_##name##_, 4, decode, Block, zero, run)                                          \
+    const Format name = {                                                                    \
+        unpack_##name,     {dot_##name##_1, dot_##name##_2, dot_##name##_3, dot_##name##_4}, \
+        quantise_##family, multiply_##family,                                                \
+        packing,           zero,                                                             \
+        largest,           run}

@@ -2,14 +2,16 @@
 
 #include "product.h"
 
-static void quantise(Input *input, const float *column, int values) {
+static void quantise(const Format *format, Input *input, const float *column, int values) {
     input->scales[0] = to_shorts(input->steps, GGML_TYPE_F32, column, values);
 }
 
-INLINE void unpack(Panel *panel, int band, Slab slab, int values, enum ggml_type type) {
+INLINE void unpack(Panel *panel, size_t band, Slab slab, int values, const uint8_t *ahead,
+                   enum ggml_type type) {
     Floats floats[SLAB], squares[4] = {0};
     for (int at = 0; at < values; at += 8) {
         Bits pairs[4];
+        fetch(ahead + 2 * at * LANES, 16 * LANES);
         read_16(pairs, slab, 2 * at);
         UNROLL for (int i = 0; i < 4; i++) {
             Floats two[2] = {(Floats)(pairs[i] << 16), (Floats)(pairs[i] & 0xffff0000)};
@@ -32,12 +34,12 @@ INLINE void unpack(Panel *panel, int band, Slab slab, int values, enum ggml_type
     }
 }
 
-static void unpack_f16(Panel *panel, int band, Slab slab, int values) {
-    unpack(panel, band, slab, values, GGML_TYPE_F16);
+static void unpack_f16(Panel *panel, size_t band, Slab slab, int values, const uint8_t *ahead) {
+    unpack(panel, band, slab, values, ahead, GGML_TYPE_F16);
 }
 
-static void unpack_bf16(Panel *panel, int band, Slab slab, int values) {
-    unpack(panel, band, slab, values, GGML_TYPE_BF16);
+static void unpack_bf16(Panel *panel, size_t band, Slab slab, int values, const uint8_t *ahead) {
+    unpack(panel, band, slab, values, ahead, GGML_TYPE_BF16);
 }
 
 INLINE void multiply_tile(Tile tile, int width, const Panel *panel, int steps) {
@@ -50,7 +52,7 @@ INLINE void multiply_tile(Tile tile, int width, const Panel *panel, int steps) {
     }
 }
 
-static void multiply(const Panel *panel, const Columns *columns, int values) {
+static void multiply(const Format *format, const Panel *panel, const Columns *columns, int values) {
     EACH_TILE(columns, multiply_tile, panel, values / 2);
 }
 
@@ -61,5 +63,6 @@ enum { FEWEST_FOR_BF16 = 32 };
 enum { FEWEST_FOR_BF16 = 8 };
 #endif
 
-const Format F16 = {quantise, unpack_f16, multiply, INPUT_BYTES(SHORTS), 8};
-const Format BF16 = {quantise, unpack_bf16, multiply, INPUT_BYTES(SHORTS), FEWEST_FOR_BF16};
+const Format F16 = {unpack_f16, {0}, quantise, multiply, SHORTS, .fewest_columns = 8};
+const Format BF16 = {unpack_bf16, {0},    quantise,
+                     multiply,    SHORTS, .fewest_columns = FEWEST_FOR_BF16};

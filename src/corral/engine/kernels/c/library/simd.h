@@ -31,12 +31,14 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-enum { LANES = VECTOR_BITS / 32 };
+// Shuffles keep to a vector's quarters, of four lanes each.
+enum { LANES = VECTOR_BITS / 32, QUARTERS = LANES / 4 };
 
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t Shorts __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES), may_alias));
 
 INLINE __m128i load_128(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
 INLINE __m256i load_256(const void *at) { return _mm256_loadu_si256((const __m256i *)at); }
@@ -52,26 +54,20 @@ typedef __m512i Native;
 INLINE Floats load_halves(const void *at) { return _mm512_cvtph_ps(load_256(at)); }
 INLINE Ints load_bytes(const void *at) { return (Ints)_mm512_cvtepi8_epi32(load_128(at)); }
 
-// 16 bytes from every fourth row.
-INLINE Native load_quarters(const uint8_t *const *rows, size_t at) {
-    Native all = _mm512_castsi128_si512(load_128(rows[0] + at));
-    all = _mm512_inserti32x4(all, load_128(rows[4] + at), 1);
-    all = _mm512_inserti32x4(all, load_128(rows[8] + at), 2);
-    return _mm512_inserti32x4(all, load_128(rows[12] + at), 3);
+INLINE Bits join_quarters(const __m128i quarters[QUARTERS]) {
+    Native all = _mm512_inserti32x4(_mm512_castsi128_si512(quarters[0]), quarters[1], 1);
+    return (Bits)_mm512_inserti32x4(_mm512_inserti32x4(all, quarters[2], 2), quarters[3], 3);
 }
 
 INLINE Native repeat_128(const void *at) { return _mm512_broadcast_i32x4(load_128(at)); }
-INLINE Bits repeat_256(const void *at) { return (Bits)_mm512_broadcast_i64x4(load_256(at)); }
 INLINE Bits lane_numbers(void) {
     return (Bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 }
-// The 16 bytes at `at`, twice, and then those a stride further on.
-INLINE Bits repeat_each_128(const uint8_t *at, size_t stride) {
-    return (Bits)_mm512_mask_broadcast_i32x4(repeat_128(at), 0xff00, load_128(at + stride));
+
+// Negates the bytes whose signs are negative. No sign may be zero.
+INLINE Bytes negate_where(Bytes signs, Bytes x) {
+    return (Bytes)_mm512_mask_blend_epi8(_mm512_movepi8_mask((Native)signs), (Native)x, (Native)-x);
 }
-INLINE Floats from_eight(__m256 x) { return _mm512_insertf32x8(_mm512_setzero_ps(), x, 0); }
-INLINE Floats permute(Floats x, Bits lanes) { return _mm512_permutexvar_ps((Native)lanes, x); }
-INLINE Floats splat_half(uint16_t half) { return _mm512_cvtph_ps(_mm256_set1_epi16(half)); }
 
 // The two 16-bit floats in each lane.
 INLINE void split_halves(Floats out[2], Bits pairs) {
@@ -96,18 +92,16 @@ INLINE Ints load_bytes(const void *at) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)at));
 }
 
-INLINE Native load_quarters(const uint8_t *const *rows, size_t at) {
-    const Native low = _mm256_castsi128_si256(load_128(rows[0] + at));
-    return _mm256_inserti128_si256(low, load_128(rows[4] + at), 1);
+INLINE Bits join_quarters(const __m128i quarters[QUARTERS]) {
+    return (Bits)_mm256_inserti128_si256(_mm256_castsi128_si256(quarters[0]), quarters[1], 1);
 }
 
 INLINE Native repeat_128(const void *at) { return _mm256_broadcastsi128_si256(load_128(at)); }
-INLINE Bits repeat_256(const void *at) { return (Bits)load_256(at); }
 INLINE Bits lane_numbers(void) { return (Bits){0, 1, 2, 3, 4, 5, 6, 7}; }
-INLINE Bits repeat_each_128(const uint8_t *at, size_t stride) { return (Bits)repeat_128(at); }
-INLINE Floats from_eight(__m256 x) { return x; }
-INLINE Floats permute(Floats x, Bits lanes) { return _mm256_permutevar8x32_ps(x, (Native)lanes); }
-INLINE Floats splat_half(uint16_t half) { return _mm256_cvtph_ps(_mm_set1_epi16(half)); }
+
+INLINE Bytes negate_where(Bytes signs, Bytes x) {
+    return (Bytes)_mm256_sign_epi8((Native)x, (Native)signs);
+}
 
 INLINE void split_halves(Floats out[2], Bits pairs) {
     static const uint8_t order[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
@@ -143,14 +137,29 @@ INLINE Bits look_up(const uint8_t table[16], Bits indexes) {
     return (Bits)MM(shuffle_epi8)(repeat_128(table), (Native)indexes);
 }
 
+// Gives each lane the bytes of its own that `order` names, the lowest first. 0x80 names a zero.
+INLINE Bits pick_bytes(Bits x, uint32_t order) {
+    return (Bits)MM(shuffle_epi8)((Native)x, (Native)(lane_numbers() % 4 * 0x04040404 + order));
+}
+
 // Each lane's low byte, and its high one, in both of its 16 bits, with their signs.
 INLINE Ints even_bytes(Bits x) { return (Ints)MM(srai_epi16)((Native)((Shorts)x << 8), 8); }
 INLINE Ints odd_bytes(Bits x) { return (Ints)MM(srai_epi16)((Native)x, 8); }
 
 // 16 bytes of each of LANES rows. Vector i gets bytes 4i to 4i + 3, with a row in each lane.
-INLINE void transpose(Bits out[4], const uint8_t *const rows[LANES], size_t at) {
+INLINE void transpose(Bits out[4], const uint8_t *first, size_t stride) {
+    const uint8_t *rows[QUARTERS];
+    UNROLL for (int q = 0; q < QUARTERS; q++) {
+        rows[q] = q ? rows[q - 1] + 4 * stride : first;
+        // Left alone, compilers keep the offset of every load in a table.
+        __asm__("" : "+r"(rows[q]));
+    }
     Native in[4];
-    UNROLL for (int i = 0; i < 4; i++) in[i] = load_quarters(rows + i, at);
+    UNROLL for (int i = 0; i < 4; i++) {
+        __m128i quarters[QUARTERS];
+        UNROLL for (int q = 0; q < QUARTERS; q++) quarters[q] = load_128(rows[q] + i * stride);
+        in[i] = (Native)join_quarters(quarters);
+    }
     const Native a = MM(unpacklo_epi32)(in[0], in[1]), b = MM(unpacklo_epi32)(in[2], in[3]);
     const Native c = MM(unpackhi_epi32)(in[0], in[1]), d = MM(unpackhi_epi32)(in[2], in[3]);
     out[0] = (Bits)MM(unpacklo_epi64)(a, b);
@@ -162,6 +171,15 @@ INLINE void transpose(Bits out[4], const uint8_t *const rows[LANES], size_t at) 
 // What `hadd` does, which is slow on AMD.
 INLINE __m256 add_pairs(__m256 a, __m256 b) {
     return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+}
+
+INLINE Floats swap_neighbours(Floats x) { return MM(shuffle_ps)(x, x, 0xB1); }
+
+// The sum of its quarters, in the first.
+INLINE Floats add_quarters(Floats x) {
+    const __m256 halves = fold_sum(x);
+    const __m128 sum = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+    return (Floats)join_quarters((__m128i[QUARTERS]){(__m128i)sum});
 }
 
 // The sums of four vectors' lanes.
