@@ -31,7 +31,7 @@ from corral.core.errors import (
 if TYPE_CHECKING:
     from corral.core.events import Chunk, Timings, Token, ToolCallDelta, Usage
     from corral.core.messages import ToolCall
-    from corral.core.reply import Ranked, Reply
+    from corral.core.reply import Ranked, Reply, Scored
     from corral.library.api import StoredModel, aload, fit, load, models, pull
     from corral.library.async_model import AsyncModel
     from corral.library.model import Model
@@ -61,6 +61,7 @@ __all__ = [
     "PromptTooLong",
     "Ranked",
     "Reply",
+    "Scored",
     "StorageError",
     "StoredModel",
     "Timings",

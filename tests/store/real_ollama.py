@@ -75,9 +75,13 @@ def running_ollama(home):
         yield Ollama(process, home)
 
 
-def _pass_on(ollama):
+def raise_loopback():
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+def _pass_on(ollama):
+    raise_loopback()
     with (
         open("log", "wb") as log,  # noqa: PTH123
         subprocess.Popen([ollama, "serve"], stdout=log, stderr=log) as server,

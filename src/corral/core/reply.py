@@ -54,6 +54,17 @@ class Ranked:
     document: str
 
 
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """A continuation, and the sum of its tokens' logprobs."""
+
+    text: str
+    logprob: float
+    is_greedy: bool
+    """Whether each of its tokens is the likeliest."""
+    tokens: tuple[Token, ...] = field(repr=False)
+
+
 def collect(events: Iterable[Event]) -> list[Reply]:
     """The replies that a finished request's events spell, by index."""
     by_index: dict[int, list[Chunk]] = {}

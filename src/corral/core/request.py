@@ -178,3 +178,5 @@ class Request:
     repeatable: bool = False
     progress: bool = False
     """Whether `Prefilled` events are wanted."""
+    scored_from: int = 0
+    """The first token that `prompt_logprobs` covers. Unless it is 0, nothing is written."""

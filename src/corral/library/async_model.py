@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack
 
 from corral.core.errors import CorralError, InvalidRequest
 from corral.core.events import Chunk, Event
-from corral.core.reply import Ranked, Reply, as_one, collect
+from corral.core.reply import Ranked, Reply, Scored, as_one, collect
 from corral.core.request import JsonSchema, Request
 from corral.library.bars import Bars
 from corral.library.batches import Outcome, answer_each, chat_requests, embed_all, raise_first
@@ -30,6 +30,7 @@ from corral.library.options import (
     strings,
     with_parsed,
 )
+from corral.library.scores import score_all
 from corral.runtime.streams import batches
 
 if TYPE_CHECKING:
@@ -142,6 +143,11 @@ class AsyncModel:
     ) -> AsyncGenerator[Chunk, None]:
         """`complete`, a chunk at a time."""
         return _iterate(partial(self._feed, completion_request(prompt, options), options))
+
+    async def score(self, context: str, continuations: Iterable[str]) -> list[Scored]:
+        """How likely each continuation is after raw text, which is read once for all of them."""
+        texts = strings(continuations, "continuations")
+        return await self._do(partial(score_all, self._handle, string(context, "context"), texts))
 
     async def embed(
         self,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from corral.core.errors import CorralError
 from corral.core.events import Chunk
-from corral.core.reply import Ranked, Reply
+from corral.core.reply import Ranked, Reply, Scored
 from corral.library.async_model import AsyncModel, Feed
 from corral.library.batches import chat_requests
 from corral.library.options import (
@@ -130,6 +130,10 @@ class Model:
         """`complete`, a chunk at a time."""
         request = completion_request(prompt, options)
         return self._iterate(partial(self._async._feed, request, options))
+
+    def score(self, context: str, continuations: Iterable[str]) -> list[Scored]:
+        """How likely each continuation is after raw text, which is read once for all of them."""
+        return self._wait(self._async.score(context, listed(continuations, "continuations")))
 
     def embed(
         self,

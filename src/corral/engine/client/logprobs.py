@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from corral.core.errors import EngineError
 from corral.core.events import Token
+from corral.core.tasks import in_thread
 from corral.engine.client.generation import Target
 from corral.engine.client.worker import Worker
+from corral.engine.process.board import SCORE
 
 # A bias that leaves the sampler no choice, and is small enough to keep a float32's precision.
 _FORCE = 500.0
@@ -28,23 +30,27 @@ def token_from(
     return Token(logprobs["id"], spelled, logprobs["logprob"], special, others)
 
 
-async def score(
-    target: Target, context: Sequence[int], tokens: Sequence[int], alternatives: int
-) -> AsyncIterator[Token]:
-    """Each of `tokens`, as the continuation of `context` and the tokens before it.
+async def tokens_from(worker: Worker, rows: Sequence[bytes], alternatives: int) -> list[Token]:
+    """A row with no alternatives is that of a first token, which has no logprob."""
+    ids = list({id for row in rows for id, _ in SCORE.iter_unpack(row) if id >= 0})
+    spelled = dict(zip(ids, await worker.spell(ids), strict=True))
+    special = worker.vocabulary.special.intersection(ids)
+    spelled |= {id: worker.vocabulary.spelling(id).encode() for id in special}
 
-    The engine has no logprobs for a prompt, so each token is forced in a request of its own. The
-    slot keeps what came before, which makes that as fast as decoding.
-    """
-    worker, seen = target.worker, list(context)
-    for token, spelled in zip(tokens, await worker.spell(tokens), strict=True):
-        logprobs: dict[str, Any] = {"id": token, "logprob": None}
-        if seen:
-            count = max(alternatives, 1)
-            forced = await _force(target, seen, {token: _FORCE}, count)
-            logprobs = forced or await _by_decoy(target, seen, token, count)
-        yield token_from(worker, logprobs, spelled, alternatives)
-        seen.append(token)
+    def token(row: bytes) -> Token:
+        (id, logprob), *likeliest = SCORE.iter_unpack(row)
+        listed = (pair for pair in likeliest[:alternatives] if pair[0] >= 0)
+        others = tuple(Token(i, spelled[i], value, i in special) for i, value in listed)
+        return Token(id, spelled[id], logprob if likeliest else None, id in special, others)
+
+    return await in_thread(lambda: list(map(token, rows)))
+
+
+async def force(target: Target, context: list[int], token: int, alternatives: int) -> bytes:
+    """The row of the token after `context`, from any engine. It takes a decode step."""
+    forced = await _force(target, context, {token: _FORCE}, alternatives)
+    found = forced or await _by_decoy(target, context, token, alternatives)
+    return b"".join(SCORE.pack(x["id"], x["logprob"]) for x in (found, *found["top_logprobs"]))
 
 
 async def _by_decoy(target: Target, seen: list[int], token: int, count: int) -> dict[str, Any]:

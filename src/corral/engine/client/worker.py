@@ -34,6 +34,8 @@ class Worker:
         self.vocabulary = Vocabulary(launch.files.header)
         self.tokenizer = Tokenizer(self.vocabulary, self._tokenize)
         self.device_sampling = DeviceSampling()
+        self.board_turn = asyncio.Lock()
+        """The hooks take one order to score at a time."""
         self.has_served = False
         self.calls = self.progress = self._queued_calls = 0
         self._check: asyncio.Task[None] | None = None

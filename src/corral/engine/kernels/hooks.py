@@ -31,8 +31,8 @@ def hooks_library(home: Path) -> Path | None:
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as work:
             built = Path(work) / library.name
-            command = [*compiler, "-O2", "-shared", "-fPIC", str(_SOURCE), "-ldl", "-o", str(built)]
-            run_tool(command, "they did not compile")
+            flags = ["-O2", "-shared", "-fPIC", str(_SOURCE), "-ldl", "-lm", "-o", str(built)]
+            run_tool([*compiler, *flags], "they did not compile")
             built.replace(library)
     except (OSError, EngineError) as error:
         log.debug("The engine runs without Corral's hooks: %s", error)

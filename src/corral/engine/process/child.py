@@ -45,7 +45,7 @@ def main() -> None:
     except (ImportError, OSError) as error:
         sys.exit(f"E start: {explain(error)}")
     if hooks:
-        _attach(hooks, order["switches"])
+        _attach(hooks, order["board"])
 
     server = _serve(order["params"]) if "params" in order else None
     if order.get("exact_gelu"):
@@ -99,11 +99,11 @@ def explain(error: Exception, platform: str = sys.platform) -> str:
     return f"{library} is missing. Install the system's package that has it."
 
 
-def _attach(hooks: ctypes.CDLL, switches: str) -> None:
+def _attach(hooks: ctypes.CDLL, board: str) -> None:
     import xllamacpp
 
     hooks.corral_attach.restype = hooks.corral_is_called.restype = ctypes.c_bool
-    if not hooks.corral_attach(os.fsencode(xllamacpp.xllamacpp.__file__), os.fsencode(switches)):
+    if not hooks.corral_attach(os.fsencode(xllamacpp.xllamacpp.__file__), os.fsencode(board)):
         sys.exit("E start: the engine lacks a function that Corral's hooks need.")
 
 

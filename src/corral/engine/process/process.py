@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import mmap
 import os
 import re
 import secrets
@@ -21,6 +20,7 @@ from corral.core.errors import EngineError, InvalidSetting, StorageError
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import CHILD_COMMAND, child_environment, describe_exit, order
 from corral.engine.client.wire import Refused, Wire
+from corral.engine.process.board import Board
 from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
 from corral.engine.process.scratch import Scratch, with_room
 from corral.engine.process.stall import stalled
@@ -35,7 +35,6 @@ _STAMP = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} ")
 _STALL_SECONDS = 120.0
 # The signals that a program's own faults raise.
 _FAULTS = ("SIGSEGV", "SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGTRAP")
-_MOST_SLOTS = 256
 _NO_MEMORY = re.compile(
     r"out of memory|OutOf\w*Memory|bad_alloc|insufficient memory|cannot allocate memory"
     r"|(failed|unable) to allocate|memory allocation .*failed",
@@ -67,7 +66,7 @@ class Process:
         self._folders = folders
         self._lines: deque[str] = deque(maxlen=200)
         self._killed_for: str | None = None
-        self._no_drafts: mmap.mmap | None = None
+        self.board: Board | None = None
         self.ended = asyncio.create_task(self._watch())
 
     @classmethod
@@ -111,12 +110,12 @@ class Process:
     @property
     def is_hooked(self) -> bool:
         """Whether Corral's hooks are at work in it."""
-        return self._no_drafts is not None
+        return self.board is not None
 
     def allow_drafts(self, slot: int, allowed: bool) -> None:
         """Without the hooks, a worker that speculates always does."""
-        if self._no_drafts is not None:
-            self._no_drafts[slot] = not allowed
+        if self.board is not None:
+            self.board.no_drafts[slot] = not allowed
 
     def kill(self, reason: str) -> None:
         """End it now. `reason` becomes the error of the requests that it was serving."""
@@ -168,11 +167,8 @@ class Process:
     async def _load_wheel(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
         assert self._child.stdin
         assert self._child.stdout
-        switches = endpoint.private_folder / "no-drafts"
-        with switches.open("w+b") as file:
-            file.truncate(_MOST_SLOTS)
-            no_drafts = mmap.mmap(file.fileno(), _MOST_SLOTS) if engine.hooks else None
-        hooks = {"hooks": str(engine.hooks), "switches": str(switches)} if engine.hooks else {}
+        board = Board.create(shared := endpoint.private_folder / "board")
+        hooks = {"hooks": str(engine.hooks), "board": str(shared)} if engine.hooks else {}
         params = wheel_params(launch, endpoint)
         self._child.stdin.write(
             order(
@@ -187,7 +183,7 @@ class Process:
         if not (line := await self._child.stdout.readline()):
             return False
         answer = json.loads(line)
-        self._no_drafts = no_drafts if answer["hooked"] else None
+        self.board = board if answer["hooked"] else None
         port = answer["address"].rpartition(":")[2]
         on_tcp = sys.platform == "win32"
         self.wire = Wire((endpoint.host, int(port)) if on_tcp else endpoint.host, endpoint.key)

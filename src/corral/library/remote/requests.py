@@ -24,7 +24,12 @@ def encode_request(request: Request) -> dict[str, Any]:
     prompt = request.prompt
     if not isinstance(prompt, Chat):
         options["suffix"] = prompt.suffix
-        return {"prompt": prompt.prefix, "raw": True, "options": options}
+        return {
+            "prompt": prompt.prefix,
+            "raw": True,
+            "options": options,
+            "scored_from": request.scored_from,
+        }
     choice = prompt.tool_choice
     options |= {
         "tools": [asdict(tool) | {"native_parameters": None} for tool in prompt.tools],

@@ -12,6 +12,7 @@ from corral.runtime.cache.parking import Parking
 from corral.runtime.cache.prefill import Prefiller
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.cache.scheduler import Scheduler
+from corral.runtime.cache.scoring import Scorer
 from corral.runtime.cache.slots import Slot, choose
 from corral.runtime.cache.snapshots import Snapshots
 from corral.runtime.spec import Spec
@@ -48,6 +49,7 @@ class KvCache:
             drafts,
             arriving,
         )
+        self.scorer = Scorer(self.prefiller)
 
     async def save_while(self, is_quiet: Callable[[], bool]) -> None:
         await self._parking.save_idle(is_quiet)

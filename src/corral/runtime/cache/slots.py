@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from corral.core.errors import CorralError
-from corral.core.events import Token
+from corral.core.errors import CorralError, EngineError
 from corral.core.sampling import Sampling
 from corral.engine.client import logprobs, slot_files
 from corral.engine.client.generation import Controls, Generation, Listener, Target, generate
@@ -90,17 +89,26 @@ class Slot:
         return state.read_tokens - state.cached_tokens
 
     async def score(
-        self, scope: str, context: Sequence[int], tokens: Sequence[int], alternatives: int
-    ) -> list[Token]:
-        """The logprob of each of `tokens`, after `context`, with which the slot starts."""
+        self, scope: str, tokens: list[int], start: int, alternatives: int
+    ) -> list[bytes]:
+        """Rows for one or more of `tokens` from `start` on, from one call to the engine."""
+        if self._worker.process.board:
+            await (turn := self._worker.board_turn).acquire()
+            # The engine would go on filling an order that was called off.
+            task = asyncio.create_task(self._score(scope, tokens, start, alternatives))
+            task.add_done_callback(lambda _: turn.release())
+            return await asyncio.shield(task)
+        if self._state.scope != scope:
+            await self.erase()
         async with self._changing():
-            scored = logprobs.score(self._target, context, tokens, alternatives)
-            self.cells = len(context) + len(tokens)
+            self.cells = start
             with self._drafts.call():
-                found = [token async for token in scored]
+                row = await logprobs.force(
+                    self._target, tokens[:start], tokens[start], alternatives
+                )
             stops = () if self._worker.plan.checkpoints else None
-            self._state = State(scope, pack([*context, *tokens[:-1]]), stops)
-        return found
+            self._state = State(scope, pack(tokens[:start]), stops)
+        return [row]
 
     async def held_tokens(self) -> list[int]:
         """As the engine has them. This costs a save."""
@@ -196,6 +204,26 @@ class Slot:
         if first_token and state.ended:
             started, count = first_token
             self._costs.note_decode(state.generated_tokens - count, time.perf_counter() - started)
+
+    async def _score(
+        self, scope: str, tokens: list[int], start: int, alternatives: int
+    ) -> list[bytes]:
+        board = self._worker.process.board
+        assert board
+        async with self._lock:
+            # Of the tokens that the slot holds, the engine reads only a prompt's last again.
+            is_held = self._state.shared(State(scope, pack(tokens[:start]))) == start
+            for end in dict.fromkeys((start + 1 if is_held else len(tokens), start + 1)):
+                board.order(self.number, start, tokens[start:end], alternatives)
+                try:
+                    read = tokens[: end - 1]
+                    wanted = State(scope, pack(read))
+                    await self._run(wanted, Prompt(read), _READ_ONLY, Generation(), _go_on)
+                finally:
+                    rows = board.collect()
+                if rows:
+                    return rows
+        raise EngineError(f"The engine gave no log-probability for token {tokens[start]}.")
 
     def _record(self, generation: Generation) -> None:
         # The last token that was sampled has not been read.

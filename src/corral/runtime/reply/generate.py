@@ -23,9 +23,9 @@ from corral.runtime.workers.pool import Pool
 
 async def generate(pool: Pool, job: Job, emit: Emit) -> None:
     """A cap of 0 tokens reads the prompt and writes nothing."""
-    if job.request.sampling.max_tokens == 0:
+    if job.request.sampling.max_tokens == 0 or job.request.scored_from:
         sampling = job.request.sampling.model_copy(update={"max_tokens": 1})
-        job = replace(job, request=replace(job.request, sampling=sampling))
+        job = replace(job, request=replace(job.request, sampling=sampling), only_reads=True)
         emit = _without_output(emit)
     chat = job.request.prompt if isinstance(job.request.prompt, Chat) else None
     has_old_turns = bool(chat and len(turn_starts(chat.messages)) > 1)

@@ -77,7 +77,7 @@ class LogprobRecorder:
                 # Scoring takes a prompt of token ids, which cannot hold an image.
                 tokens.append(Token(ids[at], spelled, None, special))
             else:
-                tokens += await lease.score(prompt + ids[:at], [ids[at]], self._alternatives)
+                tokens += await lease.score_last(prompt + ids[: at + 1], self._alternatives)
         return tuple(tokens)
 
     def _skip_to(self, count: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self, TypeAlias, TypeVar
@@ -13,12 +13,14 @@ from corral.core import notices
 from corral.core.errors import EngineError, Unavailable
 from corral.core.events import Emit, Prefilled, Token
 from corral.engine.chat.template import Abilities
+from corral.engine.client import logprobs
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.kept_state import KeptState
 from corral.runtime.cache.prefixes import State, pack
 from corral.runtime.cache.scheduler import Ticket, due_after
+from corral.runtime.cache.scoring import Scoring
 from corral.runtime.cache.slots import Slot
 from corral.runtime.reply.length_check import LengthCheck
 from corral.runtime.request.prepare import Job
@@ -168,17 +170,17 @@ class SlotLease:
         loaded.worker.has_served = True
 
     async def score_prompt(self, prompt: Prompt, alternatives: int) -> list[Token]:
-        """The prompt's own tokens. This reads all but the last of them, from the start."""
         loaded, slot, ticket = self._holding
-        await loaded.cache.prefiller.vacate(slot, ticket)
-        self.read_tokens += len(prompt.tokens) - 1
-        return await self.score([], prompt.tokens, alternatives)
+        start = self._job.request.scored_from
+        scoring = Scoring(ticket, prompt.tokens, start, max(alternatives, 1))
+        await loaded.cache.scorer.score(slot, scoring, reuse=not self._is_private)
+        self.read_tokens += scoring.read_tokens
+        return await logprobs.tokens_from(loaded.worker, scoring.rows, alternatives)
 
-    async def score(
-        self, context: Sequence[int], tokens: Sequence[int], alternatives: int
-    ) -> list[Token]:
-        _, slot, ticket = self._holding
-        return await slot.score(ticket.prompt.scope, context, tokens, alternatives)
+    async def score_last(self, tokens: list[int], alternatives: int) -> list[Token]:
+        loaded, slot, ticket = self._holding
+        rows = await slot.score(ticket.prompt.scope, tokens, len(tokens) - 1, max(alternatives, 1))
+        return await logprobs.tokens_from(loaded.worker, rows, alternatives)
 
     async def held_tokens(self) -> list[int]:
         return await self._holding[1].held_tokens()
@@ -200,6 +202,13 @@ class SlotLease:
                 emit(last := Prefilled(self._index, total, cached, step.read_tokens, seconds))
 
         return report
+
+    @property
+    def _is_seeded(self) -> bool:
+        """One token after a scored prompt is not worth reading that again."""
+        request = self._job.request
+        only_scores = request.prompt_logprobs is not None and request.sampling.max_tokens == 1
+        return request.sampling.seed is not None and request.n == 1 and not only_scores
 
     @property
     def _holding(self) -> tuple[LoadedModel, Slot, Ticket]:
@@ -241,7 +250,7 @@ class SlotLease:
             pausable=room.pausable,
             may_call_tools=bool(self._job.tools),
             alone=self._runs_alone,
-            seeded=self._job.request.sampling.seed is not None and self._job.request.n == 1,
+            seeded=self._is_seeded,
             resumed=bool(earlier and earlier.granted),
             caller=caller.id,
             has_peers=caller.has_peers,

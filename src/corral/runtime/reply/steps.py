@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _ROOM_TO_FINISH = 2048
 # A repeatable reply comes in steps of this length, so that a pause between two changes nothing.
 _REPEATABLE_STEP = 64
+_SCORED_CHUNK = 32
 
 
 class OutOfTokens(Exception):
@@ -221,8 +222,12 @@ class Steps:
                 raise OutOfTokens from None
             raise
         if not self.begun and request.prompt_logprobs is not None:
-            for token in await self.lease.score_prompt(prompt, request.prompt_logprobs):
-                self.output.add_prompt_tokens((token,))
+            scored = await self.lease.score_prompt(prompt, request.prompt_logprobs)
+            for at in range(0, len(scored), _SCORED_CHUNK):
+                self.output.add_prompt_tokens(tuple(scored[at : at + _SCORED_CHUNK]))
+            if self.job.only_reads:
+                self.output.cached_tokens = max(len(prompt.tokens) - 1 - self.lease.read_tokens, 0)
+                raise OutOfTokens
         sampling = request.sampling
         # With the same seed, a resumed step would draw the same numbers again.
         shift = self.index + limits.REPLIES * self.output.generated_tokens * resumed

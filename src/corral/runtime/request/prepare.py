@@ -37,6 +37,8 @@ class Job:
     binding: Binding | None = None
     tools: Mapping[str, Parameters] = field(default_factory=dict)
     """What each tool's calls must satisfy."""
+    only_reads: bool = False
+    """Its cap was 0 tokens."""
 
 
 async def prepare(spec: Spec, files: Files, request: Request, settings: Settings) -> Job:

@@ -44,12 +44,13 @@ class ModelBody(Body):
 class GenerateBody(ModelBody):
     prompt: str | list[Any]
     raw: bool = False
+    scored_from: int = Field(0, ge=0)
     options: dict[str, Any] = Field(default_factory=dict)
 
     def request(self) -> Request:
         build: Any = completion_request if self.raw else partial(chat_request, paths=False)
         request: Request = build(self.prompt, self.options)
-        return request
+        return replace(request, scored_from=self.scored_from)
 
 
 class TextsBody(ModelBody):

@@ -123,6 +123,9 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
         return total_usage(usages)
 
     async def answer_all(show: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+        if scored is not None and body.max_tokens in (0, 1):
+            # One is read at a time in any case. In order, they get the same scores each time.
+            return wire.usage_of([await answer(at, show) for at in range(len(prompts))])
         return wire.usage_of(await run_all([answer(at, show) for at in range(len(prompts))]))
 
     async def work(write: Write) -> None:
