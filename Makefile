@@ -27,6 +27,8 @@ check: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.hybrids
+	$(BIN)/python -m benchmarks.scoring
 
 # Needs uv. Run it after changing a dependency.
 pins:

@@ -6,6 +6,7 @@ Every figure is the best of several tries on all cores. Weights and caches come 
 import ctypes
 import math
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from corral.planner.cores import usable_cores
 
 THREADS, TRIES = usable_cores(), 7
 WIDTH, CELLS, HEADS, KV_HEADS, HEAD = 2048, 4096, 32, 8, 128
+TOKENS = (1, 2, 4, 8, 512)
 # More than any cache holds.
 STREAMED_BYTES = 256 << 20
 normal = np.random.default_rng(0).standard_normal
@@ -67,9 +69,9 @@ def copies(ggml, kind, shape):
 
 
 def products(ggml, kind):
-    """For 1, 8 and 512 tokens: the nodes, and the multiply-adds and bytes of each."""
+    """For each count of tokens: the nodes, and the multiply-adds and bytes of each."""
     matrices, size = copies(ggml, kind, (WIDTH, WIDTH))
-    for tokens in (1, 8, 512):
+    for tokens in TOKENS:
         columns = ggml.tensor("F32", normal((tokens, WIDTH)))
         nodes = [ggml.product(matrix, columns) for matrix in matrices[: 2 if tokens > 8 else None]]
         yield nodes, tokens * WIDTH**2, size
@@ -77,7 +79,7 @@ def products(ggml, kind):
 
 def attentions(ggml, kind):
     caches, size = copies(ggml, kind, (1, CELLS, KV_HEADS, HEAD))
-    for tokens, layers in ((1, len(caches) // 2), (8, 2), (512, 1)):
+    for tokens, layers in zip(TOKENS, (len(caches) // 2, 4, 2, 2, 1), strict=True):
         queries = ggml.tensor("F32", normal((1, tokens, HEADS, HEAD)))
         mask = ggml.tensor("F16", np.zeros((tokens, CELLS)))
         nodes = [ggml.attention(queries, *caches[2 * i : 2 * i + 2], mask) for i in range(layers)]
@@ -92,7 +94,7 @@ def row(library, name, limits):
     with Ggml(library) as ggml:
         for nodes, work, size in (products if operation == "product" else attentions)(ggml, kind):
             graph, best = ggml.graph(*nodes), {}
-            for enabled, tries in ((False, 3), (True, TRIES)):
+            for enabled, tries in ((False, 2), (True, TRIES)):
                 ggml.enable(name, enabled)
                 times = (seconds(lambda g=graph: ggml.run(g, THREADS)) for _ in range(tries))
                 best[enabled] = min(times) / len(nodes)
@@ -104,17 +106,19 @@ def row(library, name, limits):
 
 def main():
     kernels, limits = built_kernels(), measure_limits()
+    names = sys.argv[1:] or [x for x in kernels.own if x.startswith(("product", "attention"))]
     peaks = ", ".join(f"{limits[name] / 1e9:.0f}" for name in ("bytes", "shorts", "floats"))
     lines = [
         f"Memory gives {limits['stream'] / 1e9:.0f} GB/s. In bytes, 16-bit integers and floats, "
         f"the cores do {peaks} billion multiply-adds a second.",
         "",
-        "| Kernel | 1 token | 8 tokens | 512 tokens |",
-        "|---|--:|--:|--:|",
-        *(row(kernels.library, name, limits) for name in kernels.own),
+        f"| Tokens | {' | '.join(map(str, TOKENS))} |",
+        "|---|" + "--:|" * len(TOKENS),
+        *(row(kernels.library, name, limits) for name in names),
     ]
     print(table := "\n".join(lines))
-    report.publish("kernels", table)
+    if not sys.argv[1:]:
+        report.publish("kernels", table)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 import corral
-from benchmarks.models import random_1b
+from benchmarks.random_models import llama_1b
 from benchmarks.tools import SMOL
 from corral.core.home import find_home
 from corral.core.units import MIB
@@ -72,7 +72,7 @@ CASES = {
     "SmolLM2-135M": (lambda _: {"reference": SMOL}, 2, (1024, 4096)),
     "MiniLM": (lambda _: {"reference": MINILM, "embeds": True}, 8, (128, 512)),
     "SmolVLM-256M": (with_an_image, 1, (512, 2048)),
-    "random-1B-Q4_K_M": (lambda _: {"reference": random_1b()}, 1, (512, 2048)),
+    "random-1B-Q4_K_M": (lambda _: {"reference": llama_1b()}, 1, (512, 2048)),
     "sliding-window": (random("gemma3"), 2, (1024, 4096)),
     "MoE": (random("moe"), 2, (1024, 4096)),
     "hybrid": (random("hybrid"), 2, (1024, 4096)),

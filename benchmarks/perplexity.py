@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from corral.store import engine_source
 
 # In the engine's pinned source, so it never changes.
 TEXT, CHUNKS = "docs/build.md", 16
+KINDS = ("Q4_K_M", "IQ4_XS", "Q3_K_M")
 
 
 def main():
@@ -23,15 +25,17 @@ def main():
         flags += [f"-Wl,-rpath,{libraries}", "-lllama", "-ldl", "-lm", "-o", program]
         subprocess.run([*c_compiler(), "-O2", Path(__file__).with_suffix(".c"), *flags], check=True)
 
-        def measure(*names, **variables):
-            command = [program, smol_1_7b(), tree / TEXT, str(CHUNKS), *names]
+        def measure(kind, *names, **variables):
+            command = [program, smol_1_7b(kind), tree / TEXT, str(CHUNKS), *names]
             done = subprocess.run(
                 command, env=os.environ | variables, capture_output=True, check=True
             )
             return float(done.stdout)
 
-        theirs, ours = measure(), measure(*kernels.own, LD_PRELOAD=str(kernels.library))
-    print(f"llama.cpp {theirs:.3f}, Corral {ours:.3f}: {ours / theirs - 1:+.2%}")
+        for kind in sys.argv[1:] or KINDS:
+            theirs = measure(kind)
+            ours = measure(kind, *kernels.own, LD_PRELOAD=str(kernels.library))
+            print(f"{kind}: llama.cpp {theirs:.3f}, Corral {ours:.3f}, {ours / theirs - 1:+.2%}")
 
 
 if __name__ == "__main__":

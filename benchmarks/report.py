@@ -19,6 +19,10 @@ def ratios(by_product, product, baseline):
     return [ours / theirs for ours, theirs in pairs]
 
 
+def spread(values):
+    return f"**{_short(statistics.median(values))}** ({_short(min(values))}–{_short(max(values))})"
+
+
 def table(rates, units, baseline):
     products = [name for name in next(iter(rates.values())) if name != baseline]
     lines = [
@@ -27,10 +31,7 @@ def table(rates, units, baseline):
     ]
     for workload, by_product in rates.items():
         cells = [f"{_short(statistics.median(by_product[baseline]))} {units[workload]}"]
-        for product in products:
-            found = ratios(by_product, product, baseline)
-            median = statistics.median(found)
-            cells.append(f"**{_short(median)}** ({_short(min(found))}–{_short(max(found))})")
+        cells += [spread(ratios(by_product, product, baseline)) for product in products]
         lines.append(f"| {workload} | {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import corral
 from benchmarks import report, workloads
-from benchmarks.models import random_moe, smol_1_7b
+from benchmarks.models import smol_1_7b
 from benchmarks.products import BASELINE, PRODUCTS, Corral, other_server
+from benchmarks.random_models import qwen_moe
 from benchmarks.tools import SMOL
 from tests.helpers import MINILM
 
@@ -24,7 +25,7 @@ MODELS = {
         [w for w in workloads.WORKLOADS if w is not workloads.deep],
     ),
     "135m": (lambda: corral.pull(SMOL).path, workloads.Sizes(), workloads.WORKLOADS),
-    "moe": (random_moe, workloads.Sizes(), (workloads.decode, workloads.prefill)),
+    "moe": (qwen_moe, workloads.Sizes(), (workloads.decode, workloads.prefill)),
 }
 
 
@@ -48,13 +49,18 @@ async def run(products, chosen, sizes, rounds):
     return rates
 
 
-def main():
-    by_name = {workload.__name__: workload for workload in workloads.WORKLOADS}
-    parser = argparse.ArgumentParser(description="A run of all workloads rewrites the docs.")
-    parser.add_argument("--model", choices=MODELS, default="1.7b")
+def compare(model, chosen, sizes, options, kinds=(Corral, BASELINE)):
+    kinds += tuple(other_server(*server.split("=", 1)) for server in options.server)
+    files = {"chat": model, "embed": corral.pull(MINILM).path}
+    corral.load(SMOL).close()
+    with tempfile.TemporaryDirectory() as folder:
+        products = [kind(files, Path(folder) / kind.__name__) for kind in kinds]
+        return asyncio.run(run(products, chosen, sizes, options.rounds))
+
+
+def new_parser():
+    parser = argparse.ArgumentParser(description="A run without --only rewrites the docs.")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", choices=by_name, help="Run only these workloads.")
-    parser.add_argument("--peers", action="store_true", help="Add the peers beyond the baseline.")
     parser.add_argument(
         "--server",
         action="append",
@@ -62,19 +68,23 @@ def main():
         metavar="NAME=PATH",
         help="Add a program that takes llama-server's flags.",
     )
+    return parser
+
+
+def main():
+    by_name = {workload.__name__: workload for workload in workloads.WORKLOADS}
+    parser = new_parser()
+    parser.add_argument("--model", choices=MODELS, default="1.7b")
+    parser.add_argument("--only", nargs="+", choices=by_name, help="Run only these workloads.")
+    parser.add_argument("--peers", action="store_true", help="Add the peers beyond the baseline.")
     options = parser.parse_args()
     find_model, sizes, usual = MODELS[options.model]
-    kinds = PRODUCTS if options.peers else (Corral, BASELINE)
-    kinds += tuple(other_server(*server.split("=", 1)) for server in options.server)
     chosen = [by_name[name] for name in options.only] if options.only else usual
-    files = {"chat": find_model(), "embed": corral.pull(MINILM).path}
-    corral.load(SMOL).close()
-    with tempfile.TemporaryDirectory() as folder:
-        products = [kind(files, Path(folder) / kind.__name__) for kind in kinds]
-        rates = asyncio.run(run(products, chosen, sizes, options.rounds))
+    kinds = PRODUCTS if options.peers else (Corral, BASELINE)
+    rates = compare(find_model(), chosen, sizes, options, kinds)
     print(table := report.table(rates, workloads.UNITS, BASELINE.name))
-    if not (options.only or options.server):
-        report.publish(options.model + " peers" * options.peers, table)
+    if not options.only:
+        report.publish(options.model, table)
         if options.model == "1.7b":
             (report.DOCS / "speed.svg").write_text(report.chart(rates, BASELINE.name))
 

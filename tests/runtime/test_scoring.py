@@ -89,7 +89,7 @@ def test_choices_read_their_context_once(tmp_path, kind, reads):
         assert 900 < sum(reads) < most
         for result in results:
             assert len(result.tokens) == 10
-            assert result.logprob == sum(logprobs(result.tokens))
+            assert result.logprob == pytest.approx(sum(logprobs(result.tokens)))
             assert_as_sampled(model, model.tokenize(context + result.text), result.tokens, 4)
 
         for seed, threads in ((1, 1), (2, 4)):

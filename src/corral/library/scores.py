@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,5 +30,5 @@ async def score_all(handle: Handle, context: str, continuations: Sequence[str]) 
         await handle.generate(replace(request, scored_from=start), events.append)
         tokens = collect(events)[0].prompt_tokens
         is_greedy = all(token.logprob == token.alternatives[0].logprob for token in tokens)
-        scored.append(Scored(text, sum(t.logprob or 0.0 for t in tokens), is_greedy, tokens))
+        scored.append(Scored(text, math.fsum(t.logprob or 0 for t in tokens), is_greedy, tokens))
     return scored
