@@ -71,6 +71,9 @@ def test_a_served_model_answers_as_a_loaded_one_does_and_loads_no_copy(server, s
         assert last.parsed == Answer(city="Paris")
         reply = model.complete(smol.tokenize("Once upon a"), logprobs=2, max_tokens=1)
         assert (reply.text, len(reply.tokens[0].alternatives)) == (" time", 2)
+        (paris,) = model.score("The capital of France is", [" Paris"])
+        (expected,) = smol.score("The capital of France is", [" Paris"])
+        assert (paris.logprob, len(paris.tokens)) == (pytest.approx(expected.logprob, abs=0.2), 1)
         good, bad = model.chat_many(["Hi", "word " * 9000], return_exceptions=True)
         assert (bool(good.text), bad.index, bad.tokens, bad.limit) == (True, 1, 9031, 8192)
     with pytest.raises(corral.Unavailable, match="closed"):

@@ -10,8 +10,9 @@ from corral.core.errors import DoesNotFit, InvalidModel, Unsupported
 from corral.core.settings import LoadSettings
 from corral.core.units import GIB, KIB, MIB
 from corral.gguf.draft_heads import DraftHead
+from corral.gguf.header import Tensor
 from corral.planner import defaults
-from corral.planner.fit import attempt, fit
+from corral.planner.fit import Parts, attempt, fit
 from corral.planner.machine import CpuKernels, Gpu, Machine
 from corral.planner.shape import shape_of
 from tests.planner.headers import companion, header, parts
@@ -167,6 +168,14 @@ def test_weights_stay_mapped_where_our_kernels_cover_every_type_that_would_be_re
     assert (covered.mmap, covered.repacks) == (True, False)
     assert (lacking.mmap, lacking.repacks) == (False, True)
     assert covered.ram_bytes == lacking.ram_bytes
+
+
+def test_one_matrix_that_our_kernels_lack_does_not_repack_the_model():
+    usual = header(kind="Q4_K")
+    tensors = [*usual.tensors[:-1], Tensor("blk.0.ffn_up.weight", (4096, 64), "IQ4_NL", MIB, 0)]
+    model = Parts((replace(usual, tensors=tensors),))
+    assert not planned(model, with_kernels(mapped_types={"Q4_K"})).repacks
+    assert planned(model, with_kernels(mapped_types={"IQ4_NL"})).repacks
 
 
 @pytest.mark.parametrize(
