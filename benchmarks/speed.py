@@ -84,7 +84,7 @@ def main():
     rates = compare(find_model(), chosen, sizes, options, kinds)
     print(table := report.table(rates, workloads.UNITS, BASELINE.name))
     if not options.only:
-        report.publish(options.model, table)
+        report.publish(options.model + " peers" * options.peers, table)
         if options.model == "1.7b":
             (report.DOCS / "speed.svg").write_text(report.chart(rates, BASELINE.name))
 

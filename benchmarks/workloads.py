@@ -127,9 +127,13 @@ async def fanout(product, rng, sizes):
 
 async def edit(product, rng, sizes):
     await warm(product)
-    code = "\n\n".join(_function(rng) for _ in range(5))
-    ask = f"Repeat this code exactly, and change nothing else:\n\n```python\n{code}\n```"
+    ask = f"Repeat this code exactly, and change nothing else:\n\n{code(rng)}"
     return await tokens_per_second(product.chat([_SYSTEM, user(ask)], 192, temperature=0))
+
+
+def code(rng):
+    functions = "\n\n".join(_function(rng) for _ in range(5))
+    return f"```python\n{functions}\n```"
 
 
 def _function(rng):

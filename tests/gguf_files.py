@@ -1,5 +1,7 @@
 """GGUF files made for a test: edited copies, and adapters."""
 
+import re
+
 import gguf
 import numpy as np
 
@@ -66,4 +68,19 @@ def adapter(base, target, seed, architecture=None):
             for half, shape in (("a", (4, tensor.shape[0])), ("b", (tensor.shape[1], 4))):
                 values = rng.normal(0, 0.2, shape).astype(np.float32)
                 writer.add_tensor(f"{tensor.name}.lora_{half}", values)
+    return finish(writer)
+
+
+def rounded(source, target, *, as_floats):
+    """A copy with experts in MXFP4 and other matrices in Q8_0, or with those values as floats."""
+    header, types = read_header(source), gguf.GGMLQuantizationType
+    writer = gguf.GGUFWriter(target, header.architecture)
+    _copy(source, header.metadata, [], writer)
+    for tensor in gguf.GGUFReader(source).tensors:
+        is_matrix = tensor.data.ndim > 1 and not re.search("bias|conv1d|gate_inp", tensor.name)
+        kind = (types.MXFP4 if "exps" in tensor.name else types.Q8_0) if is_matrix else types.F32
+        data = gguf.quantize(tensor.data, kind)
+        if as_floats:
+            data, kind = gguf.dequantize(data, kind), types.F32
+        writer.add_tensor(tensor.name, data, raw_dtype=kind)
     return finish(writer)

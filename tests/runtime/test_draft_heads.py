@@ -238,3 +238,21 @@ def test_a_head_that_is_half_downloaded_does_not_stop_its_model(tmp_path, caplog
     with load(path) as model:
         assert len(written(model, "Hello").text) == 40
     assert "mtp-m.gguf is cut short" in caplog.text
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_drafts_from_the_prompt_rest_while_they_cost_more_than_they_save(tmp_path, architecture):
+    rng = random.Random(0)
+    with load(write_model(tmp_path / "m.gguf", layout_of(architecture), letters="abcd")) as model:
+        worker, portal = worker_of(model), model._async._handle.portal
+        written(model, "ab")
+        assert (worker.process.board.draft_price > 1) == (architecture == "qwen35")
+
+        def drafted(price):
+            worker.process.allow_drafts(0, True)
+            worker.process.board.draft_price = price
+            body = {"prompt": "".join(rng.choices("abcd", k=1500)), "id_slot": 0, "seed": 1}
+            body |= {"n_predict": 300, "temperature": 100, "top_k": 4}
+            return portal.block_on(worker.call("/completion", body))["timings"]["draft_n"]
+
+        assert 0 < 4 * drafted(2) < drafted(0)

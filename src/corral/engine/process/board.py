@@ -20,6 +20,7 @@ _UNSCORED = SCORE.pack(-1, 0)
 class Board(ctypes.Structure):
     _fields_ = (
         ("no_drafts", ctypes.c_bool * _MOST_SLOTS),
+        ("draft_price", ctypes.c_float),
         ("most_rows", ctypes.c_int32),
         *((name, ctypes.c_int32) for name in ("slot", "first", "alternatives", "rows")),
         ("scores", ctypes.c_uint8 * (_MOST_ROWS * (1 + limits.TOP_LOGPROBS) * SCORE.size)),

@@ -1,4 +1,4 @@
-"""Tells the engine which slots may draft."""
+"""Tells the engine which slots may draft, and what a draft costs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from corral.engine.client.generation import Generation
 from corral.engine.client.worker import Worker
 
 _POLL_SECONDS = 0.05
+# As in `c/hooks.c`; and as on a CPU, where a step has the least time to spare.
+_SHORTEST_DRAFT, _USUAL_STEP_TOKENS = 3, 5
+# A recurrent model's state is copied before each draft. After a wrong one it is put back, and the
+# right tokens are read again.
+_REPLAY_STEPS = 1.4
 
 
 class Drafts:
@@ -28,9 +33,15 @@ class Drafts:
         self._cut = self._cut_and_gone = 0
         self._watching: asyncio.Task[None] | None = None
 
-    def want(self, slots: dict[int, bool]) -> None:
-        """Whether each slot that is writing could do with drafts."""
-        self._wanted = slots
+    def want(self, slots: dict[int, bool], step_tokens: int | None) -> None:
+        """Whether each slot that is writing could do with drafts. They pay only while a step has
+        time to spare, which more replies use up. `step_tokens` are read in the time of one."""
+        has_time, worker = len(slots) <= (step_tokens or 1), self._worker
+        self._wanted = {slot: takes and has_time for slot, takes in slots.items()}
+        if (board := worker.process.board) and not worker.launch.has_draft_cache:
+            is_recurrent = bool(worker.plan.state_size.fixed_bytes)
+            price = _SHORTEST_DRAFT / max(step_tokens or 0, _USUAL_STEP_TOKENS)
+            board.draft_price = price + _REPLAY_STEPS * is_recurrent
         self._switch()
 
     @contextlib.contextmanager

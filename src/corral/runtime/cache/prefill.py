@@ -176,9 +176,8 @@ class Prefiller:
         return False
 
     def _switch_drafts(self) -> None:
-        """They pay only while a decode step has time to spare, which more replies use up."""
-        has_time = len(self._writers) <= (self.costs.tokens_in(1) or 1)
-        self.drafts.want({slot.number: takes and has_time for slot, takes in self._writers.items()})
+        slots = {slot.number: takes for slot, takes in self._writers.items()}
+        self.drafts.want(slots, self.costs.tokens_in(1))
 
     def _can_share(self, reader: _Reader) -> bool:
         """Cells are found by position, so there must be one for each token, and none forgotten."""
@@ -223,7 +222,10 @@ class Prefiller:
         """Whether it pays to hand on the tokens up to `fork`, to those who have `start` of them."""
         if self._can_share(reader):
             return fork - start >= self.costs.few_tokens
-        return self.snapshots.can_keep(fork) and self.costs.save_pays(fork - start, fork, uses)
+        # The engine reads the end of each call apart, for a checkpoint: two more passes in all.
+        price = self.costs.few_tokens // uses if self.worker.plan.checkpoints else 0
+        gain = fork - start - price
+        return self.snapshots.can_keep(fork) and self.costs.save_pays(gain, fork, uses)
 
     async def _restore(self, reader: _Reader) -> list[Snapshot]:
         wanted, costs, held = reader.ticket.prompt, self.costs, reader.position

@@ -15,7 +15,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-enum { MOST_SLOTS = 256, SHORTEST_DRAFT = 3, FEWEST_ROWS = 32, MOST_ROWS = 512 };
+enum { MOST_SLOTS = 256, FEWEST_ROWS = 32, MOST_ROWS = 512 };
+// In tokens, each of which is worth a step.
+enum { SHORTEST_DRAFT = 3, MOST_CREDIT = 8, MOST_DEBT = 2, REST = 24 };
 
 // The start of the engine's `common_speculative_draft_params`.
 typedef struct {
@@ -64,14 +66,22 @@ static struct {
 // Memory that Corral shares, as `Board` in process/board.py.
 static volatile struct {
     uint8_t no_drafts[MOST_SLOTS];
+    // What the shortest draft adds to a step, in steps.
+    float draft_price;
     int32_t most_rows;
     // An order to score the tokens that follow `rows` positions of a slot, from `first` on.
     int32_t slot, first, alternatives, rows;
     // For each row, the token that follows, and then the likeliest ones.
     Score scores[];
 } *board;
-// How long each slot's next draft may be. 0 for a slot that has not begun a reply.
-static int32_t draft_limits[MOST_SLOTS];
+
+typedef struct {
+    int32_t limit;  // How long the next may be. 0 for a slot that has not begun a reply.
+    int32_t rest;   // Steps until then.
+    float credit;   // Steps that the latest ones have saved.
+} Drafts;
+
+static Drafts drafts[MOST_SLOTS];
 static bool called;
 
 #define DRAFT "_Z24common_speculative_draftP18common_speculative"
@@ -138,10 +148,12 @@ int32_t llama_detokenize(const void *vocabulary, const int32_t *tokens, int32_t 
 void draft_where_allowed(void *speculation) __asm__(DRAFT);
 void draft_where_allowed(void *speculation) {
     for (int32_t slot = 0; speculation && slot < MOST_SLOTS; slot++) {
-        if (!draft_limits[slot]) continue;
+        Drafts *own = &drafts[slot];
+        if (!own->limit) continue;
         DraftParams *params = engine.draft_params(speculation, slot);
-        params->drafting &= !board->no_drafts[slot] && !board->rows;
-        if (params->most_tokens > draft_limits[slot]) params->most_tokens = draft_limits[slot];
+        params->drafting &= !board->no_drafts[slot] && !board->rows && !own->rest;
+        params->most_tokens = MIN(params->most_tokens, own->limit);
+        own->rest -= own->rest > 0;
     }
     engine.draft(speculation);
 }
@@ -150,15 +162,17 @@ void draft_where_allowed(void *speculation) {
 // before them they fill batches of 4, 8 and 16, which suit the kernels.
 void begin_drafts(void *speculation, int32_t slot, const void *prompt) __asm__(BEGIN);
 void begin_drafts(void *speculation, int32_t slot, const void *prompt) {
-    draft_limits[slot] = SHORTEST_DRAFT;
+    drafts[slot] = (Drafts){SHORTEST_DRAFT};
     engine.begin(speculation, slot, prompt);
 }
 
 void accept_draft(void *speculation, int32_t slot, uint16_t count) __asm__(ACCEPT);
 void accept_draft(void *speculation, int32_t slot, uint16_t count) {
-    int32_t *limit = &draft_limits[slot];
-    if (count >= *limit) *limit = 2 * *limit + 1;
-    else if (count < *limit / 2 && *limit > SHORTEST_DRAFT) *limit /= 2;
+    Drafts *own = &drafts[slot];
+    if (count >= own->limit) own->limit = 2 * own->limit + 1;
+    else if (count < own->limit / 2 && own->limit > SHORTEST_DRAFT) own->limit /= 2;
+    own->credit = MIN(own->credit + count - board->draft_price, MOST_CREDIT);
+    if (own->credit < -MOST_DEBT) own->credit = -MOST_DEBT, own->rest = REST;
     engine.accept(speculation, slot, count);
 }
 

@@ -1,7 +1,8 @@
 // IQ4_XS, and the IQ2 and IQ3 types, which store an index into a grid for every few values.
 //
 // With a row in each lane, the grid's entries go straight to their places. The look-ups are plain
-// loads, since a gather instruction is slower on AMD and on Intel's patched CPUs.
+// loads, since a gather instruction is slower on AMD and on Intel's patched CPUs. A block's indexes
+// are all stored before its first look-up, which would otherwise wait for that store.
 
 #include "super_blocks.h"
 
@@ -87,9 +88,9 @@ INLINE Bits packed_signs(Bits word) {
 
 INLINE Floats odd_scale(Ints nibble) { return run_scale(2 * nibble + 1); }
 
-INLINE void look_up_iq2(Bits steps[8], const uint64_t *grid, Indexes indexes, Bits signs) {
+INLINE void look_up_iq2(Bits steps[8], const uint64_t *grid, const Indexes *indexes, Bits signs) {
     UNROLL for (int i = 0; i < 8; i++) {
-        if (i % 4 == 0) look_up_8(steps + i, grid, &indexes, i / 4);
+        if (i % 4 == 0) look_up_8(steps + i, grid, indexes, i / 4);
         steps[i] = with_signs(steps[i], signs, i, IQ2_ZERO);
     }
 }
@@ -106,9 +107,11 @@ INLINE void look_up_iq3(Bits steps[8], const uint32_t *grid, const Indexes index
 INLINE void decode_iq2_xxs(Sink *sink, Slab slab, int values) {
     Bits words[2 * GROUPS], steps[8];
     read_words(words, 2 * GROUPS, slab, offsetof(block_iq2_xxs, qs));
+    Indexes indexes[GROUPS];
+    UNROLL for (size_t g = 0; g < GROUPS; g++) indexes[g] = indexes_of(words[2 * g], (Bits){0});
     NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
         const Bits rest = words[2 * g + 1];
-        look_up_iq2(steps, iq2xxs_grid, indexes_of(words[2 * g], (Bits){0}), packed_signs(rest));
+        look_up_iq2(steps, iq2xxs_grid, &indexes[g], packed_signs(rest));
         put_run(sink, g, steps, odd_scale((Ints)(rest >> 28)));
     }
     put_scale(sink, read_half(slab, 0) * 0.125f);
@@ -126,12 +129,17 @@ INLINE void decode_iq2_xs(Sink *sink, Slab slab, int values) {
     Bits words[2 * GROUPS], last[4], steps[8];
     read_words(words, 2 * GROUPS, slab, offsetof(block_iq2_xs, qs));
     read_16(last, slab, sizeof(block_iq2_xs) - 16);
-    NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
+    Indexes indexes[GROUPS];
+    Bits signs[GROUPS];
+    UNROLL for (size_t g = 0; g < GROUPS; g++) {
         const Bits first = words[2 * g], second = words[2 * g + 1];
         const Bits low = pick_bytes(first, 0x80800200) | pick_bytes(second, 0x02008080);
         const Bits high = pick_bytes(first, 0x80800301) | pick_bytes(second, 0x03018080);
-        look_up_iq2(steps, iq2xs_grid, indexes_of(low, high & 0x01010101),
-                    with_parity(high >> 1 & 0x7f7f7f7f));
+        indexes[g] = indexes_of(low, high & 0x01010101);
+        signs[g] = with_parity(high >> 1 & 0x7f7f7f7f);
+    }
+    NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
+        look_up_iq2(steps, iq2xs_grid, &indexes[g], signs[g]);
         put_halves(sink, g, steps, last);
     }
     put_scale(sink, read_half(slab, 0) * 0.125f);
@@ -142,11 +150,14 @@ INLINE void decode_iq2_s(Sink *sink, Slab slab, int values) {
     Bits words[2 * GROUPS], last[4], steps[8];
     read_words(words, 2 * GROUPS, slab, offsetof(block_iq2_s, qs));
     read_16(last, slab, sizeof(block_iq2_s) - 16);
-    NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
+    Indexes indexes[GROUPS];
+    UNROLL for (size_t g = 0; g < GROUPS; g++) {
         Bits high = (Bits)field(last, 8, g);
         high |= high << 12;
-        const Indexes indexes = indexes_of(words[g], (high | high << 6) & 0x03030303);
-        look_up_iq2(steps, iq2s_grid, indexes, words[GROUPS + g]);
+        indexes[g] = indexes_of(words[g], (high | high << 6) & 0x03030303);
+    }
+    NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
+        look_up_iq2(steps, iq2s_grid, &indexes[g], words[GROUPS + g]);
         put_halves(sink, g, steps, last);
     }
     put_scale(sink, read_half(slab, 0) * 0.125f);
@@ -156,11 +167,11 @@ INLINE void decode_iq2_s(Sink *sink, Slab slab, int values) {
 INLINE void decode_iq3_xxs(Sink *sink, Slab slab, int values) {
     Bits words[3 * GROUPS], steps[8];
     read_words(words, 3 * GROUPS, slab, offsetof(block_iq3_xxs, qs));
+    Indexes indexes[2 * GROUPS];
+    UNROLL for (size_t i = 0; i < 2 * GROUPS; i++) indexes[i] = indexes_of(words[i], (Bits){0});
     NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
         const Bits rest = words[2 * GROUPS + g];
-        const Indexes indexes[2] = {indexes_of(words[2 * g], (Bits){0}),
-                                    indexes_of(words[2 * g + 1], (Bits){0})};
-        look_up_iq3(steps, iq3xxs_grid, indexes, packed_signs(rest), IQ3_XXS_ZERO);
+        look_up_iq3(steps, iq3xxs_grid, indexes + 2 * g, packed_signs(rest), IQ3_XXS_ZERO);
         put_run(sink, g, steps, odd_scale((Ints)(rest >> 28)));
     }
     put_scale(sink, read_half(slab, 0) * 0.25f);
@@ -173,13 +184,13 @@ INLINE void decode_iq3_s(Sink *sink, Slab slab, int values) {
     read_16(ninths, slab, offsetof(block_iq3_s, qh));
     read_words(signs, GROUPS, slab, offsetof(block_iq3_s, signs));
     const Bits scales = read_last_4(slab, sizeof(block_iq3_s));
+    Indexes indexes[2 * GROUPS];
+    UNROLL for (int i = 0; i < 2 * GROUPS; i++) {
+        const Native high = (Native)spread(ninths[i / 8], i % 8);
+        indexes[i] = indexes_of(words[i], (Bits)MM(min_epu8)(high, MM(set1_epi8)(1)));
+    }
     NO_UNROLL for (size_t g = 0; g < GROUPS; g++) {
-        Indexes indexes[2];
-        UNROLL for (int i = 0; i < 2; i++) {
-            const Native high = (Native)spread((Bits)field(ninths, 8, g), i);
-            indexes[i] = indexes_of(words[2 * g + i], (Bits)MM(min_epu8)(high, MM(set1_epi8)(1)));
-        }
-        look_up_iq3(steps, iq3s_grid, indexes, signs[g], IQ3_S_ZERO);
+        look_up_iq3(steps, iq3s_grid, indexes + 2 * g, signs[g], IQ3_S_ZERO);
         put_run(sink, g, steps, odd_scale(field(&scales, 4, g)));
     }
     put_scale(sink, read_half(slab, 0));
