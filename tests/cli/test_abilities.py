@@ -25,8 +25,10 @@ def test_run_prints_calls_and_keeps_reasoning_off_standard_output(home):
 
 def test_run_raw_with_logprobs(home):
     options = ("--raw", "--logprobs", 2, "--max-tokens", 1, "--temperature", 0)
-    (token,) = json.loads(corral_cli("run", SMOL, "Once upon a", *options).stdout)["tokens"]
-    assert (token["text"], len(token["alternatives"])) == (" time", 2)
+    (token,) = json.loads(corral_cli("run", SMOL, "The United States of", *options).stdout)[
+        "tokens"
+    ]
+    assert (token["text"], len(token["alternatives"])) == (" America", 2)
 
 
 def test_tokenize(smol):

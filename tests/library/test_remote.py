@@ -69,8 +69,8 @@ def test_a_served_model_answers_as_a_loaded_one_does_and_loads_no_copy(server, s
         assert model.chat("Hi", choices=[text], max_tokens=20).text == text
         *_, last = model.stream("Where?", schema=Answer, max_tokens=30)
         assert last.parsed == Answer(city="Paris")
-        reply = model.complete(smol.tokenize("Once upon a"), logprobs=2, max_tokens=1)
-        assert (reply.text, len(reply.tokens[0].alternatives)) == (" time", 2)
+        reply = model.complete(smol.tokenize("The United States of"), logprobs=2, max_tokens=1)
+        assert (reply.text, len(reply.tokens[0].alternatives)) == (" America", 2)
         (paris,) = model.score("The capital of France is", [" Paris"])
         (expected,) = smol.score("The capital of France is", [" Paris"])
         assert (paris.logprob, len(paris.tokens)) == (pytest.approx(expected.logprob, abs=0.2), 1)
