@@ -83,8 +83,8 @@ def main():
     kinds = PRODUCTS if options.peers else (Corral, BASELINE)
     rates = compare(find_model(), chosen, sizes, options, kinds)
     print(table := report.table(rates, workloads.UNITS, BASELINE.name))
-    if not options.only:
-        report.publish(options.model + " peers" * options.peers, table)
+    if not (options.only or options.peers):
+        report.publish(options.model, table)
         if options.model == "1.7b":
             (report.DOCS / "speed.svg").write_text(report.chart(rates, BASELINE.name))
 

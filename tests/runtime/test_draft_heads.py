@@ -252,7 +252,7 @@ def test_drafts_from_the_prompt_rest_while_they_cost_more_than_they_save(tmp_pat
             worker.process.allow_drafts(0, True)
             worker.process.board.draft_price = price
             body = {"prompt": "".join(rng.choices("abcd", k=1500)), "id_slot": 0, "seed": 1}
-            body |= {"n_predict": 300, "temperature": 100, "top_k": 4}
+            body |= {"n_predict": 300, "temperature": 100, "top_k": 4, "top_p": 1, "min_p": 0}
             body["logit_bias"] = [[token, 100] for token in model.tokenize("abcd")]
             return portal.block_on(worker.call("/completion", body))["timings"]["draft_n"]
 
