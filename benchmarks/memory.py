@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 import corral
-from benchmarks.random_models import llama_1b
+from benchmarks.random_models import hybrid_2b, llama_1b
 from benchmarks.tools import SMOL
 from corral.core.home import find_home
 from corral.core.units import MIB
@@ -73,6 +73,7 @@ CASES = {
     "MiniLM": (lambda _: {"reference": MINILM, "embeds": True}, 8, (128, 512)),
     "SmolVLM-256M": (with_an_image, 1, (512, 2048)),
     "random-1B-Q4_K_M": (lambda _: {"reference": llama_1b()}, 1, (512, 2048)),
+    "random-hybrid-2B-UD": (lambda _: {"reference": hybrid_2b("UD")}, 2, (512, 1024)),
     "sliding-window": (random("gemma3"), 2, (1024, 4096)),
     "MoE": (random("moe"), 2, (1024, 4096)),
     "hybrid": (random("hybrid"), 2, (1024, 4096)),
