@@ -94,7 +94,7 @@ def row(library, name, limits):
     with Ggml(library) as ggml:
         for nodes, work, size in (products if operation == "product" else attentions)(ggml, kind):
             graph, best = ggml.graph(*nodes), {}
-            for enabled, tries in ((False, 2), (True, TRIES)):
+            for enabled, tries in ((False, 3), (True, TRIES)):
                 ggml.enable(name, enabled)
                 times = (seconds(lambda g=graph: ggml.run(g, THREADS)) for _ in range(tries))
                 best[enabled] = min(times) / len(nodes)

@@ -22,9 +22,8 @@ from corral.engine.kernels.ggml import Ggml, Tensor
 
 # For each type of weight, the error that its rounding explains.
 _ROUNDING = {"F32": 0.001, "F16": 0.01, "Q8_0": 0.03, "Q4_0": 0.2, "Q4_K": 0.2, "Q6_K": 0.06}
-# Two correct kernels differ this much, at most, by rounding their inputs differently. Most
-# differ by 1%, but a case may have only a few dozen results.
-_DIFFERENCE = 0.04
+# Two correct kernels differ this much, at most, by rounding their inputs differently.
+_DIFFERENCE = 0.02
 _THREADS = 2
 _random = np.random.default_rng(0).standard_normal
 

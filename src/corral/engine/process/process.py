@@ -167,7 +167,8 @@ class Process:
     async def _load_wheel(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
         assert self._child.stdin
         assert self._child.stdout
-        board = Board.create(shared := endpoint.private_folder / "board")
+        shared = endpoint.private_folder / "board"
+        board = Board.create(shared) if engine.hooks else None
         hooks = {"hooks": str(engine.hooks), "board": str(shared)} if engine.hooks else {}
         params = wheel_params(launch, endpoint)
         self._child.stdin.write(

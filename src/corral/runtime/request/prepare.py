@@ -38,7 +38,7 @@ class Job:
     tools: Mapping[str, Parameters] = field(default_factory=dict)
     """What each tool's calls must satisfy."""
     only_reads: bool = False
-    """Its cap was 0 tokens."""
+    """Its cap was 0 tokens, or it only scores continuations."""
 
 
 async def prepare(spec: Spec, files: Files, request: Request, settings: Settings) -> Job:
