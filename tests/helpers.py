@@ -176,4 +176,4 @@ def rendered(model, prompt, **options):
     """The prompt that the model reads for a chat."""
     request = chat_request(prompt, options)
     handle = model._async._handle
-    return handle.portal.block_on(handle.runtime.render(handle.spec, request))
+    return handle.portal.block_on(handle.runtime.tokens.render(handle.spec, request))

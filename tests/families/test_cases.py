@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 import corral
 from corral.engine.chat.template import Template
 from corral.gguf.header import read_header
-from corral.runtime.reply.steps import Steps
+from corral.runtime.reply.held_slot import HeldSlot
 from tests.families.matrix import ASK, CELLS, NUMBER, PARIS, TOOLS, Family
 from tests.families.puppet import Puppet, blank_model
 from tests.helpers import SMOLLM3, chat_request, rendered, worker_of
@@ -153,13 +153,13 @@ def test_any_variable_reaches_the_template_as_text(load):
 )
 @pytest.mark.parametrize("reasoning", [None, False])
 def test_no_empty_reasoning_is_put_before_a_schemas_answer(load, monkeypatch, name, reasoning):
-    prompts, generate = [], Steps._generate
+    prompts, generate = [], HeldSlot.decode
 
     def spy(self, prompt, *rest):
         prompts.append(prompt.text)
         return generate(self, prompt, *rest)
 
-    monkeypatch.setattr(Steps, "_generate", spy)
+    monkeypatch.setattr(HeldSlot, "decode", spy)
     with load(name) as model:
         assert model.chat("Hi", schema=NUMBER, reasoning=reasoning, **GREEDY).parsed.keys() == {"n"}
         assert prompts[-1] == rendered(model, "Hi").text
@@ -172,9 +172,9 @@ def test_a_valid_call_takes_one_step_and_streams_its_free_text(
     family, steps, generate = (
         Family((templates / f"{name}.jinja").read_text(), tmp_path),
         [],
-        Steps._generate,
+        HeldSlot.decode,
     )
-    monkeypatch.setattr(Steps, "_generate", lambda *given: steps.append(1) or generate(*given))
+    monkeypatch.setattr(HeldSlot, "decode", lambda *given: steps.append(1) or generate(*given))
     with corral.load(family.path, slots=1) as model:
         options = CELLS["call"].options | {"logit_bias": family.biases["call"], "temperature": 0}
         deltas = [chunk.tool_call for chunk in model.stream([ASK], **options) if chunk.tool_call]

@@ -180,7 +180,7 @@ def test_models_that_differ_in_their_defaults_share_a_worker(scene, paths):
         base = store.get(str(paths[0]))
         packages = {"terse": Package(settings={"max_tokens": 2}), "pirate": Package(system="Arr")}
         terse, pirate = (
-            runtime.specify(making.create(store, name, base, package), apart=False)
+            runtime.models.spec_for(making.create(store, name, base, package), apart=False)
             for name, package in packages.items()
         )
         async with client.stream(pirate):

@@ -122,7 +122,7 @@ def test_a_removed_model_stays_removed_under_clients_in_a_loop(scene):
     async def test(client):
         runtime, answered = client.runtime, []
         model = making.create(runtime.store, "mine", runtime.store.get(str(client.paths[0])))
-        spec = runtime.specify(model, apart=False)
+        spec = runtime.models.spec_for(model, apart=False)
 
         async def loop():
             while True:
@@ -130,7 +130,7 @@ def test_a_removed_model_stays_removed_under_clients_in_a_loop(scene):
 
         loops = asyncio.gather(*(loop() for _ in range(3)), return_exceptions=True)
         await until(lambda: len(answered) > 3)
-        await runtime.remove([model])
+        await runtime.models.remove([model])
         assert {type(error) for error in await loops} == {corral.ModelNotFound}
         assert {reply.usage.completion_tokens for reply in answered} == {50}
         assert (client.pool.loads, client.pool.models) == (1, {})
@@ -141,8 +141,8 @@ def test_a_removed_model_stays_removed_under_clients_in_a_loop(scene):
 def test_requests_for_vectors_show_as_running(scene):
     async def test(client):
         runtime = client.runtime
-        spec = runtime.specify(await runtime.pull(MINILM))
-        jobs = [asyncio.create_task(runtime.embed(spec, ["text"] * 9999)) for _ in range(8)]
+        spec = runtime.models.spec_for(await runtime.models.pull(MINILM))
+        jobs = [asyncio.create_task(runtime.vectors.embed(spec, ["text"] * 9999)) for _ in range(8)]
         await until(lambda: (status := runtime.status().of(spec)) and status.busy_slots)
         await until(lambda: runtime.intake.queued == 0)
         assert not any(job.done() for job in jobs)
@@ -155,8 +155,8 @@ def test_requests_for_vectors_show_as_running(scene):
 def test_a_causal_embedder_reuses_only_a_callers_own_text(scene, tmp_path):
     async def test(client):
         runtime = client.runtime
-        model = await runtime.pull(str(FORMS["qwen3 embedder"].write(tmp_path)))
-        spec = runtime.specify(model)
+        model = await runtime.models.pull(str(FORMS["qwen3 embedder"].write(tmp_path)))
+        spec = runtime.models.spec_for(model)
 
         async def held_before(name):
             worker, found = client.loaded(spec).worker, []
@@ -169,7 +169,7 @@ def test_a_causal_embedder_reuses_only_a_callers_own_text(scene, tmp_path):
                 return await call(path, *more, **options)
 
             worker.call = looking
-            await runtime.embed(of(spec, name), ["my secret is here"])
+            await runtime.vectors.embed(of(spec, name), ["my secret is here"])
             worker.call = call
             return bool(found)
 

@@ -18,7 +18,7 @@ class Client:
 
     def spec(self, number=0, options=None, **settings):
         model = self.runtime.store.get(str(self.paths[number]))
-        return self.runtime.specify(model, settings, apart=False, options=options)
+        return self.runtime.models.spec_for(model, settings, apart=False, options=options)
 
     def loaded(self, spec):
         return self.pool.models[spec.key]

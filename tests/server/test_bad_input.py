@@ -131,8 +131,8 @@ def test_engine_probes_leave_the_event_loop_free(home, tmp_path, monkeypatch):
 
     async def load(runtime):
         try:
-            model = await runtime.obtain(str(tiny_model(tmp_path, "llama", layers=1)))
-            await runtime.load(runtime.specify(model))
+            model = await runtime.models.obtain(str(tiny_model(tmp_path, "llama", layers=1)))
+            await runtime.load(runtime.models.spec_for(model))
         finally:
             await runtime.close()
 

@@ -109,7 +109,7 @@ def pull(model: Reference, *, force: bool = False, progress: bool = True) -> Sto
 def fetch(reference: str, *, progress: bool = True, **options: bool) -> LocalModel:
     async def work() -> LocalModel:
         with Bars(enabled=progress) as bars:
-            return await portal().runtime().pull(reference, bars, **options)
+            return await portal().runtime().models.pull(reference, bars, **options)
 
     return portal().block_on(work())
 

@@ -43,8 +43,8 @@ class LocalHandle(Handle):
         settings = {"keep_alive": math.inf, **settings}
         # A mistyped setting should not cost a download.
         if draft := runtime.config.for_model(reference, settings).draft:
-            await runtime.obtain(draft, progress)
-        spec = runtime.specify(await runtime.obtain(reference, progress), settings)
+            await runtime.models.obtain(draft, progress)
+        spec = runtime.models.spec_for(await runtime.models.obtain(reference, progress), settings)
         handle = cls(portal, runtime, spec)
         try:
             plan, worker = await runtime.load(spec), runtime.status().of(spec)
@@ -67,21 +67,23 @@ class LocalHandle(Handle):
         await self.runtime.generate(self.spec, request, emit)
 
     async def count_tokens(self, request: Request) -> int:
-        return len((await self.runtime.render(self.spec, request)).tokens)
+        return len((await self.runtime.tokens.render(self.spec, request)).tokens)
 
     async def embed(self, texts: Sequence[str], **options: Any) -> NDArray[np.float32]:
-        return (await self.runtime.embed(self.spec, texts, **options)).rows
+        return (await self.runtime.vectors.embed(self.spec, texts, **options)).rows
 
     async def rerank(
         self, query: str, documents: Sequence[str], truncate: bool
     ) -> list[tuple[int, float]]:
-        return (await self.runtime.rerank(self.spec, query, documents, truncate=truncate)).ranking()
+        return (
+            await self.runtime.vectors.rerank(self.spec, query, documents, truncate=truncate)
+        ).ranking()
 
     async def tokenize(self, text: str, add_special: bool) -> list[int]:
-        return await self.runtime.tokenize(self.spec, text, add_special=add_special)
+        return await self.runtime.tokens.tokenize(self.spec, text, add_special=add_special)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return await self.runtime.detokenize(self.spec, tokens)
+        return await self.runtime.tokens.detokenize(self.spec, tokens)
 
     async def _release(self) -> None:
         self._hold.close()

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from contextlib import aclosing
 
-from corral.core.errors import EngineError, InvalidModel
-from corral.core.events import Chunk, Event, Token
+from corral.core.errors import InvalidModel
 from corral.core.request import Completion, Request
-from corral.core.sampling import Sampling
+from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
 from corral.gguf import yes_no
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
-from corral.runtime.reply.generate import generate
+from corral.runtime.reply.output import Output
+from corral.runtime.reply.slot_holder import SlotHolder
+from corral.runtime.reply.step import ReplyRoom
 from corral.runtime.request.prepare import Job
 from corral.runtime.spec import Spec
+from corral.runtime.workers.lease import WorkerLease
 from corral.runtime.workers.pool import Pool
 
 
@@ -32,23 +35,15 @@ async def answer_tokens(worker: Worker) -> list[int]:
 
 
 async def chance_of_yes(pool: Pool, spec: Spec, prompt: list[int], answers: list[int]) -> float:
-    """The second answer finds the prompt in the KV cache, as the next document does the query."""
-    yes, no = [await _logprob(pool, spec, prompt, token) for token in answers]
+    """The next document finds the query in the KV cache."""
+    job = Job(spec, Request(Completion(tuple(prompt))), tuple(scale for _, scale in spec.adapters))
+    output, room = Output(job, 0, lambda _: None), ReplyRoom(1, 1, pausable=False)
+    async with WorkerLease(pool, spec) as lease, aclosing(SlotHolder(job, output)) as slots:
+        while not (slot := await slots.take(lease.model, Prompt(prompt), room)):
+            await lease.replace(len(prompt) + 1)
+        await slot.prefill(Prompt(prompt))
+        yes, no = [
+            (await slot.score_last([*prompt, token], 0))[0].logprob or 0 for token in answers
+        ]
     # This is the softmax of the two, in a form that neither overflows nor loses a small chance.
     return math.exp(min(yes - no, 0)) / (1 + math.exp(-abs(yes - no)))
-
-
-async def _logprob(pool: Pool, spec: Spec, prompt: list[int], token: int) -> float:
-    """A logprob is taken before the bias that forces the token."""
-    sampling = Sampling(temperature=0, max_tokens=1, logit_bias={token: 100})
-    request = Request(Completion(tuple(prompt)), sampling, logprobs=0)
-    written: list[Token] = []
-
-    def collect(event: Event) -> None:
-        if isinstance(event, Chunk):
-            written.extend(event.tokens)
-
-    await generate(pool, Job(spec, request, tuple(scale for _, scale in spec.adapters)), collect)
-    if not written or written[0].id != token or written[0].logprob is None:
-        raise EngineError(f"The engine gave no log-probability for token {token}.")
-    return written[0].logprob

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from corral.core import notices
+from corral.core import limits, notices
 from corral.core.errors import InvalidRequest, PromptTooLong
 from corral.core.tasks import in_thread
 from corral.engine.client import vectors
@@ -18,6 +18,7 @@ from corral.gguf.header import Header
 from corral.runtime import judging
 from corral.runtime.input_types import prefix_for
 from corral.runtime.request.checks import check_mode, check_size
+from corral.runtime.request.intake import Intake
 from corral.runtime.spec import Spec
 from corral.runtime.workers.pool import Pool
 
@@ -33,7 +34,7 @@ _BATCH_CHARACTERS = 32_768
 
 
 @dataclass(frozen=True, slots=True)
-class Vectors:
+class VectorRows:
     rows: NDArray[np.float32]
     tokens: int
 
@@ -42,79 +43,92 @@ class Vectors:
         return sorted(enumerate(self.rows.tolist()), key=lambda item: -item[1])
 
 
-async def embed(
-    pool: Pool,
-    spec: Spec,
-    texts: Sequence[str | Sequence[int]],
-    *,
-    dimensions: int | None = None,
-    truncate: bool | None = False,
-    normalize: bool = True,
-    input_type: str | None = None,
-    prefix: str | None = None,
-) -> Vectors:
-    """A `truncate` of None is for APIs that cut unasked: a cut then gets a notice. `prefix` takes
-    the place of the model's own."""
-    import numpy as np
+@dataclass(frozen=True)
+class Vectors:
+    pool: Pool
+    intake: Intake
 
-    header = (await pool.files(spec)).header
-    check_mode(spec.name, header, "embed")
-    width = header.get("embedding_length_out") or header.get("embedding_length")
-    if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= width):
-        raise InvalidRequest(f"dimensions should be from 1 to {width}.", "dimensions")
-    if input_type and (prefix or not all(isinstance(text, str) for text in texts)):
-        raise InvalidRequest("input_type cannot go with a prefix or token ids.", "input_type")
-    if prefix is None or input_type:
-        prefix = prefix_for(input_type, spec.name, header)
-    if prefix:
-        texts = [prefix + text if isinstance(text, str) else text for text in texts]
-    if not texts:
-        return Vectors(np.empty((0, dimensions or width), np.float32), 0)
+    async def embed(
+        self,
+        spec: Spec,
+        texts: Sequence[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        truncate: bool | None = False,
+        normalize: bool = True,
+        input_type: str | None = None,
+        prefix: str | None = None,
+    ) -> VectorRows:
+        """A `truncate` of None is for APIs that cut unasked: a cut then gets a notice. `prefix`
+        takes the place of the model's own."""
+        import numpy as np
 
-    async def frame(worker: Worker, batch: Sequence[Any], _: int) -> list[vectors.Framed]:
-        return await vectors.frame_texts(worker, batch)
+        if self.intake.is_bounded and len(texts) > limits.TEXTS_TO_EMBED:
+            raise InvalidRequest(
+                f"There are {len(texts):,} inputs; the limit is {limits.TEXTS_TO_EMBED:,}.", "input"
+            )
+        header = (await self.pool.files(spec)).header
+        check_mode(spec.name, header, "embed")
+        width = header.get("embedding_length_out") or header.get("embedding_length")
+        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= width):
+            raise InvalidRequest(f"dimensions should be from 1 to {width}.", "dimensions")
+        if input_type and (prefix or not all(isinstance(text, str) for text in texts)):
+            raise InvalidRequest("input_type cannot go with a prefix or token ids.", "input_type")
+        if prefix is None or input_type:
+            prefix = prefix_for(input_type, spec.name, header)
+        if prefix:
+            texts = [prefix + text if isinstance(text, str) else text for text in texts]
+        if not texts:
+            return VectorRows(np.empty((0, dimensions or width), np.float32), 0)
 
-    def finish(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-        rows = rows[:, :dimensions]
-        lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-        return rows / lengths if normalize else rows
+        async def frame(worker: Worker, batch: Sequence[Any], _: int) -> list[vectors.Framed]:
+            return await vectors.frame_texts(worker, batch)
 
-    return await _pool_all(pool, spec, header, texts, frame, truncate, finish)
+        def finish(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+            rows = rows[:, :dimensions]
+            lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+            return rows / lengths if normalize else rows
 
+        with self.intake.admit(spec):
+            return await _pool_all(self.pool, spec, header, texts, frame, truncate, finish)
 
-async def rerank(
-    pool: Pool,
-    spec: Spec,
-    query: str,
-    documents: Sequence[str],
-    *,
-    truncate: bool | None = False,
-    as_chances: bool = False,
-) -> Vectors:
-    """Its rows are the documents' scores. With `as_chances`, a logit becomes its sigmoid."""
-    import numpy as np
+    async def rerank(
+        self,
+        spec: Spec,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool | None = False,
+        as_chances: bool = False,
+    ) -> VectorRows:
+        """Its rows are the documents' scores. With `as_chances`, a logit becomes its sigmoid."""
+        import numpy as np
 
-    header = (await pool.files(spec)).header
-    lacks_head = judging.is_headless_reranker(spec.name, header)
-    if not lacks_head:
-        check_mode(spec.name, header, "rerank")
-    check_size(len(query))
-    if not query.strip():
-        raise InvalidRequest("The query is empty.", "query")
-    if not documents:
-        return Vectors(np.empty(0, np.float32), 0)
-    if lacks_head:
-        return await _judge_all(pool, spec, query, documents, truncate)
+        header = (await self.pool.files(spec)).header
+        lacks_head = judging.is_headless_reranker(spec.name, header)
+        if not lacks_head:
+            check_mode(spec.name, header, "rerank")
+        check_size(len(query))
+        if not query.strip():
+            raise InvalidRequest("The query is empty.", "query")
+        if not documents:
+            return VectorRows(np.empty(0, np.float32), 0)
+        if lacks_head:
+            with self.intake.admit(spec):
+                return await _rerank_by_yes_no(self.pool, spec, query, documents, truncate)
 
-    async def frame(worker: Worker, batch: Sequence[str], limit: int) -> list[vectors.Framed]:
-        await _check_query(worker, query)
-        return await vectors.frame_pairs(worker, query, batch, None if truncate is False else limit)
+        async def frame(worker: Worker, batch: Sequence[str], limit: int) -> list[vectors.Framed]:
+            await _check_query(worker, query)
+            return await vectors.frame_pairs(
+                worker, query, batch, None if truncate is False else limit
+            )
 
-    found = await _pool_all(pool, spec, header, documents, frame, truncate)
-    scores = found.rows[:, 0]
-    if as_chances and header.architecture != yes_no.ARCHITECTURE:
-        scores = np.exp(-np.logaddexp(0, -scores))
-    return Vectors(scores, found.tokens)
+        with self.intake.admit(spec):
+            found = await _pool_all(self.pool, spec, header, documents, frame, truncate)
+        scores = found.rows[:, 0]
+        if as_chances and header.architecture != yes_no.ARCHITECTURE:
+            scores = np.exp(-np.logaddexp(0, -scores))
+        return VectorRows(scores, found.tokens)
 
 
 async def _pool_all(
@@ -125,7 +139,7 @@ async def _pool_all(
     frame: Callable[[Worker, Sequence[Text], int], Awaitable[list[vectors.Framed]]],
     truncate: bool | None,
     finish: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda rows: rows,
-) -> Vectors:
+) -> VectorRows:
     import numpy as np
 
     check_size(max(map(len, texts)))
@@ -158,12 +172,12 @@ async def _pool_all(
             "more. With truncate, it is cut there, as sentence-transformers does.",
         )
     rows = blocks[0] if len(blocks) == 1 else await in_thread(lambda: np.concatenate(blocks))
-    return Vectors(np.require(rows, requirements=["C", "W"]), tokens)
+    return VectorRows(np.require(rows, requirements=["C", "W"]), tokens)
 
 
-async def _judge_all(
+async def _rerank_by_yes_no(
     pool: Pool, spec: Spec, query: str, documents: Sequence[str], truncate: bool | None
-) -> Vectors:
+) -> VectorRows:
     import numpy as np
 
     check_size(max(map(len, documents)))
@@ -182,7 +196,7 @@ async def _judge_all(
             _tell_of_cut(limit)
         scores += [await judging.chance_of_yes(pool, spec, each, answers) for each in prompts]
         tokens += sum(map(len, prompts))
-    return Vectors(np.array(scores, np.float32), tokens)
+    return VectorRows(np.array(scores, np.float32), tokens)
 
 
 def _tell_of_cut(limit: int) -> None:

@@ -116,12 +116,12 @@ async def start(runtime: Runtime, model: str | None) -> Service:
     """The service, once its default model is pulled and loaded."""
     keep_alive = from_ollama.ollamas_keep_alive()
     with Bars() as bars:
-        runtime.tune(bars)
+        runtime.models.loader.prepare_engines(bars)
         await asyncio.to_thread(runtime.cache.trim)
         await asyncio.to_thread(upgrade_all, runtime.store, bars)
         if runtime.config.settings.import_ollama:
             await asyncio.to_thread(from_ollama.adopt_ollamas_models, runtime.config, runtime.store)
-        default = (await runtime.obtain(model, bars)).name if model else None
+        default = (await runtime.models.obtain(model, bars)).name if model else None
         service = Service(runtime, default, keep_alive)
         if default:
             await runtime.load(service.find(None))

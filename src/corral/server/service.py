@@ -133,17 +133,17 @@ class Service:
         usual = math.inf if model.name == self.default else self._keep_alive
         if usual is not None and "keep_alive" not in self.runtime.config.in_force(model.name):
             overrides.setdefault("keep_alive", usual)
-        spec = self.runtime.specify(model, overrides, apart=False, options=options)
+        spec = self.runtime.models.spec_for(model, overrides, apart=False, options=options)
         return spec if self.caller == spec.caller else replace(spec, caller=self.caller)
 
-    async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
-        """As the runtime's, but counted."""
+    async def answer(self, spec: Spec, request: Request, emit: Emit) -> None:
+        """`Runtime.generate`, counted in the metrics."""
         with self.metrics.counting(spec.name, self.caller.id, emit) as counted:
             await self.runtime.generate(spec, request, counted)
 
     async def replies(self, spec: Spec, request: Request) -> list[Reply]:
         events: list[Event] = []
-        await self.generate(spec, request, events.append)
+        await self.answer(spec, request, events.append)
         return collect(events)
 
     def load_later(self, spec: Spec) -> None:
@@ -173,7 +173,7 @@ class Service:
         """It goes on if the caller leaves."""
         for model in models:
             self.configured.pop(model.name, None)
-        await asyncio.shield(self._start(self.runtime.remove(models)))
+        await asyncio.shield(self._start(self.runtime.models.remove(models)))
 
     async def follow_removals(self) -> None:
         """`corral rm` works on the store itself, and leaves the files that a worker holds."""
@@ -183,7 +183,7 @@ class Service:
             leaving = {name: task for name, task in leaving.items() if not task.done()}
             for model in (loaded.spec.model for loaded in self.runtime.status().models):
                 if model.name not in leaving and store.has_removed(model):
-                    leaving[model.name] = self._start(self.runtime.let_go([model]))
+                    leaving[model.name] = self._start(self.runtime.models.let_go([model]))
 
     def troubles(self) -> list[str]:
         troubles = self.runtime.status().troubles

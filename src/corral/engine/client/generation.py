@@ -75,7 +75,7 @@ class Generation:
 Listener = Callable[[Generation], bool]
 
 
-async def generate(
+async def stream_completion(
     target: Target, prompt: Prompt, controls: Controls, state: Generation, listener: Listener
 ) -> None:
     parse = _read_chat if prompt.parsed else _read_completion

@@ -33,7 +33,7 @@ def token_from(
 async def tokens_from(worker: Worker, rows: Sequence[bytes], alternatives: int) -> list[Token]:
     """A row with no alternatives is that of a first token, which has no logprob."""
     ids = list({id for row in rows for id, _ in SCORE.iter_unpack(row) if id >= 0})
-    spelled = dict(zip(ids, await worker.spell(ids), strict=True))
+    spelled = dict(zip(ids, await worker.pieces(ids), strict=True))
     special = worker.vocabulary.special.intersection(ids)
     spelled |= {id: worker.vocabulary.spelling(id).encode() for id in special}
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import base64
 import hashlib
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from corral.core.errors import Unsupported
 from corral.core.messages import without_images
@@ -126,6 +127,9 @@ class Prompter:
             tokens += await self._worker.tokenizer.encode(after, parse_special=True, place="engine")
             extra = 0
         return tokens
+
+
+RenderPrompt: TypeAlias = Callable[[Prompter], Awaitable[Prompt]]
 
 
 def _images(chat: Chat) -> tuple[bytes, ...]:

@@ -120,7 +120,7 @@ class Worker:
         text = str((await self.call("/detokenize", {"tokens": tokens}))["content"])
         return text.removeprefix(" ") if self.vocabulary.prepend_scheme == "first" else text
 
-    async def spell(self, tokens: Sequence[int]) -> list[bytes]:
+    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         """Each token's bytes, which need not be whole characters."""
         body = {"content": list(set(tokens)), "with_pieces": True}
         listed = (await self.call("/tokenize", body))["tokens"]

@@ -42,6 +42,10 @@ _NO_MEMORY = re.compile(
 )
 
 
+class WorkerDied(EngineError):
+    """A running worker's process has ended. The pool starts another."""
+
+
 class OutOfMemory(EngineError):
     """A load failed for lack of memory. A smaller plan may work."""
 
@@ -137,10 +141,12 @@ class Process:
         """Why a connection to it was lost."""
         await asyncio.wait([self.ended], timeout=2)
         code = self._child.returncode
-        if self._killed_for or code is None:
-            return EngineError(self._killed_for or "The engine dropped a connection.", self.tail)
+        if self._killed_for:
+            return WorkerDied(self._killed_for, self.tail)
+        if code is None:
+            return EngineError("The engine dropped a connection.", self.tail)
         hint = " The system may have run out of memory." if code == -9 else ""
-        return EngineError(f"The engine {describe_exit(code)}.{hint}", self.tail)
+        return WorkerDied(f"The engine {describe_exit(code)}.{hint}", self.tail)
 
     @property
     def tail(self) -> str:

@@ -13,11 +13,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from corral.core.tasks import Signal
-from corral.engine.client.generation import Controls, Generation, Listener
+from corral.engine.client.generation import Controls
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
@@ -76,7 +76,7 @@ class Prefiller:
         # The slot whose cells start the KV cache, with no other slot's among or after them.
         self._packed: Slot | None = None
 
-    async def prepare(self, slot: Slot, ticket: Ticket, prompt: Prompt, *, reuse: bool) -> int:
+    async def prefill(self, slot: Slot, ticket: Ticket, prompt: Prompt, *, reuse: bool) -> int:
         """Returns how many tokens it read, as opposed to found. The last few are left unread."""
         self._readers.append(reader := _Reader(slot, ticket, prompt))
         try:
@@ -111,21 +111,14 @@ class Prefiller:
         await self.snapshots.preserve(slot)
         await (self.parking.clear_all(slot) if ticket.alone else self.parking.make_room(slot))
 
-    async def generate(
-        self,
-        slot: Slot,
-        ticket: Ticket,
-        prompt: Prompt,
-        controls: Controls,
-        state: Generation,
-        listen: Listener,
-    ) -> None:
-        """Read the rest of the prompt, and write."""
+    @contextlib.contextmanager
+    def decoding(self, slot: Slot, ticket: Ticket, controls: Controls) -> Iterator[None]:
+        """Around a slot's writing, which long prefills leave time for."""
         # Drafts have no logprobs, and change the shape of a batch, and with it the rounding.
         self._writers[slot] = controls.logprobs is None and not (ticket.alone or self._packed)
         self._switch_drafts()
         try:
-            await slot.generate(ticket.prompt, prompt, controls, state, listen)
+            yield
         finally:
             del self._writers[slot]
             self._switch_drafts()

@@ -106,7 +106,7 @@ class Scorer:
         is_ready = start > 1 and slot.contents.serves(context) == start - 1
         ticket = replace(scoring.ticket, prompt=context, seeded=not is_ready)
         prompt = Prompt(scoring.tokens[:start])
-        scoring.read_tokens = await self._prefiller.prepare(slot, ticket, prompt, reuse=reuse)
+        scoring.read_tokens = await self._prefiller.prefill(slot, ticket, prompt, reuse=reuse)
         scoring.read_tokens += len(whole) - 1 - slot.contents.serves(context)
 
     async def _read(self, slot: Slot, scoring: Scoring, keys: list[bytes]) -> None:

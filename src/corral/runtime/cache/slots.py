@@ -13,7 +13,13 @@ from pathlib import Path
 from corral.core.errors import CorralError, EngineError
 from corral.core.sampling import Sampling
 from corral.engine.client import logprobs, slot_files
-from corral.engine.client.generation import Controls, Generation, Listener, Target, generate
+from corral.engine.client.generation import (
+    Controls,
+    Generation,
+    Listener,
+    Target,
+    stream_completion,
+)
 from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
@@ -69,7 +75,7 @@ class Slot:
         served = self._state.serves(prompt)
         return min(self.length, len(prompt) - 1) if served == len(self._state) else served
 
-    async def generate(
+    async def decode(
         self, wanted: State, prompt: Prompt, controls: Controls, state: Generation, listen: Listener
     ) -> None:
         """`wanted` is the prompt with its scope."""
@@ -79,13 +85,13 @@ class Slot:
     async def read(self, scope: str, tokens: list[int]) -> int:
         """Hold exactly `tokens`. Returns how many of them had to be read."""
         state = Generation()
-        await self.generate(State(scope, pack(tokens)), Prompt(tokens), _READ_ONLY, state, _go_on)
+        await self.decode(State(scope, pack(tokens)), Prompt(tokens), _READ_ONLY, state, _go_on)
         return state.read_tokens - state.cached_tokens
 
     async def read_whole(self, wanted: State, prompt: Prompt) -> int:
         """Like `read`, for a prompt that may have images."""
         state = Generation()
-        await self.generate(wanted, replace(prompt, parsed=False), _READ_ONLY, state, _go_on)
+        await self.decode(wanted, replace(prompt, parsed=False), _READ_ONLY, state, _go_on)
         return state.read_tokens - state.cached_tokens
 
     async def score(
@@ -193,7 +199,9 @@ class Slot:
 
         try:
             with self._drafts.call(state):
-                await generate(self._target, prompt, replace(controls, reuse=reuse), state, timed)
+                await stream_completion(
+                    self._target, prompt, replace(controls, reuse=reuse), state, timed
+                )
         finally:
             self.used = time.monotonic()
             # If the engine said nothing, it may not have begun, and then holds what it held.
@@ -267,7 +275,7 @@ class Slot:
                 # The engine empties a slot whose adapters change, so change them beforehand.
                 controls = replace(_READ_ONLY, reuse=False)
                 with self._drafts.call(state := Generation()):
-                    await generate(self._target, Prompt([0]), controls, state, _go_on)
+                    await stream_completion(self._target, Prompt([0]), controls, state, _go_on)
             if self._worker.launch.has_draft_cache:
                 # Only this also empties the cache of a draft model or head.
                 await slot_files.erase(self._worker, self.number)

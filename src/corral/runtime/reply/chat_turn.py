@@ -8,12 +8,11 @@ step under a grammar. That is how a constraint binds the answer and leaves the r
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 from corral.core import limits
 from corral.core.errors import InvalidReply
-from corral.core.events import ToolCallDelta
+from corral.core.events import FinishReason, ToolCallDelta
 from corral.core.messages import Message
 from corral.core.request import Chat, NamedTool
 from corral.engine.chat.call_format import filled
@@ -23,13 +22,27 @@ from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.runtime.reply.forced_calls import ForcedCalls
 from corral.runtime.reply.native_call import NativeCall
-from corral.runtime.reply.steps import Steps
+from corral.runtime.reply.step import OutOfTokens, Step
 from corral.runtime.reply.stops import StopMatcher
+from corral.runtime.reply.turn import Turn
 
 
-class ChatTurn:
-    def __init__(self, steps: Steps, chat: Chat) -> None:
-        self._steps, self._output, self._tools = steps, steps.output, steps.job.tools
+async def write_turn(turn: Turn) -> FinishReason:
+    """Runs the steps of a chat's turn, or the one of a completion."""
+    prompt, output = turn.job.request.prompt, turn.output
+    try:
+        if isinstance(prompt, Chat):
+            await _ChatTurn(turn, prompt).write()
+        else:
+            await turn.answer(lambda prompter: prompter.completion(prompt))
+    except OutOfTokens:
+        return "length"
+    return "tool_calls" if output.calls else "length" if output.is_cut else "stop"
+
+
+class _ChatTurn:
+    def __init__(self, turn: Turn, chat: Chat) -> None:
+        self._turn, self._output, self._tools = turn, turn.output, turn.job.tools
         self._chat = chat
         choice = chat.tool_choice
         self._named = choice.name if isinstance(choice, NamedTool) else None
@@ -37,7 +50,7 @@ class ChatTurn:
         self._most_calls = (
             limits.CALLS_PER_REPLY if chat.parallel_tool_calls and not self._named else 1
         )
-        self._is_bound = bool(steps.job.binding) or steps.job.request.logprobs is not None
+        self._is_bound = bool(turn.job.binding) or turn.job.request.logprobs is not None
         self._may_reason = chat.reasoning not in (False, 0)
         self._opener = StopMatcher(())
         self._blank = ""
@@ -48,24 +61,24 @@ class ChatTurn:
         self._is_cut = False
 
     async def write(self) -> None:
-        lease = self._steps.lease
-        turn = (await lease.abilities()).turn
-        tooling = await lease.ask(lambda p: p.template.tooling()) if self._tools else None
+        model = self._turn.lease.model
+        template, form = model.prompter.template, (await model.abilities(self._turn.job.spec)).turn
+        tooling = await template.tooling() if self._tools else None
         if tooling:
             openers = (filled(x, name, "") for x in tooling.form.openers for name in self._tools)
             self._opener = StopMatcher(set(openers))
-        if self._must_call or not (tooling and turn.answer_start):
-            self._budget = await lease.ask(lambda p: p.template.budget(self._chat))
-        if self._starts_freely(turn, tooling):
-            await self._start_freely(turn)
+        if self._must_call or not (tooling and form.answer_start):
+            self._budget = await template.budget(self._chat)
+        if self._starts_freely(form, tooling):
+            await self._start_freely(form)
         else:
             self._next = "calls" if self._must_call else "answer"
 
         if self._next == "answer":
-            await self._steps.answer(self._answering, self._steps.job.binding)
+            await self._turn.answer(self._answering)
         elif self._next == "calls" and tooling:
-            vocabulary = (await lease.worker()).vocabulary
-            forced = ForcedCalls(self._steps, self._so_far(), tooling.form, vocabulary)
+            vocabulary = model.worker.vocabulary
+            forced = ForcedCalls(self._turn, self._so_far(), tooling.form, vocabulary)
             if self._call and not self._call.is_whole:
                 self._output.add_arguments(self._call.cut_short())
                 await forced.complete(self._call.kept)
@@ -86,18 +99,18 @@ class ChatTurn:
             await forced.first(name)
             return True
         self._chat = replace(self._chat, tools=())
-        await self._steps.answer(self._answering, self._steps.job.binding)
+        await self._turn.answer(self._answering)
         return False
 
-    def _starts_freely(self, turn: TurnFormat, tooling: Tooling | None) -> bool:
+    def _starts_freely(self, form: TurnFormat, tooling: Tooling | None) -> bool:
         last = self._chat.messages[-1]
         if tooling and (tooling.is_native or not self._must_call):
             return True
         if last.role == "assistant" and last.text:
             return False
         if self._is_bound or self._must_call:
-            return turn.reasons and self._may_reason
-        return bool(turn.reasoning_end)
+            return form.reasons and self._may_reason
+        return bool(form.reasoning_end)
 
     def _so_far(self) -> Chat:
         """The conversation, ending with this turn up to any calls."""
@@ -110,26 +123,25 @@ class ChatTurn:
     async def _answering(self, prompter: Prompter) -> Prompt:
         return await prompter.answer(self._so_far())
 
-    async def _start_freely(self, turn: TurnFormat) -> None:
+    async def _start_freely(self, form: TurnFormat) -> None:
         output = self._output
         # A model that cannot rewind would read its reasoning again for one token too many.
-        is_exact = bool((await self._steps.lease.worker()).plan.checkpoints) and bool(
+        is_exact = bool(self._turn.lease.model.worker.plan.checkpoints) and bool(
             self._budget or (self._is_bound and not self._tools)
         )
-        run = partial(
-            self._steps.run, self._resuming, self._hear, resumable=lambda: not output.calls
-        )
+        step = Step(self._resuming, self._on_event, resumable=lambda: not output.calls)
         try:
             if is_exact:
-                await run(end_at=turn.reasoning_end.strip(), cap=self._budget_left)
+                end_at = form.reasoning_end.strip()
+                await self._turn.run(replace(step, end_at=end_at, cap=self._budget_left))
                 self._is_cut |= not (output.text or output.calls or output.stop or self._next)
             else:
-                await run()
+                await self._turn.run(step)
             if self._is_cut and not (self._must_call or self._is_bound):
                 # A model that was cut short may try to end its thought once more.
-                output.hide(turn.reasoning_markers)
+                output.hide(form.reasoning_markers)
                 if self._tools:
-                    await run()
+                    await self._turn.run(step)
                 else:
                     self._next = "answer"
         except InvalidReply:
@@ -156,14 +168,14 @@ class ChatTurn:
         self._blank = ""
         return await prompter.turn(self._so_far(), closed=self._is_cut)
 
-    def _hear(self, state: Generation) -> bool:
-        if state.reasoning and not self._is_cut and not self._hear_reasoning(state):
+    def _on_event(self, state: Generation) -> bool:
+        if state.reasoning and not self._is_cut and not self._on_reasoning(state):
             return False
-        if state.text and not self._hear_text(state.text):
+        if state.text and not self._on_text(state.text):
             return False
-        return all(map(self._hear_call, state.calls))
+        return all(map(self._on_call, state.calls))
 
-    def _hear_reasoning(self, state: Generation) -> bool:
+    def _on_reasoning(self, state: Generation) -> bool:
         """The engine could keep to a budget too, but ends a thought as no model would."""
         written = self._output.generated_tokens + state.generated_tokens
         # Reasoning that is cut off at once can still leave a line break.
@@ -176,7 +188,7 @@ class ChatTurn:
         self._is_cut = is_over and not (state.text or state.calls)
         return not self._is_cut
 
-    def _hear_text(self, piece: str) -> bool:
+    def _on_text(self, piece: str) -> bool:
         text = self._opener.feed(piece)
         if self._must_call or self._is_bound:
             # Prose is not what was asked for, and the next step writes what was.
@@ -190,7 +202,7 @@ class ChatTurn:
             self._next = "calls"
         return goes_on and not self._next
 
-    def _hear_call(self, delta: ToolCallDelta) -> bool:
+    def _on_call(self, delta: ToolCallDelta) -> bool:
         if delta.name:
             is_unfinished = self._call and not self._call.is_whole
             if is_unfinished or len(self._output.calls) == self._most_calls:

@@ -23,8 +23,9 @@ from corral.engine.chat.probing import NAME, common_start, units
 from corral.engine.client.generation import Generation
 from corral.engine.client.vocabulary import Vocabulary
 from corral.runtime.reply.output import new_call_id
-from corral.runtime.reply.steps import Markup, OutOfTokens, Steps
+from corral.runtime.reply.step import Markup, OutOfTokens, Step
 from corral.runtime.reply.stops import StopMatcher
+from corral.runtime.reply.turn import Turn
 
 if TYPE_CHECKING:
     from corral.grammar import Binding
@@ -40,9 +41,9 @@ _NAME, _LONGEST_NAME = r"[\w.:/-]+", 256
 
 
 class ForcedCalls:
-    def __init__(self, steps: Steps, chat: Chat, form: CallFormat, vocabulary: Vocabulary) -> None:
+    def __init__(self, turn: Turn, chat: Chat, form: CallFormat, vocabulary: Vocabulary) -> None:
         """`chat` ends with the assistant's turn up to its calls."""
-        self._steps, self._output, self._tools = steps, steps.output, steps.job.tools
+        self._turn, self._output, self._tools = turn, turn.output, turn.job.tools
         self._chat, self._form, self._vocabulary = chat, form, vocabulary
 
     async def wanted_name(self) -> str | None:
@@ -50,22 +51,22 @@ class ForcedCalls:
         None if it leaves the usual form."""
         before = filled(self._form.head_of(is_first=True).partition(NAME)[0], "", new_call_id())
         common = _LOOSE_END.sub("", before)
-        lead, heard = before.removeprefix(common), ""
+        lead, written = before.removeprefix(common), ""
 
         def listen(state: Generation) -> bool:
-            nonlocal heard
-            heard += state.text
-            is_open = lead.startswith(heard) or re.fullmatch(re.escape(lead) + _NAME, heard)
-            return bool(is_open) and len(heard) < _LONGEST_NAME
+            nonlocal written
+            written += state.text
+            is_open = lead.startswith(written) or re.fullmatch(re.escape(lead) + _NAME, written)
+            return bool(is_open) and len(written) < _LONGEST_NAME
 
-        await self._steps.run(lambda prompter: prompter.answer(self._chat, common), listen)
-        found = re.match(f"{re.escape(lead)}({_NAME})", heard)
+        await self._turn.run(Step(lambda prompter: prompter.answer(self._chat, common), listen))
+        found = re.match(f"{re.escape(lead)}({_NAME})", written)
         return found[1] if found else None
 
     async def first(self, name: str | None) -> None:
         id = new_call_id()
         if name or len(self._tools) == 1:
-            await self._steps.announce(lambda prompter: prompter.answer(self._chat))
+            await self._turn.accept(lambda prompter: prompter.answer(self._chat))
         name = name or await self._choose(self._written(self._output.calls), self._heads(id))
         self._output.open_call(name, id)
         await self.complete({})
@@ -224,27 +225,26 @@ class ForcedCalls:
         common = _LOOSE_END.sub("", common_start(*options))
         rests = {text.removeprefix(common): option for text, option in options.items()}
         binding = await asyncio.to_thread(bind, Choices(tuple(rests)))
-        heard = ""
+        written = ""
 
         def listen(state: Generation) -> bool:
-            nonlocal heard
-            heard += state.text
-            return sum(rest.startswith(heard) for rest in rests) > 1
+            nonlocal written
+            written += state.text
+            return sum(rest.startswith(written) for rest in rests) > 1
 
         await self._run(prompt + common, listen, binding, Markup("".join(rests), is_whole=True))
-        fitting = [rest for rest in rests if rest.startswith(heard) or heard.startswith(rest)]
+        fitting = [rest for rest in rests if rest.startswith(written) or written.startswith(rest)]
         if not fitting:
-            raise InvalidReply(f"The model wrote {heard!r}, which is no part of a call.", heard)
-        return rests[min(fitting, key=lambda rest: (not rest.startswith(heard), len(rest)))]
+            raise InvalidReply(f"The model wrote {written!r}, which is no part of a call.", written)
+        return rests[min(fitting, key=lambda rest: (not rest.startswith(written), len(rest)))]
 
     async def _run(
         self, calls: str, listen: Callable[[Generation], bool], binding: Binding, markup: Markup
     ) -> None:
-        await self._steps.run(
-            lambda prompter: prompter.answer(self._chat, calls),
-            listen,
-            binding=binding,
-            markup=markup,
+        await self._turn.run(
+            Step(
+                lambda prompter: prompter.answer(self._chat, calls), listen, binding, markup=markup
+            )
         )
 
     def _leads(self, markups: Iterable[str]) -> tuple[str, ...]:

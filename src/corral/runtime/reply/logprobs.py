@@ -7,7 +7,7 @@ from corral.engine.client import logprobs
 from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker
-from corral.runtime.reply.slot_lease import SlotLease
+from corral.runtime.reply.held_slot import HeldSlot
 
 # How many tokens may wait behind a drafted one before the step stops to score them.
 _MOST_WAITING = 32
@@ -57,7 +57,7 @@ class LogprobRecorder:
             return ()
         return (token,)
 
-    async def rest(self, lease: SlotLease, total: int) -> tuple[Token, ...]:
+    async def rest(self, slot: HeldSlot, total: int) -> tuple[Token, ...]:
         """Those of the step's first `total` tokens that had to wait, with the gaps filled."""
         self._skip_to(total)
         if not self._waiting:
@@ -66,10 +66,10 @@ class LogprobRecorder:
         start = self.count - len(self._waiting)
         if None in self._ids:
             # The slot never holds the very last token that was sampled.
-            held = (await lease.held_tokens())[len(prompt) : len(prompt) + self.count]
+            held = (await slot.slot.held_tokens())[len(prompt) : len(prompt) + self.count]
             self._ids[: len(held)] = held
         ids, tokens = self.ids, []
-        for at, spelled in enumerate(await worker.spell(ids[start:]), start):
+        for at, spelled in enumerate(await worker.pieces(ids[start:]), start):
             known, special = self._waiting[at - start], ids[at] in worker.vocabulary.special
             if known:
                 tokens.append(Token(known.id, spelled, known.logprob, special, known.alternatives))
@@ -77,7 +77,7 @@ class LogprobRecorder:
                 # Scoring takes a prompt of token ids, which cannot hold an image.
                 tokens.append(Token(ids[at], spelled, None, special))
             else:
-                tokens += await lease.score_last(prompt + ids[: at + 1], self._alternatives)
+                tokens += await slot.score_last(prompt + ids[: at + 1], self._alternatives)
         return tuple(tokens)
 
     def _skip_to(self, count: int) -> None:

@@ -11,19 +11,35 @@ from corral.core.errors import PromptTooLong
 from corral.core.messages import Message
 from corral.core.request import Chat
 from corral.engine.client.prompts import Prompt
-from corral.runtime.reply.length_check import reply_room
-from corral.runtime.reply.slot_lease import SlotLease
+from corral.runtime.request.length_check import LengthCheck
 from corral.runtime.request.prepare import Job
+from corral.runtime.workers.lease import retrying_crashes
 from corral.runtime.workers.pool import Pool
+
+# What a trimmed conversation leaves free for a reply that names no cap.
+_ROOM_AFTER_TRIM = 512
 
 
 async def first_prompt(pool: Pool, job: Job) -> Prompt:
     prompt = job.request.prompt
-    async with SlotLease(pool, job) as lease:
-        if not isinstance(prompt, Chat):
-            return await lease.ask(lambda prompter: prompter.completion(prompt))
-        await lease.abilities()
-        return await lease.ask(lambda prompter: prompter.turn(prompt))
+
+    async def render() -> Prompt:
+        async with pool.lease(job.spec) as model:
+            if not isinstance(prompt, Chat):
+                return await model.prompter.completion(prompt)
+            await model.abilities(job.spec)
+            return await model.prompter.turn(prompt)
+
+    return await retrying_crashes(render)
+
+
+def leaving_room(job: Job) -> Job:
+    """The job, for which a prompt is too long already if it leaves no room for the reply."""
+    return replace(job, length=LengthCheck(_reply_tokens(job)))
+
+
+def _reply_tokens(job: Job) -> int:
+    return job.request.sampling.max_tokens or _ROOM_AFTER_TRIM
 
 
 async def trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:
@@ -46,7 +62,7 @@ async def trimmed(pool: Pool, job: Job, chat: Chat, limit: int) -> Job:
         middle = (low + high) // 2
         try:
             prompt = await first_prompt(pool, starting_at(starts[middle]))
-            fits = len(prompt.tokens) + reply_room(job, limit) < limit
+            fits = len(prompt.tokens) + min(_reply_tokens(job), limit // 4) < limit
         except PromptTooLong:
             fits = False
         low, high = (low, middle) if fits else (middle + 1, high)

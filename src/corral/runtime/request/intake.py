@@ -7,11 +7,12 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from corral.core.errors import Unavailable
+from corral.core.errors import ModelNotFound, Unavailable
 from corral.core.events import Chunk, Emit, Event
 from corral.core.tasks import Signal
 from corral.runtime.spec import Spec
 from corral.runtime.workers.pool import Pool
+from corral.store.store import Store
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +31,10 @@ class Admission:
 class Intake:
     """Each caller has a queue of its own for each worker."""
 
-    def __init__(self, pool: Pool, most_queued: int | None) -> None:
+    def __init__(self, pool: Pool, store: Store, most_queued: int | None) -> None:
+        self.is_bounded = most_queued is not None
+        """Whether it serves remote callers, whose requests have limits of their own."""
+        self._store = store
         self.closed = False
         self._pool = pool
         self._most_queued = most_queued
@@ -48,6 +52,9 @@ class Intake:
     @contextlib.contextmanager
     def admit(self, spec: Spec, replies: int = 1) -> Iterator[Admission]:
         """An empty queue takes any request, since waiting would not help one that is too large."""
+        # A program keeps the model that it has open. A server's caller may have just found it.
+        if self.is_bounded and self._store.has_removed(spec.model):
+            raise ModelNotFound(f"The model {spec.name} has been removed.")
         if self.closed:
             raise Unavailable("Corral is shutting down.")
         queue = spec.key, spec.caller.id

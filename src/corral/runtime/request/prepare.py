@@ -19,6 +19,7 @@ from corral.core.sampling import Sampling
 from corral.core.settings import Settings
 from corral.engine.process.launch import Files
 from corral.runtime.request.checks import check_mode
+from corral.runtime.request.length_check import LengthCheck
 from corral.runtime.spec import Spec
 from corral.store.package import Package
 
@@ -39,6 +40,12 @@ class Job:
     """What each tool's calls must satisfy."""
     only_reads: bool = False
     """Its cap was 0 tokens, or it only scores continuations."""
+    length: LengthCheck = field(default_factory=LengthCheck)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it takes nothing from the prefix cache, and leaves nothing there."""
+        return self.request.repeatable or not (self.request.cache and self.spec.caller.cache)
 
 
 async def prepare(spec: Spec, files: Files, request: Request, settings: Settings) -> Job:
@@ -64,8 +71,11 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     if is_bound := bool(request.constraint or (chat and chat.tools)):
         sampling = sampling.model_copy(update={"ignore_eos": None})
     sampling = _with_safe_infill(sampling, is_bound)
+    if only_reads := sampling.max_tokens == 0 or request.scored_from > 0:
+        # The engine samples a token in any case.
+        sampling = sampling.model_copy(update={"max_tokens": 1})
     request = replace(request, prompt=chat or request.prompt, sampling=sampling)
-    job = Job(spec, request, _scales(files, request.adapters))
+    job = Job(spec, request, _scales(files, request.adapters), only_reads=only_reads)
     abandoned = threading.Event()
     try:
         with caching_for(spec.caller):

@@ -9,7 +9,9 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from corral.core.errors import DoesNotFit, EngineError, Unsupported
+from corral.core.progress import Progress
 from corral.core.settings import LoadSettings, Settings
+from corral.core.tasks import run_all, watched
 from corral.core.units import format_bytes
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
@@ -51,7 +53,21 @@ class Loader:
         self._capacities: dict[str, Machine] = {}
         # Each engine and spec that loaded only once the draft head was left out.
         self._headless: set[tuple[str, str]] = set()
-        self.tuning: asyncio.Task[None] | None = None
+        self._preparing: asyncio.Task[None] | None = None
+
+    def prepare_engines(self, progress: Progress) -> None:
+        """Start on native kernels and the GPU's engine, if never tried. Loads wait for both."""
+
+        async def prepare() -> None:
+            jobs = (self._engines.tune, self._engines.get_gpu_engine)
+            await run_all([watched(job, progress) for job in jobs])
+
+        self._preparing = self._preparing or asyncio.create_task(prepare())
+
+    async def close(self) -> None:
+        if self._preparing:
+            self._preparing.cancel()
+            await asyncio.wait([self._preparing])
 
     async def __call__(self, room: Room, spec: Spec, demand: Demand) -> LoadedModel:
         hold = spec.hold()
@@ -67,8 +83,8 @@ class Loader:
         await asyncio.to_thread(self._store.require_intact, spec.model)
         files = await asyncio.to_thread(spec.files)
         parts = await asyncio.to_thread(spec.parts, files)
-        if self.tuning:
-            await asyncio.shield(self.tuning)
+        if self._preparing:
+            await asyncio.shield(self._preparing)
         failures: list[tuple[Engine, EngineError]] = []
         for engine in await asyncio.to_thread(self._engines.chain):
             if failures:

@@ -73,7 +73,7 @@ class Pulls:
             pull.step = step
 
         try:
-            model = await self._runtime.pull(pull.reference, paced(show), paths=False)
+            model = await self._runtime.models.pull(pull.reference, paced(show), paths=False)
         except Exception as error:
             pull.state, pull.error = "failed", self._problem(error).message
         else:

@@ -131,7 +131,7 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
             if isinstance(event, Chunk):
                 write(line(encode_chunk(event)))
 
-        await call.service.generate(spec, request, emit)
+        await call.service.answer(spec, request, emit)
 
     return replace(lines(work), late_notices=lambda notices: line({"notices": notices}))
 
@@ -140,34 +140,38 @@ async def generate(call: Call, body: GenerateBody) -> Stream:
 async def count(call: Call, body: GenerateBody) -> int:
     """The library's `count_tokens`."""
     spec, request = _spec(call, body), await call.work(body.request)
-    return len((await call.service.runtime.render(spec, request)).tokens)
+    return len((await call.service.runtime.tokens.render(spec, request)).tokens)
 
 
 @dialect.route("POST", "/_corral/client/embed", right="use")
 async def embed(call: Call, body: TextsBody) -> Iterator[Any]:
     """The library's `embed`."""
     options = body.model_dump(include={"dimensions", "truncate", "input_type", "prefix"})
-    return iter((await call.service.runtime.embed(_spec(call, body), body.texts, **options)).rows)
+    return iter(
+        (await call.service.runtime.vectors.embed(_spec(call, body), body.texts, **options)).rows
+    )
 
 
 @dialect.route("POST", "/_corral/client/rerank", right="use")
 async def rerank(call: Call, body: TextsBody) -> list[tuple[int, float]]:
     """The library's `rerank`."""
     runtime, spec = call.service.runtime, _spec(call, body)
-    return (await runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)).ranking()
+    return (
+        await runtime.vectors.rerank(spec, body.query, body.texts, truncate=body.truncate)
+    ).ranking()
 
 
 @dialect.route("POST", "/_corral/client/tokenize", right="use")
 async def tokenize(call: Call, body: TextBody) -> list[int]:
     """The library's `tokenize`."""
     spec = _spec(call, body)
-    return await call.service.runtime.tokenize(spec, body.text, add_special=body.add_special)
+    return await call.service.runtime.tokens.tokenize(spec, body.text, add_special=body.add_special)
 
 
 @dialect.route("POST", "/_corral/client/detokenize", right="use")
 async def detokenize(call: Call, body: TokensBody) -> str:
     """The library's `detokenize`."""
-    return await call.service.runtime.detokenize(_spec(call, body), body.tokens)
+    return await call.service.runtime.tokens.detokenize(_spec(call, body), body.tokens)
 
 
 @dialect.route("POST", "/_corral/client/list", right="use")
@@ -192,7 +196,7 @@ async def pull(call: Call, body: PullBody) -> Stream:
     options = body.model_dump(include={"force", "plain_http"})
 
     async def task(progress: Progress) -> dict[str, Any]:
-        model = await call.service.runtime.pull(body.model, progress, paths=False, **options)
+        model = await call.service.runtime.models.pull(body.model, progress, paths=False, **options)
         return await _described(model)
 
     return _reported(task)

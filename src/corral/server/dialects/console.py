@@ -52,7 +52,7 @@ async def chat(call: Call, body: ChatBody) -> Stream:
 
     async def work(write: Write) -> None:
         text = markdown.GrowingText()
-        async with aclosing(batches(partial(call.service.generate, spec, request))) as arriving:
+        async with aclosing(batches(partial(call.service.answer, spec, request))) as arriving:
             async for events in arriving:
                 frame, cpu_seconds = await asyncio.to_thread(_frame, text, events)
                 write(line(frame))

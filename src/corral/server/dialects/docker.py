@@ -114,7 +114,9 @@ async def pull(call: Call, body: PullBody) -> Stream:
     """Fetch a model, with progress."""
     runtime = call.service.runtime
     call.service.check_overwrite(body.reference)
-    return _reported(call, "pull", lambda report: runtime.pull(body.reference, report, paths=False))
+    return _reported(
+        call, "pull", lambda report: runtime.models.pull(body.reference, report, paths=False)
+    )
 
 
 @dialect.route("POST", "/models/{name:path}/push", right="destroy", local=True)

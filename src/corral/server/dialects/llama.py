@@ -129,7 +129,7 @@ async def completion(call: Call, body: CompletionBody) -> Any:
         """A mix of texts and ids, as ids."""
         if not (isinstance(prompt, list) and set(map(type, prompt)) == {str, int}):
             return prompt
-        ids, tokenize = [], call.service.runtime.tokenize
+        ids, tokenize = [], call.service.runtime.tokens.tokenize
         for at, part in enumerate(prompt):
             ids += [part] if type(part) is int else await tokenize(spec, part, add_special=not at)
         return ids
@@ -176,7 +176,7 @@ async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Compl
             elif isinstance(event, Prefilled):
                 write(sse(piece(at * body.n + event.index, Chunk()) | progress_of(event)))
 
-        await call.service.generate(spec, requests[at], emit)
+        await call.service.answer(spec, requests[at], emit)
 
     if body.stream:
         return Stream(
@@ -196,22 +196,26 @@ async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Compl
 async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     """The token ids of `content`."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
-    ids = await runtime.tokenize(
+    ids = await runtime.tokens.tokenize(
         spec,
         body.content,
         add_special=body.add_special,
         parse_special=body.parse_special,
-        to_spell=body.with_pieces,
+        for_pieces=body.with_pieces,
     )
     if not body.with_pieces:
         return {"tokens": ids}
-    return {"tokens": await in_thread(partial(list, map(_piece, await runtime.spell(spec, ids))))}
+    return {
+        "tokens": await in_thread(
+            partial(list, map(_piece, await runtime.tokens.pieces(spec, ids)))
+        )
+    }
 
 
 @dialect.route("POST", "/detokenize", right="use")
 async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, str]:
     """The text of token ids, under llama-server's name for it and under vLLM's."""
-    text = await call.service.runtime.detokenize(call.service.find(body.model), body.tokens)
+    text = await call.service.runtime.tokens.detokenize(call.service.find(body.model), body.tokens)
     return {"content": text, "prompt": text}
 
 
@@ -221,7 +225,7 @@ async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
     spec = body.spec(call.service)
     return {
         "prompt": (
-            await call.service.runtime.render(
+            await call.service.runtime.tokens.render(
                 spec, await call.work(lambda: body.chat_request(spec))
             )
         ).text
@@ -232,7 +236,7 @@ async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
 async def embedding(call: Call, body: EmbeddingBody) -> Iterator[dict[str, Any]]:
     """A vector for each text."""
     spec, batch = call.service.find(body.model), as_batch(body.content or body.input or "")
-    found = await call.service.runtime.embed(
+    found = await call.service.runtime.vectors.embed(
         spec, batch, input_type=body.kind, normalize=body.embd_normalize == 2
     )
     return ({"index": at, "embedding": [row]} for at, row in enumerate(found.rows))
@@ -242,7 +246,9 @@ async def embedding(call: Call, body: EmbeddingBody) -> Iterator[dict[str, Any]]
 async def rerank_texts(call: Call, body: TextsBody) -> list[dict[str, Any]]:
     """Sort `texts` by their relevance to a query."""
     spec = call.service.find(body.model)
-    found = await call.service.runtime.rerank(spec, body.query, body.texts, truncate=body.truncate)
+    found = await call.service.runtime.vectors.rerank(
+        spec, body.query, body.texts, truncate=body.truncate
+    )
     return [
         {"index": at, "score": score} | ({"text": body.texts[at]} if body.return_text else {})
         for at, score in (await call.work(found.ranking))[: body.top_n]

@@ -149,7 +149,7 @@ class _Exchange:
             raise InvalidRequest("decoder_input_details cannot be streamed.", "stream")
         prompt: str | tuple[int, ...] = body.inputs
         if given.truncate and prompt:
-            tokens = await call.service.runtime.tokenize(spec, body.inputs, add_special=True)
+            tokens = await call.service.runtime.tokens.tokenize(spec, body.inputs, add_special=True)
             prompt = tuple(tokens[-given.truncate :])
         wants_tokens = stream or given.details or given.decoder_input_details or given.best_of > 1
         request = Request(
@@ -203,7 +203,7 @@ class _Exchange:
                 if self.parameters.top_n_tokens:
                     held["top_tokens"] = _alternatives(token)
 
-        await self.call.service.generate(self.spec, self.request, emit)
+        await self.call.service.answer(self.spec, self.request, emit)
         (reply,) = collect(events)
         details = self._outcome(reply, 0) | {"input_length": reply.usage.prompt_tokens}
         result = {"generated_text": self._text(reply)}
@@ -253,16 +253,16 @@ async def generate_stream(call: Call, body: GenerateBody) -> Stream:
 async def tokenize(call: Call, body: GenerateBody) -> list[dict[str, Any]]:
     """The tokens of `inputs`, and where each stands."""
     runtime, spec = call.service.runtime, call.service.find(None)
-    ids = await runtime.tokenize(spec, body.inputs, add_special=True, to_spell=True)
-    return await threaded(_placed)(body.inputs, await runtime.spell(spec, ids))
+    ids = await runtime.tokens.tokenize(spec, body.inputs, add_special=True, for_pieces=True)
+    return await threaded(_placed)(body.inputs, await runtime.tokens.pieces(spec, ids))
 
 
 @dialect.route("POST", "/chat_tokenize", right="use")
 async def chat_tokenize(call: Call, body: ChatBody) -> dict[str, Any]:
     """A conversation's prompt, and its tokens."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
-    prompt = await runtime.render(spec, await call.work(lambda: body.chat_request(spec)))
-    tokens = await runtime.spell(spec, [id for id in prompt.tokens if id >= 0])
+    prompt = await runtime.tokens.render(spec, await call.work(lambda: body.chat_request(spec)))
+    tokens = await runtime.tokens.pieces(spec, [id for id in prompt.tokens if id >= 0])
     placed = await threaded(_placed)(prompt.text, tokens)
     return {"tokenize_response": placed, "templated_text": prompt.text}
 

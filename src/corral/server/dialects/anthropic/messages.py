@@ -217,7 +217,7 @@ async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
                 write(named_sse("message_delta", delta=_ending(event), usage=_usage(event.usage)))
                 write(named_sse("message_stop"))
 
-        await call.service.generate(spec, request, emit)
+        await call.service.answer(spec, request, emit)
 
     if body.stream:
         return Stream(
@@ -234,7 +234,9 @@ async def messages(call: Call, body: MessagesBody) -> dict[str, Any] | Stream:
 async def count_tokens(call: Call, body: MessagesBody) -> dict[str, int]:
     """Count the tokens of a conversation's prompt."""
     spec = body.spec(call.service)
-    prompt = await call.service.runtime.render(spec, await call.work(lambda: body.request(spec)))
+    prompt = await call.service.runtime.tokens.render(
+        spec, await call.work(lambda: body.request(spec))
+    )
     return {"input_tokens": len(prompt.tokens)}
 
 

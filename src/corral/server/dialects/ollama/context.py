@@ -29,11 +29,11 @@ async def resumed(runtime: Runtime, spec: Spec, context: list[int], chat: Chat) 
         raise clash
     if chat.reasoning:
         notices.tolerate(clash, "field", "think cannot go with context. It was ignored.")
-    so_far, mark = await runtime.detokenize(spec, context), secrets.token_hex(8)
+    so_far, mark = await runtime.tokens.detokenize(spec, context), secrets.token_hex(8)
     news = [message for message in system if message.text not in so_far]
     turns = (Message("user", ("Hello",)), Message("assistant", (mark,)), *news, question)
-    rendered = await runtime.render(spec, Request(Chat(turns, reasoning=False)))
-    rest = await runtime.tokenize(spec, rendered.text.partition(mark)[2], add_special=False)
+    rendered = await runtime.tokens.render(spec, Request(Chat(turns, reasoning=False)))
+    rest = await runtime.tokens.tokenize(spec, rendered.text.partition(mark)[2], add_special=False)
     return Completion((*context, *rest))
 
 
@@ -41,8 +41,8 @@ async def after(runtime: Runtime, spec: Spec, prompt: Chat | Completion, reply: 
     """Empty for a prompt with images, which token ids cannot hold. Reasoning is left out."""
     plain = replace(prompt, reasoning=False) if isinstance(prompt, Chat) else prompt
     try:
-        before = (await runtime.render(lingering(spec), Request(plain))).tokens
-        written = await runtime.tokenize(spec, reply, add_special=False, parse_special=False)
+        before = (await runtime.tokens.render(lingering(spec), Request(plain))).tokens
+        written = await runtime.tokens.tokenize(spec, reply, add_special=False, parse_special=False)
     except (ModelNotFound, Unavailable):
         # A shutdown, a removal or a full queue should not fail a reply that is already written.
         return []

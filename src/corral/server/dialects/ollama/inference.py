@@ -120,7 +120,7 @@ class _Exchange:
         self, request: Request, epilogue: Callable[[Reply], Awaitable[dict[str, Any]]] | None = None
     ) -> dict[str, Any] | Stream:
         if self.body.render_only:
-            prompt = await self.service.runtime.render(self.spec, request)
+            prompt = await self.service.runtime.tokens.render(self.spec, request)
             return self.piece(done=True, _debug_info={"rendered_template": prompt.text})
 
         async def ending(reply: Reply) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class _Exchange:
                 if isinstance(event, Chunk) and (event.text or event.reasoning or event.tokens):
                     write(line(self._content(event)))
 
-            await self.service.generate(self.spec, request, emit)
+            await self.service.answer(self.spec, request, emit)
             (reply,) = collect(events)
             if reply.tool_calls:
                 write(line(_with_calls(self.piece(), reply)))
@@ -221,7 +221,7 @@ async def embed(call: Call, body: EmbedBody) -> dict[str, Any]:
         return answer
     loaded = time.perf_counter_ns()
     texts = [body.input] if isinstance(body.input, str) else body.input
-    found = await runtime.embed(
+    found = await runtime.vectors.embed(
         spec,
         texts,
         input_type=body.kind,
@@ -247,7 +247,7 @@ async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     if not body.prompt:
         await runtime.load(spec)
         return {"embedding": []}
-    found = await runtime.embed(
+    found = await runtime.vectors.embed(
         spec, [body.prompt], input_type=body.kind, truncate=None, normalize=False
     )
     return {"embedding": found.rows[0]}

@@ -87,7 +87,7 @@ async def pull(call: Call, body: TransferBody) -> dict[str, str] | Stream:
     call.service.check_overwrite(name)
     return await _reported(
         "pulling manifest",
-        lambda progress: runtime.pull(name, progress, paths=False, plain_http=body.insecure),
+        lambda progress: runtime.models.pull(name, progress, paths=False, plain_http=body.insecure),
         body.stream,
     )
 
@@ -123,7 +123,7 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
         await watched(lambda rep: making.create_from_blobs(*arguments, rep, prompting), progress)
 
     async def from_model(progress: Progress) -> None:
-        base = store.find(body.base, paths=False) or await runtime.pull(
+        base = store.find(body.base, paths=False) or await runtime.models.pull(
             body.base, progress, paths=False
         )
         extras = [store.disk.blob_path(digest) for digest in adapters]

@@ -140,7 +140,7 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
                 speed.update(timings_of(event.usage, event.timings))
             write(sse({**head, "choices": [_delta(event)], **(speed if event.usage else {})}))
 
-        await call.service.generate(spec, request, emit)
+        await call.service.answer(spec, request, emit)
         if body.stream_options and body.stream_options.include_usage:
             usage = wire.usage_of([total_usage(usages)])
             write(sse({**head, "choices": [], "usage": usage, **speed}))
@@ -161,7 +161,7 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
 async def input_tokens(call: Call, body: ChatBody) -> dict[str, Any]:
     """Count the tokens of a conversation's prompt."""
     spec = body.spec(call.service)
-    prompt = await call.service.runtime.render(
+    prompt = await call.service.runtime.tokens.render(
         spec, await call.work(lambda: body.chat_request(spec))
     )
     return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}

@@ -107,7 +107,11 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
 
     async def answer(at: int, show: Callable[[dict[str, Any]], object]) -> Usage:
         prompt, usages = prompts[at] if body.echo else "", []
-        echo = prompt if isinstance(prompt, str) else await service.runtime.detokenize(spec, prompt)
+        echo = (
+            prompt
+            if isinstance(prompt, str)
+            else await service.runtime.tokens.detokenize(spec, prompt)
+        )
         for index in range(at * body.n, (at + 1) * body.n):
             choices[index] = _Choice(index, echo, body.logprobs is not None)
 
@@ -119,7 +123,7 @@ async def completions(call: Call, body: CompletionBody) -> dict[str, Any] | Stre
             elif isinstance(event, Prefilled):
                 show({"choices": [choices[at * body.n + event.index].idle()], **progress_of(event)})
 
-        await service.generate(spec, requests[at], emit)
+        await service.answer(spec, requests[at], emit)
         return total_usage(usages)
 
     async def answer_all(show: Callable[[dict[str, Any]], object]) -> dict[str, Any]:

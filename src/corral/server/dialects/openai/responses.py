@@ -126,7 +126,7 @@ class _Exchange:
             elif isinstance(event, Chunk):
                 output.add(last := event)
 
-        await self._service.generate(self.spec, self.request, emit)
+        await self._service.answer(self.spec, self.request, emit)
         if any(each.lark for each in self._tools.values()):
             await asyncio.to_thread(output.check_grammars)
         assert last.usage
@@ -220,7 +220,7 @@ async def create(call: Call, body: ResponseBody) -> dict[str, Any] | Stream:
 async def input_tokens(call: Call, body: ResponseBody) -> dict[str, Any]:
     """Count the tokens of a response's prompt."""
     exchange = await _Exchange.of(call, body)
-    prompt = await call.service.runtime.render(exchange.spec, exchange.request)
+    prompt = await call.service.runtime.tokens.render(exchange.spec, exchange.request)
     return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
 

@@ -22,7 +22,7 @@ class PromptBody(Body):
 async def tokenize_prompt(call: Call, body: PromptBody) -> dict[str, Any]:
     """The token ids of `prompt`."""
     runtime, spec = call.service.runtime, call.service.find(body.model)
-    ids = await runtime.tokenize(spec, body.prompt, add_special=body.add_special_tokens)
+    ids = await runtime.tokens.tokenize(spec, body.prompt, add_special=body.add_special_tokens)
     return {"count": len(ids), "max_model_len": call.service.context_of(spec.model), "tokens": ids}
 
 
@@ -31,7 +31,9 @@ async def tokenize_chat(call: Call, body: ChatBody) -> dict[str, Any]:
     """The token ids of the prompt that `messages` become. Those of an image are negative."""
     spec = body.spec(call.service)
     ids = (
-        await call.service.runtime.render(spec, await call.work(lambda: body.chat_request(spec)))
+        await call.service.runtime.tokens.render(
+            spec, await call.work(lambda: body.chat_request(spec))
+        )
     ).tokens
     return {"count": len(ids), "max_model_len": call.service.context_of(spec.model), "tokens": ids}
 

@@ -49,7 +49,7 @@ class EmbeddingsBody(InputTypeBody):
 async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     """A unit vector for each text."""
     spec = call.service.find(body.model)
-    found = await call.service.runtime.embed(
+    found = await call.service.runtime.vectors.embed(
         spec,
         as_batch(body.input),
         input_type=body.kind,
@@ -93,7 +93,7 @@ async def rerank(call: Call, body: RerankBody) -> dict[str, Any]:
 async def _ranked(call: Call, body: RerankBody, *, as_chances: bool = False) -> dict[str, Any]:
     spec = call.service.find(body.model)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    found = await call.service.runtime.rerank(
+    found = await call.service.runtime.vectors.rerank(
         spec, body.query, texts, truncate=body.truncate, as_chances=as_chances
     )
     results = (

@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
 
 from corral.core.errors import PromptTooLong
-from corral.engine.client.prompts import Prompt
-from corral.runtime.request.prepare import Job
-
-# What a trimmed conversation leaves free for a reply that names no cap.
-_ROOM_AFTER_TRIM = 512
-
-
-def reply_room(job: Job, limit: int) -> int:
-    return min(job.request.sampling.max_tokens or _ROOM_AFTER_TRIM, limit // 4)
+from corral.engine.client.prompts import Prompt, RenderPrompt
+from corral.runtime.workers.loaded_model import LoadedModel
 
 
 class LengthCheck:
-    """With `can_trim`, a prompt is too long already if it leaves no room for the reply."""
+    """A prompt is too long already if it leaves no room for `reply_tokens`."""
 
-    def __init__(self, job: Job, *, can_trim: bool = False) -> None:
-        self._job, self._can_trim = job, can_trim
+    def __init__(self, reply_tokens: int = 0) -> None:
+        self._reply_tokens = reply_tokens
         self._first = asyncio.Lock()
         self._has_passed = False
         self._failure: PromptTooLong | None = None
 
-    async def fitting(self, render: Callable[[], Awaitable[Prompt]], limit: int) -> Prompt:
+    async def fitting(self, render: RenderPrompt, model: LoadedModel) -> Prompt:
+        """The prompt, if some context can hold it."""
+        limit = model.worker.plan.context_limit
         async with self._first:
             if self._failure:
                 raise self._failure
             if not self._has_passed:
-                room = reply_room(self._job, limit) if self._can_trim else 0
+                room = min(self._reply_tokens, limit // 4)
                 try:
-                    prompt = _within(await render(), limit, room)
+                    prompt = _within(await render(model.prompter), limit, room)
                 except PromptTooLong as error:
                     self._failure = error
                     raise
                 self._has_passed = True
                 return prompt
-        return _within(await render(), limit, 0)
+        return _within(await render(model.prompter), limit, 0)
 
 
 def _within(prompt: Prompt, limit: int, room: int) -> Prompt:
