@@ -20,11 +20,11 @@ import psutil
 
 import corral
 from benchmarks import report
-from corral.core import limits
-from corral.core.units import MIB, format_bytes
-from tests.helpers import MINILM, SMOL, SMOLVLM, serving
+from corral.core.checks import limits
+from corral.core.util.units import MIB, format_bytes
 from tests.server import bad_bodies as bodies
 from tests.server.bad_bodies import CHAT, asking, body, picture, seeing
+from tests.support.helpers import MINILM, SMOL, SMOLVLM, serving
 
 HEALTH_SECONDS = 0.25
 _HEADING = (

@@ -14,8 +14,8 @@ import numpy as np
 
 from corral.engine.builds.trial_models import random_blocks
 from corral.library.bench import prose
-from tests.gguf_files import add_value, finish
-from tests.tiny import CHATML
+from tests.support.gguf_files import add_value, finish
+from tests.support.tiny import CHATML
 
 _CONTROL = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
 _UNWRITTEN = [*_CONTROL, *(f"<0x{byte:02X}>" for byte in range(256))]

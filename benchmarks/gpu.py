@@ -21,8 +21,8 @@ from benchmarks import gpu_engines, products, report, tools, workloads
 from benchmarks.full_size import full_size
 from benchmarks.speed import run
 from benchmarks.workloads import Sizes, assistant, user
-from corral.core.home import find_home
-from corral.core.units import MIB, format_bytes
+from corral.core.configuration.home import find_home
+from corral.core.util.units import MIB, format_bytes
 from corral.library.bench import prose
 from corral.runtime.workers import status_files
 

@@ -11,18 +11,20 @@ from dataclasses import dataclass
 import psutil
 
 from benchmarks import tools
-from corral.core.config import Config
-from corral.core.progress import silent
+from corral.core.configuration.config import Config
+from corral.core.util.progress import silent
+from corral.engine.builds import forecast
 from corral.engine.builds.engines import Engines
+from corral.engine.builds.setup import tune
 from corral.engine.gpu.assembly import assemble
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.recipes import System, backends_for, recipes_for
 from corral.engine.kernels.tools import c_compiler
 from corral.library.bars import Bars
-from corral.store import engine_source
-from tests.gpu import rpc
-from tests.helpers import free_port
+from corral.store.downloads import engine_source
+from tests.engine.gpu import rpc
 from tests.store.mocks import mock
+from tests.support.helpers import free_port
 
 ARCHIVE = tools.CACHE / f"xllamacpp-{engine_source.VERSION}.tar.gz"
 
@@ -39,14 +41,13 @@ class Setup:
 
 def fetch_archive():
     ARCHIVE.parent.mkdir(parents=True, exist_ok=True)
-    with ARCHIVE.open("wb") as file:
-        engine_source.download_archive(file, silent)
+    engine_source.download_archive(ARCHIVE, silent)
 
 
 @contextlib.contextmanager
 def engines_from(archive, *, stand_in):
     """With `stand_in`, ggml's RPC servers on this CPU take the GPU's place."""
-    pages = {"/xllamacpp/": f'<a href="/source">{ARCHIVE.name}</a>'.encode()}
+    pages = {"/xllamacpp/": f'<a href="/{ARCHIVE.name}">{ARCHIVE.name}</a>'.encode()}
 
     def answer(request):
         return 200, {"Content-Type": "text/html"}, pages.get(request.path) or archive.read_bytes()
@@ -56,7 +57,7 @@ def engines_from(archive, *, stand_in):
         tools.native("llama-server")
         config = Config()
         engines = Engines(config.home, config.settings)
-        engines.tune(bars)
+        tune(engines, bars)
         yield (_on_rpc(stack, engines, config, bars) if stand_in else _on_gpu(engines, bars))
 
 
@@ -70,7 +71,7 @@ def _on_gpu(engines, bars):
         return -sum(card.free_bytes or 0 for card in find_cards())
 
     preload = _loader_of(_installed(engines, recipe, bars))
-    flags = ["--device", ",".join(gpu.name for gpu in engines.expected_gpus())]
+    flags = ["--device", ",".join(gpu.name for gpu in forecast.expected_gpus(engines))]
     return Setup(str(cards[0]), preload, used_bytes, lambda: flags)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.tools import built_kernels
-from corral.engine.kernels import own
+from corral.engine.kernels import custom
 from corral.engine.kernels.ggml import Ggml
 from corral.engine.kernels.tools import c_compiler
 from corral.planner.cores import usable_cores
@@ -39,7 +39,7 @@ def measure_limits():
     """Rates by the functions of limits.c: multiply-adds a second, or bytes for `stream`."""
     with tempfile.TemporaryDirectory() as work:
         code, built = Path(__file__).with_name("limits.c"), f"{work}/limits.so"
-        flags = ["-O2", "-march=native", "-shared", "-fPIC", f"-I{own.SOURCES}"]
+        flags = ["-O2", "-march=native", "-shared", "-fPIC", f"-I{custom.SOURCES}"]
         subprocess.run([*c_compiler(), *flags, code, "-o", built], check=True)
         library = ctypes.CDLL(built)
     memory = np.ones((THREADS, STREAMED_BYTES // 4), np.float32)
@@ -73,7 +73,7 @@ def products(ggml, kind):
     matrices, size = copies(ggml, kind, (WIDTH, WIDTH))
     for tokens in TOKENS:
         columns = ggml.tensor("F32", normal((tokens, WIDTH)))
-        nodes = [ggml.product(matrix, columns) for matrix in matrices[: 2 if tokens > 8 else None]]
+        nodes = [ggml.matmul(matrix, columns) for matrix in matrices[: 2 if tokens > 8 else None]]
         yield nodes, tokens * WIDTH**2, size
 
 
@@ -92,7 +92,7 @@ def row(library, name, limits):
     peak = limits["shorts" if operation == "attention" or "F16" in kind or widened else "bytes"]
     cells = []
     with Ggml(library) as ggml:
-        for nodes, work, size in (products if operation == "product" else attentions)(ggml, kind):
+        for nodes, work, size in (products if operation == "matmul" else attentions)(ggml, kind):
             graph, best = ggml.graph(*nodes), {}
             for enabled, tries in ((False, 3), (True, TRIES)):
                 ggml.enable(name, enabled)
@@ -106,7 +106,7 @@ def row(library, name, limits):
 
 def main():
     kernels, limits = built_kernels(), measure_limits()
-    names = sys.argv[1:] or [x for x in kernels.own if x.startswith(("product", "attention"))]
+    names = sys.argv[1:] or [x for x in kernels.own if x.startswith(("matmul", "attention"))]
     peaks = ", ".join(f"{limits[name] / 1e9:.0f}" for name in ("bytes", "shorts", "floats"))
     lines = [
         f"Memory gives {limits['stream'] / 1e9:.0f} GB/s. In bytes, 16-bit integers and floats, "

@@ -15,12 +15,12 @@ from PIL import Image
 import corral
 from benchmarks.random_models import hybrid_2b, llama_1b
 from benchmarks.tools import SMOL
-from corral.core.home import find_home
-from corral.core.units import MIB
+from corral.core.configuration.home import find_home
+from corral.core.util.units import MIB
 from corral.store.store import Store
-from tests.gguf_files import edited
-from tests.helpers import MINILM, SMOLVLM, workers
-from tests.tiny import tiny_model
+from tests.support.gguf_files import edited
+from tests.support.helpers import MINILM, SMOLVLM, workers
+from tests.support.tiny import tiny_model
 
 REPLY_TOKENS = 8
 

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import psutil
 
 from benchmarks import tools
-from corral.core.home import find_home
-from corral.engine.client.wire import Refused, Wire
+from corral.core.configuration.home import find_home
+from corral.engine.client.http_client import HttpClient, Refused
 from corral.engine.process.usage import cpu_seconds, family_of
 from corral.planner.cores import usable_cores
-from tests.helpers import MINILM
+from tests.support.helpers import MINILM
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Product:
         env = os.environ | {name: str(value) for name, value in self.environment().items()}
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
-        self.wire = Wire(("127.0.0.1", self.port), "none")
+        self.wire = HttpClient(("127.0.0.1", self.port), "none")
         while not await self._is_up():
             assert self.process.poll() is None, (self.folder / "log").read_text()
             await asyncio.sleep(0.02)

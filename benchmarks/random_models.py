@@ -12,7 +12,7 @@ import corral
 from benchmarks.tools import CACHE, SMOL, native
 from corral.engine.kernels.ggml import Ggml
 from corral.gguf.header import read_header
-from tests.gguf_files import add_value, finish
+from tests.support.gguf_files import add_value, finish
 
 _WIDTH = 2048
 

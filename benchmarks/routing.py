@@ -12,11 +12,11 @@ from pathlib import Path
 
 import corral
 from benchmarks.tools import SMOL
-from corral.core.home import find_home
-from corral.engine.client.wire import Wire
+from corral.core.configuration.home import find_home
+from corral.engine.client.http_client import HttpClient
 from corral.library.bench import prose
 from tests.cluster.nodes import two_nodes
-from tests.helpers import copy_home, serving
+from tests.support.helpers import copy_home, serving
 
 
 async def seconds(wire, prompt, tokens):
@@ -28,7 +28,7 @@ async def seconds(wire, prompt, tokens):
 
 async def compare(servers):
     wires = {
-        name: Wire(("127.0.0.1", int(server.url.rpartition(":")[2])), "none")
+        name: HttpClient(("127.0.0.1", int(server.url.rpartition(":")[2])), "none")
         for name, server in servers.items()
     }
     rng = random.Random(0)

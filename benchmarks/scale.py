@@ -13,19 +13,19 @@ from pathlib import Path
 import psutil
 
 from benchmarks.memory import peak_bytes
-from corral.core.units import GIB, MIB
-from corral.engine.client.wire import Wire
+from corral.core.util.units import GIB, MIB
+from corral.engine.client.http_client import HttpClient
 from corral.library.bench import prose
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.cache.prefixes import Kind, State, pack
-from tests.helpers import serving
-from tests.tiny import tiny_model
+from tests.support.helpers import serving
+from tests.support.tiny import tiny_model
 
 REQUESTS, TOKENS = 960, 16
 
 
 async def load(url, clients):
-    wire, rng = Wire(("127.0.0.1", int(url.rpartition(":")[2])), "none"), random.Random(0)
+    wire, rng = HttpClient(("127.0.0.1", int(url.rpartition(":")[2])), "none"), random.Random(0)
     numbers = iter(range(REQUESTS))
 
     async def client():

@@ -19,13 +19,13 @@ import httpx2
 import psutil
 
 import corral
-from corral.core.home import find_home
-from corral.core.units import format_bytes
+from corral.core.configuration.home import find_home
+from corral.core.util.units import format_bytes
 from corral.engine.kernels.build import Kernels
-from corral.store import making
+from corral.store.local import creation
 from corral.store.store import Store
-from tests.helpers import SMOL, is_gone, serving, workers
-from tests.tiny import tiny_model
+from tests.support.helpers import SMOL, is_gone, serving, workers
+from tests.support.tiny import tiny_model
 
 CLIENTS = 9
 FAULT_EVERY, CHORE_EVERY = 40, 25
@@ -207,7 +207,7 @@ def soak(folder, count, seed=0, trained=()):
         files |= {kind: tiny_model(folder, kind) for kind in ("llama", "gemma3", "hybrid")}
         store = Store(home)
         for name, path in files.items():
-            making.create(store, name, store.get(str(path)))
+            creation.create(store, name, store.get(str(path)))
         env |= {"CORRAL_MAX_MODELS": str(len(files) - 1), "CORRAL_STALL_TIMEOUT": "20"}
         env["CORRAL_API_KEY"] = ",".join(LETTERS)
         for at, ending in enumerate(ENDINGS):

@@ -15,7 +15,7 @@ from benchmarks.models import smol_1_7b
 from benchmarks.products import BASELINE, PRODUCTS, Corral, other_server
 from benchmarks.random_models import qwen_moe
 from benchmarks.tools import SMOL
-from tests.helpers import MINILM
+from tests.support.helpers import MINILM
 
 # For each model: its file, the sizes of its workloads, and which of them a full run has.
 MODELS = {

@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from corral.store import making
+from corral.store.local import creation
 from corral.store.store import Store
-from tests.registry import running_registry
-from tests.tiny import tiny_model
+from tests.support.registry import running_registry
+from tests.support.tiny import tiny_model
 
 ROUNDS = 5
 CORRAL = Path(sys.executable).with_name("corral")
@@ -65,7 +65,7 @@ def listing(folder):
     store = Store(folder / "many")
     model = store.get(str(tiny_model(folder, "llama")))
     for number in range(500):
-        making.create(store, f"model-{number}", model)
+        creation.create(store, f"model-{number}", model)
     env = {"CORRAL_HOME": str(folder / "many")}
     print(f"list: {spread([timed([CORRAL, 'list'], env)[0] for _ in range(ROUNDS)])} s")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import platformdirs
 
-from corral.core.home import find_home
+from corral.core.configuration.home import find_home
 from corral.engine.kernels.build import Kernels, compile_target
 from corral.library.bars import Bars
-from corral.store import engine_source
+from corral.store.downloads import engine_source
 
 CACHE = platformdirs.user_cache_path("corral-benchmarks")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

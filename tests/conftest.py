@@ -8,16 +8,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import corral
-from corral.core.home import find_home
-from corral.core.progress import silent
-from corral.core.settings import Settings
+from corral.core.configuration.home import find_home
+from corral.core.configuration.settings import Settings
+from corral.core.util.progress import silent
 from corral.engine.builds.engines import Engines
+from corral.engine.builds.setup import tune
+from corral.engine.hooks.build import Hooks
 from corral.planner.cores import usable_cores
-from corral.runtime.cache.costs import Costs, Pace
-from tests import helpers
-from tests.helpers import DATA, SMOL, copy_home, free_port
+from corral.runtime.cache.costs import Costs, Rate
+from tests.support import helpers
+from tests.support.helpers import DATA, SMOL, copy_home, free_port
 
-pytest_plugins = ["tests.registry", "tests.served"]
+pytest_plugins = ["tests.support.registry", "tests.support.served"]
 # `make test-real` names it.
 collect_ignore = ["real"]
 
@@ -75,7 +77,7 @@ def home(_isolated):
     with filelock.FileLock(kept / "kernels.lock"):
         if engines.kernels.library is None:
             shutil.rmtree(engines.kernels.folder, ignore_errors=True)
-            engines.tune(silent)
+        tune(engines, silent)
     shutil.copytree(kept / "engines", path / "engines", symlinks=True, dirs_exist_ok=True)
     corral.pull(SMOL, progress=False)
     return path
@@ -105,7 +107,7 @@ def thinker(home):
 @pytest.fixture
 def free_moves(monkeypatch):
     """A tiny model reads about as fast as its state is moved, so measured choices would vary."""
-    monkeypatch.setattr(Pace, "expect", lambda self, amount: 0)
+    monkeypatch.setattr(Rate, "expect", lambda self, amount: 0)
     monkeypatch.setattr(Costs, "few_tokens", 16)
 
 
@@ -113,7 +115,7 @@ def free_moves(monkeypatch):
 def hooked(request, monkeypatch):
     """Engines come without Corral's hooks on other systems, and as binaries."""
     if request.param == "no hooks":
-        monkeypatch.setattr("corral.engine.builds.engines.hooks_library", lambda home: None)
+        monkeypatch.setattr(Hooks, "working", lambda self, engine: ())
     return request.param == "hooks"
 
 

@@ -12,10 +12,10 @@ import typer
 
 import corral
 from corral import cli
-from corral.core.config import NAMES
+from corral.core.configuration.config import NAMES
 from corral.library import options
 from corral.server.http.routes import DIALECTS
-from tests.helpers import DATA
+from tests.support.helpers import DATA
 
 RECORD = DATA / "surface.txt"
 

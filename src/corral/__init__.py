@@ -29,17 +29,17 @@ from corral.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from corral.core.events import Chunk, Timings, Token, ToolCallDelta, Usage
-    from corral.core.messages import ToolCall
-    from corral.core.reply import Ranked, Reply, Scored
+    from corral.core.types.events import Chunk, Timings, Token, ToolCallDelta, Usage
+    from corral.core.types.messages import ToolCall
+    from corral.core.types.reply import Ranked, Reply, Scored
     from corral.library.api import StoredModel, aload, fit, load, models, pull
     from corral.library.async_model import AsyncModel
     from corral.library.model import Model
     from corral.planner.plan import DeviceMemory
-    from corral.runtime.info import ModelInfo
-    from corral.runtime.sizing import Fit
+    from corral.runtime.models.info import ModelInfo
+    from corral.runtime.models.sizing import Fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessDenied",
@@ -80,13 +80,13 @@ __all__ = [
 
 # The rest is imported on first use, so that the command line starts fast.
 _HOMES = (
-    "core.events",
-    "core.messages",
-    "core.reply",
+    "core.types.events",
+    "core.types.messages",
+    "core.types.reply",
     "library.api",
-    "runtime.info",
+    "runtime.models.info",
     "planner.plan",
-    "runtime.sizing",
+    "runtime.models.sizing",
 )
 
 

@@ -7,7 +7,7 @@ import time
 import pexpect
 import pyte
 
-from tests.helpers import COMMAND
+from tests.support.helpers import COMMAND
 
 _IDLE = ">>> Send a message, or /help"
 

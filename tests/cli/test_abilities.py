@@ -4,7 +4,7 @@ import pytest
 
 import corral
 from corral.cli.inputs import Record, records
-from tests.helpers import DATA, FRANCE, MARCO, MINILM, SMOL, corral_cli
+from tests.support.helpers import DATA, FRANCE, MARCO, MINILM, SMOL, corral_cli
 
 
 def test_run_under_a_schema_file(home, tmp_path):

@@ -12,10 +12,10 @@ import corral
 from corral.cli.chat import view
 from corral.cli.chat.conversation import Conversation
 from corral.cli.inputs import split_images
-from corral.core.events import Chunk
+from corral.core.types.events import Chunk
 from tests.cli.terminal import Terminal
-from tests.helpers import FRANCE, SMOL, failing, succeeding
 from tests.library.test_vision import circle
+from tests.support.helpers import FRANCE, SMOL, failing, succeeding
 
 MARKDOWN = "# Title\n\nSome **bold**\nand <div>.\n\n1. one\n\n2. two\n\n```py\na = 1\n\nb\n```\nEnd"
 

@@ -8,9 +8,9 @@ import trustme
 
 from corral.cli import target
 from corral.core.errors import InvalidRequest
-from tests.helpers import copy_home, failing, serving, succeeding
 from tests.store.hub_server import serving_hub
-from tests.tiny import tiny_model
+from tests.support.helpers import copy_home, failing, serving, succeeding
+from tests.support.tiny import tiny_model
 
 
 @pytest.fixture(autouse=True)

@@ -5,15 +5,15 @@ import json
 import pytest
 
 import corral
-from corral.core.progress import silent
-from corral.core.units import GIB
+from corral.core.util.progress import silent
+from corral.core.util.units import GIB
 from corral.planner.machine import Gpu, Machine
-from corral.runtime.search import judge
-from corral.store.search import Download, Listing, search_hub
+from corral.runtime.models.search import judge
+from corral.store.sources.search import Download, Listing, search_hub
 from tests.cli.terminal import Terminal
-from tests.helpers import SMOL, corral_cli, free_port, succeeding
 from tests.store.hub_server import serving_hub
-from tests.tiny import tiny_model, tiny_projector
+from tests.support.helpers import SMOL, corral_cli, free_port, succeeding
+from tests.support.tiny import tiny_model, tiny_projector
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import typer
 from corral import cli
 from corral.cli.chat.conversation import Conversation
 from tests.cli.terminal import Terminal
-from tests.helpers import DATA, succeeding
+from tests.support.helpers import DATA, succeeding
 
 
 @pytest.mark.parametrize(

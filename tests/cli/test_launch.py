@@ -13,8 +13,8 @@ import openai
 import pytest
 
 from corral.library.remote import discovery
-from tests.helpers import COMMAND, MINILM, SMOL, failing, succeeding
-from tests.tiny import tiny_model
+from tests.support.helpers import COMMAND, MINILM, SMOL, failing, succeeding
+from tests.support.tiny import tiny_model
 
 # It reports how it was started, and leaves with the status that it is sent.
 AGENT = f"""#!{sys.executable} -IS

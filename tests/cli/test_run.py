@@ -7,8 +7,17 @@ import pytest
 from PIL import Image
 
 import corral
-from tests.helpers import COMMAND, FRANCE, MINILM, SMOL, corral_cli, is_gone, wait_until, workers
 from tests.store.checkpoints import write_checkpoint
+from tests.support.helpers import (
+    COMMAND,
+    FRANCE,
+    MINILM,
+    SMOL,
+    corral_cli,
+    is_gone,
+    wait_until,
+    workers,
+)
 
 GREEDY = ("--temperature", 0, "--max-tokens", 8)
 

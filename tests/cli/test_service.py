@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from corral.cli.service.managers import Job, unit_of
-from tests.helpers import corral_cli, failing, free_port, program, serving, succeeding
+from corral.cli.commands.service.managers import Job, unit_of
+from tests.support.helpers import corral_cli, failing, free_port, program, serving, succeeding
 
 FAKE = Path(__file__).with_name("fake_manager.py")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in reads /proc")

@@ -3,8 +3,8 @@ import os
 import httpx2
 
 from tests.cluster.nodes import ray_environment
-from tests.helpers import serving
-from tests.tiny import tiny_model
+from tests.support.helpers import serving
+from tests.support.tiny import tiny_model
 
 # Every Python process below the server runs this first. It notes each attempt to reach or look up
 # another machine, and refuses it before anything is sent.

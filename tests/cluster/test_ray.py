@@ -12,8 +12,8 @@ import pytest
 
 from corral.runtime.workers import status_files
 from tests.cluster.nodes import two_nodes
-from tests.helpers import SMOL, copy_home, failing, free_port, serving, wait_until
 from tests.server.samples import QUESTION
+from tests.support.helpers import SMOL, copy_home, failing, free_port, serving, wait_until
 
 ASK = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 7}
 ENDLESS = ASK | {"max_tokens": 3000, "stream": True, "extra_body": {"ignore_eos": True}}

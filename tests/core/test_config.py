@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from corral.core.config import Config
+from corral.core.configuration.config import Config
+from corral.core.configuration.settings import parse_duration
 from corral.core.errors import InvalidSetting
-from corral.core.settings import parse_duration
 
 FILE = """
 port = 1000

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.core import limits
+from corral.core.checks import limits
+from corral.core.checks.json_size import JsonCounter
 from corral.core.errors import InvalidRequest
-from corral.core.json_size import JsonCounter
 
 texts = st.text('"\\[]{},: aé\n', max_size=6)
 documents = st.recursive(

@@ -9,9 +9,9 @@ from corral.engine.chat import probing
 from corral.engine.chat.call_format import COMMON, probe_calls, unrendered_format
 from corral.engine.chat.turn_format import probe_turn
 from corral.grammar import read_parameters
-from tests.bare import bare_engine
 from tests.families.puppet import Puppet
-from tests.helpers import rendered, worker_of
+from tests.support.bare import bare_engine
+from tests.support.helpers import rendered, worker_of
 
 ANSWER, THOUGHT = "Sunny all day.", "Let me see: one, two, three, four, five, six, seven, eight."
 WEATHER = {

@@ -9,7 +9,7 @@ from itertools import pairwise
 import gguf
 import numpy as np
 
-from tests.gguf_files import add_value, finish
+from tests.support.gguf_files import add_value, finish
 
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 # The types that the families' own files give their markers.

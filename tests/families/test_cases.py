@@ -12,8 +12,8 @@ from corral.gguf.header import read_header
 from corral.runtime.reply.held_slot import HeldSlot
 from tests.families.matrix import ASK, CELLS, NUMBER, PARIS, TOOLS, Family
 from tests.families.puppet import Puppet, blank_model
-from tests.helpers import SMOLLM3, chat_request, rendered, worker_of
-from tests.tiny import CHATML
+from tests.support.helpers import SMOLLM3, chat_request, rendered, worker_of
+from tests.support.tiny import CHATML
 
 pytestmark = pytest.mark.usefixtures("home")
 GEMMA, GPT_OSS = "google-gemma-4-31B-it", "openai-gpt-oss-120b"
@@ -111,7 +111,9 @@ def test_a_template_gets_the_nearest_effort_and_its_own_switch(load, name, wante
 def test_an_effort_is_a_budget_where_the_template_has_none(load):
     def budget(model):
         chat = chat_request("Hi", {"reasoning": "low"}).prompt
-        return model._async._handle.portal.block_on(Template(worker_of(model)).budget(chat))
+        return model._async._handle.background_loop.block_on(
+            Template(worker_of(model)).budget(chat)
+        )
 
     with load("Qwen3.5-4B") as model:
         assert budget(model) == 1024

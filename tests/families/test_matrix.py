@@ -6,7 +6,7 @@ import pytest
 
 from corral.engine.chat.call_format import OPENER
 from tests.families.matrix import ASK, CELLS, Family
-from tests.helpers import engine_source
+from tests.support.helpers import engine_source
 
 MAIN = [
     "Qwen-Qwen3-0.6B",

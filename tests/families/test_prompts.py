@@ -10,7 +10,7 @@ import corral
 from tests.families.matrix import ASK, TOOLS, called, said
 from tests.families.puppet import Puppet
 from tests.families.reference import BOS, CONVERSATIONS, has_switch, reference_prompt
-from tests.helpers import SMOLLM3, engine_source, rendered
+from tests.support.helpers import SMOLLM3, engine_source, rendered
 
 EVERY_CALL = {"result", "odd call", "thought, call", "two results", "after results"}
 EVERY_TOOL = EVERY_CALL | {"tools", "tools, system", "odd tool"}

@@ -4,7 +4,7 @@ import random
 
 import jsonschema_rs
 
-from corral.grammar import lark
+from corral.grammar.notations import lark
 
 FORMATS = ["date", "date-time", "time", "duration", "uuid", "email", "uri", "ipv4", "ipv6"]
 PATTERNS = [

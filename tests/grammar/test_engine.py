@@ -11,11 +11,11 @@ import pytest
 from pydantic import BaseModel, Field
 
 import corral
-from corral.core.request import Choices, JsonSchema, Regex
+from corral.core.types.request import Choices, JsonSchema, Regex
 from corral.engine.chat.tool_schemas import native_parameters
 from corral.grammar import bind
 from tests.grammar.generators import independent, schema_from
-from tests.helpers import ENDLESS, FRANCE, worker_of
+from tests.support.helpers import ENDLESS, FRANCE, worker_of
 
 
 def in_parallel(work, items):
@@ -220,6 +220,12 @@ def test_portable_grammars_hold_on_a_vocabulary_that_llguidance_misreads(spaced)
             assert not fault or re.search("multipleOf|uniqueItems|maxLength", str(constraint))
             tally[fault is None] += 1
     assert tally[True] >= 50
+
+
+def test_with_the_hook_such_a_vocabulary_gets_llguidance_and_all_of_a_schema(spaced):
+    schema = {"type": "array", "items": {"enum": ["a b", " c"]}, "uniqueItems": True, "minItems": 2}
+    for seed in range(10):
+        assert sorted(spaced.complete("a", schema=schema, seed=seed).parsed) == [" c", "a b"]
 
 
 def test_the_chat_route_takes_every_native_schema(unspaced):

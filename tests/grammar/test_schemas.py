@@ -19,9 +19,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from corral import InvalidRequest, Unsupported
-from corral.core.request import JsonSchema
+from corral.core.types.request import JsonSchema
 from corral.engine.chat.tool_schemas import native_parameters
-from corral.grammar import bind, formats, lark, read_parameters, schema_of
+from corral.grammar import bind, read_parameters, schema_of
+from corral.grammar.json_schema import formats
+from corral.grammar.notations import lark
 from tests.grammar.generators import independent, schema_from, text_from
 
 

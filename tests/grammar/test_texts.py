@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral import InvalidRequest, Unsupported
-from corral.core.request import Choices, Gbnf, Regex
-from corral.grammar import bind, lark
+from corral.core.types.request import Choices, Gbnf, Regex
+from corral.grammar import bind
 from corral.grammar.budget import Budget
-from corral.grammar.patterns import Pattern
+from corral.grammar.notations import lark
+from corral.grammar.regex.patterns import Pattern
 
 ATOMS = st.sampled_from(["a", "b", "1", ".", r"\d", r"\W", "[^a]", r'[\d"-]', r"\\", "(?i:A)", "é"])
 PLAIN = st.recursive(

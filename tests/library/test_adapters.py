@@ -1,8 +1,8 @@
 import pytest
 
 import corral
-from tests import gguf_files
-from tests.helpers import SMOL
+from tests.support import gguf_files
+from tests.support.helpers import SMOL
 
 PROMPT = "The old lighthouse keeper climbed the stairs every night and looked out at the"
 

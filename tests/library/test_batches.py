@@ -7,10 +7,10 @@ import pydantic
 import pytest
 
 import corral
-from corral.core.progress import silent
+from corral.core.util.progress import silent
 from corral.library.batches import answer_each, chat_requests
-from tests.helpers import ENDLESS, SMOL, loaded_of, wait_until
-from tests.tiny import tiny_model
+from tests.support.helpers import ENDLESS, SMOL, loaded_of, wait_until
+from tests.support.tiny import tiny_model
 
 TOO_LONG = "word " * 9000
 MIXED = ["Hi", TOO_LONG, [{"role": "king", "content": "Hi"}], "Hello"]

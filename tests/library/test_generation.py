@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import corral
-from tests.helpers import ENDLESS, FRANCE, SMOL, ask_engine, wait_until
+from tests.support.helpers import ENDLESS, FRANCE, SMOL, ask_engine, wait_until
 
 STORY = "Once upon a time"
 

@@ -2,9 +2,9 @@ import pytest
 
 import corral
 from corral.store.store import Store
-from tests.helpers import FRANCE, rendered
 from tests.library.test_tools import weather
-from tests.tiny import CHATML, tiny_model
+from tests.support.helpers import FRANCE, rendered
+from tests.support.tiny import CHATML, tiny_model
 
 BRIEFLY = {"reasoning": 8, "temperature": 0, "max_tokens": 60}
 

@@ -13,12 +13,21 @@ import pydantic
 import pytest
 
 import corral
-from corral.core.config import Config
+from corral.core.configuration.config import Config
 from corral.library.options import chat_request, completion_request
 from corral.library.remote.client import Client
 from corral.library.remote.requests import encode_request
-from tests.helpers import ENDLESS, FRANCE, MARCO, MINILM, SMOL, free_port, wait_until, workers
 from tests.library.test_vision import circle
+from tests.support.helpers import (
+    ENDLESS,
+    FRANCE,
+    MARCO,
+    MINILM,
+    SMOL,
+    free_port,
+    wait_until,
+    workers,
+)
 
 
 class Answer(pydantic.BaseModel):
@@ -30,7 +39,9 @@ def weather(city: Literal["Rome"]) -> str:
 
 
 def worker(http, name):
-    return next(each for each in http.post("/_corral/client/ps").json() if each["model"] == name)
+    return next(
+        each for each in http.get("/_corral/status").json()["loaded"] if each["model"] == name
+    )
 
 
 @contextmanager
@@ -151,20 +162,19 @@ def test_what_a_server_cannot_do_is_refused(server, http, tmp_path):
     assert caught.value.parameter == "n"
     for route, more in (("open", {}), ("generate", {"prompt": "Hi"})):
         body = {"settings": {"template": "a.jinja"}} | more
-        answer = http.post(f"/_corral/client/{route}", json=body)
+        answer = http.post(f"/_corral/{route}", json=body)
         assert (answer.status_code, "cannot be set" in answer.text) == (400, True)
 
 
 def test_a_client_can_name_no_path(http):
     path = str(corral.pull(SMOL).path)
     for route, body in {
-        **{route: {"model": path} for route in ("open", "show", "pull", "push", "plan")},
-        "copy": {"model": path, "name": "a"},
+        **{route: {"model": path} for route in ("open", "show", "pull", "push", "fit")},
         "remove": {"models": [path]},
     }.items():
-        assert "names no model" in http.post(f"/_corral/client/{route}", json=body).text
+        assert "names no model" in http.post(f"/_corral/{route}", json=body).text
     body = {"model": "seer", "prompt": "Hi", "options": {"images": [path]}}
-    assert http.post("/_corral/client/count", json=body).status_code == 400
+    assert http.post("/_corral/count", json=body).status_code == 400
 
 
 def test_the_library_is_as_strict_with_a_server_as_without(server, smol):
@@ -204,7 +214,7 @@ def test_a_served_chat_is_cut_only_on_request_and_with_a_warning(server, caplog)
 def test_a_servers_notices_are_logged_and_are_no_part_of_the_answer(caplog):
     lines = b'{"notices": ["Late."]}\n\n{"text": "Hi"}\n{"notices": ["Last."]}'
     with answering(200, lines, {"X-Corral-Notices": '["Early."]'}) as address:
-        answer = asyncio.run(Client.at(address, None, Config()).ask("generate", {}))
+        answer = asyncio.run(Client.at(address, None, Config()).ask("/_corral/generate", {}))
     assert (answer, caplog.messages[-3:]) == ({"text": "Hi"}, ["Early.", "Late.", "Last."])
 
 

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 
 import corral
 from corral.gguf import keys
-from tests import gguf_files
-from tests.helpers import E5, MARCO, MINILM, MULTILINGUAL
-from tests.scripts import LONG, SENTENCES, TEXTS, mixed_texts
 from tests.store.scorers import FORMS
+from tests.support import gguf_files
+from tests.support.helpers import E5, MARCO, MINILM, MULTILINGUAL
+from tests.support.scripts import LONG, SENTENCES, TEXTS, mixed_texts
 
 OWN_KEYS = [keys.TOKENIZER_JSON, keys.MAX_SEQ_LENGTH, keys.PROMPTS]
 

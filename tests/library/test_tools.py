@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 import corral
-from tests.helpers import rendered
+from tests.support.helpers import rendered
 
 GREEDY = {"temperature": 0, "max_tokens": 120}
 ASK = "What is the weather in Paris?"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import corral
-from tests import gguf_files
-from tests.helpers import DATA, MARCO, MINILM
 from tests.store.scorers import DOCUMENTS, FORMS, QUERY
+from tests.support import gguf_files
+from tests.support.helpers import DATA, MARCO, MINILM
 
 TINY = json.loads((DATA / "tiny_scorers.json").read_text())
 YES_NO = "yes/no by name"

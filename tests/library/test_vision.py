@@ -12,14 +12,14 @@ from PIL import Image as Pillow
 from PIL import ImageDraw
 
 import corral
-from corral.core.messages import Image, Message
-from corral.core.request import Chat
-from corral.core.settings import Settings
+from corral.core.configuration.settings import Settings
+from corral.core.types.messages import Image, Message
+from corral.core.types.request import Chat
 from corral.runtime.request import images
 from corral.runtime.request.images import with_plain_images
 from corral.store.store import Store
-from tests import gguf_files
-from tests.helpers import SMOLVLM
+from tests.support import gguf_files
+from tests.support.helpers import SMOLVLM
 
 QUESTION = "What colour is the circle?"
 

@@ -7,7 +7,7 @@ import re
 
 import gguf
 
-from tests.gguf_files import add_value, finish
+from tests.support.gguf_files import add_value, finish
 
 LAYERS = 12
 _KEYS = {

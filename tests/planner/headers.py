@@ -1,6 +1,6 @@
 """Headers of models far too large to make."""
 
-from corral.core.units import GIB, MIB
+from corral.core.util.units import GIB, MIB
 from corral.gguf.header import Header, Tensor
 from corral.planner.fit import Parts
 

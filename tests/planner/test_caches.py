@@ -10,8 +10,8 @@ from pathlib import Path
 import gguf
 import pytest
 
-from corral.core.settings import LoadSettings
-from corral.core.units import GIB, MIB
+from corral.core.configuration.settings import LoadSettings
+from corral.core.util.units import GIB, MIB
 from corral.engine.builds.probe import CHILD_COMMAND, order
 from corral.engine.process.launch import Endpoint, Files, Launch, wheel_params
 from corral.gguf.draft_heads import RUNS_MTP, SHOWS_LAYERS
@@ -22,10 +22,10 @@ from corral.planner.estimate import Size, cache_bytes
 from corral.planner.fit import Parts, fit
 from corral.planner.machine import Gpu, Machine
 from corral.planner.shape import shape_of
-from corral.runtime.drafting import with_drafter
-from tests import draft_heads
+from corral.runtime.models.drafting import with_drafter
 from tests.planner import every_architecture
-from tests.tiny import ARCHITECTURES, layout_of, tiny_model, write_model
+from tests.support import draft_heads
+from tests.support.tiny import ARCHITECTURES, layout_of, tiny_model, write_model
 
 # A header alone makes no model of these: a projector, draft heads, and three oddities.
 NOT_MODELS = {"clip", "gemma4-assistant", "eagle3", "dflash", "wavtokenizer-dec", "clef", "gptj"}

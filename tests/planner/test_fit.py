@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
+from corral.core.configuration.settings import LoadSettings
 from corral.core.errors import DoesNotFit, InvalidModel, Unsupported
-from corral.core.settings import LoadSettings
-from corral.core.units import GIB, KIB, MIB
+from corral.core.util.units import GIB, KIB, MIB
 from corral.gguf.draft_heads import DraftHead
 from corral.gguf.header import Tensor
 from corral.planner import defaults
@@ -104,7 +104,7 @@ def test_an_encoder_reads_a_text_in_one_batch():
 def test_an_encoders_unwritten_logits_count_only_where_the_engine_commits_them():
     encoder = parts("bert", attention__causal=False)
     lazy = planned(encoder, ctx=512, slots=1)
-    eager = planned(encoder, replace(machine(), has_hooks=False), ctx=512, slots=1)
+    eager = planned(encoder, replace(machine(), has_lazy_memory=False), ctx=512, slots=1)
     assert eager.ram_bytes - lazy.ram_bytes == 512 * shape_of(encoder.weights).vocabulary * 4 > 0
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from corral.core.units import GIB
+from corral.core.util.units import GIB
 from corral.planner.hardware import free_ram_bytes, total_ram_bytes
 
 CACHE = f"anon {GIB}\nshmem {GIB}\nactive_file {2 * GIB}\ninactive_file {4 * GIB}\n"

@@ -6,8 +6,8 @@ import platformdirs
 import pytest
 
 import corral
-from tests.helpers import serving
 from tests.real.tools import MODEL
+from tests.support.helpers import serving
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ import re
 
 from transformers import AutoTokenizer
 
-from tests.helpers import SMOLLM3
 from tests.real.tools import TOOLS
+from tests.support.helpers import SMOLLM3
 
 QUESTIONS = {
     "What's the weather in Rome?": "get_weather",

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.helpers import corral_cli
 from tests.real.tools import BOTH, MODEL, OSLO, ROME, SQUARE, Product, get_weather, is_answer
+from tests.support.helpers import corral_cli
 
 GREEDY = {"temperature": 0, "max_tokens": 120}
 

@@ -2,7 +2,7 @@
 
 import pydantic
 
-from tests.helpers import SMOLLM3
+from tests.support.helpers import SMOLLM3
 
 MODEL = f"{SMOLLM3}:Q4_K_M"
 TEMPERATURES = {"Rome": 31, "Oslo": 4, "Paris": 17}

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from corral.core.config import Config
+from corral.core.configuration.config import Config
 from corral.runtime.runtime import Runtime
-from tests import gguf_files
 from tests.runtime.traffic import LONGEST, Client
-from tests.tiny import tiny_model
+from tests.support import gguf_files
+from tests.support.tiny import tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import corral
-from tests.tiny import ARCHITECTURES, tiny_model
+from tests.support.tiny import ARCHITECTURES, tiny_model
 
 pytestmark = pytest.mark.usefixtures("own_home", "free_moves")
 

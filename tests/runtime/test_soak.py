@@ -3,7 +3,7 @@ import concurrent.futures
 import httpx2
 
 from benchmarks.soak import soak
-from tests.helpers import SMOL, serving, wait_until, workers
+from tests.support.helpers import SMOL, serving, wait_until, workers
 
 
 def test_a_short_soak(home, tmp_path):

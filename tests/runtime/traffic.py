@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from corral.core.events import Chunk
-from corral.core.reply import collect
+from corral.core.types.events import Chunk
+from corral.core.types.reply import collect
 from corral.library.options import completion_request
 
 # Never at the edge of its context in the time of a test.

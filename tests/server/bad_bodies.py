@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import PIL.Image
 
-from corral.core import limits
-from corral.core.settings import Settings
-from corral.core.units import MIB
-from tests.helpers import MINILM, SMOLVLM
+from corral.core.checks import limits
+from corral.core.configuration.settings import Settings
+from corral.core.util.units import MIB
+from tests.support.helpers import MINILM, SMOLVLM
 
 CHAT, HELLO = "/v1/chat/completions", {"role": "user", "content": "Hi"}
 TOOL = {"type": "function", "function": {"name": "tool"}}
@@ -122,7 +122,7 @@ OVER_LIMIT = {
         limits.TEXTS_TO_EMBED, "/v1/embeddings", listed(embedding(HERE), "a"), "input has 100,001"
     ),
     "Tokens to spell": Kind(
-        limits.SPELLED_TOKENS,
+        limits.LISTED_PIECES,
         "/tokenize",
         lambda n: text({"inputs": HERE}, " a", 2 * n),
         "over 131,072 tokens",

@@ -5,7 +5,7 @@ from typing import Literal
 
 import pydantic
 
-from tests.helpers import FRANCE
+from tests.support.helpers import FRANCE
 
 QUESTION = [{"role": "user", "content": FRANCE}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]

@@ -7,13 +7,13 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from corral.core.callers import Caller, caching_for
-from corral.core.request import Regex
+from corral.core.types.callers import Caller, caching_for
+from corral.core.types.request import Regex
 from corral.grammar import bind
 from corral.library.remote import discovery
 from corral.server.http.dialect import Dialect
 from corral.server.http.routes import ROUTES
-from tests.helpers import SMOL, copy_home, serving
+from tests.support.helpers import SMOL, copy_home, serving
 
 KEYS = ("key-of-the-owner", "key-of-a-guest")
 NOTES = "These are the notes of the day, which are only for me. " * 12

@@ -5,9 +5,17 @@ import openai
 import pytest
 
 from corral.store.oci.names import Digest
-from tests.helpers import SMOL, corral_cli, is_gone, serving, succeeding, wait_until, workers
 from tests.server.samples import QUESTION
-from tests.tiny import tiny_model
+from tests.support.helpers import (
+    SMOL,
+    corral_cli,
+    is_gone,
+    serving,
+    succeeding,
+    wait_until,
+    workers,
+)
+from tests.support.tiny import tiny_model
 
 
 def story(server, tokens):

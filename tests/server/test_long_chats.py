@@ -9,9 +9,9 @@ import pytest
 import corral
 from corral.engine.client.prompts import Prompter
 from corral.runtime.reply.rendering import lasting_cut
-from tests.helpers import copy_home, serving, succeeding
 from tests.server.samples import STRICT, notices
-from tests.tiny import tiny_model
+from tests.support.helpers import copy_home, serving, succeeding
+from tests.support.tiny import tiny_model
 
 CHAT = "/v1/chat/completions"
 SYSTEM = {"role": "system", "content": "Be brief."}

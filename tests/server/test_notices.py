@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.parser import text_string_to_metric_families
 
 import corral
-from corral.core.notices import Notices
+from corral.core.checks.notices import Notices
 from corral.server.notices import NoticeLog, as_headers
-from tests.helpers import FRANCE, MINILM, copy_home, serving
 from tests.server.samples import PLACE, QUESTION, STRICT, notices
+from tests.support.helpers import FRANCE, MINILM, copy_home, serving
 
 CHAT = "/v1/chat/completions"
 ASK = {"model": "tiny", "messages": QUESTION, "max_tokens": 1}
@@ -161,4 +161,4 @@ def test_the_library_stays_strict(smol, http):
     with pytest.raises(corral.Unsupported, match="cannot see"):
         smol.chat([QUESTION[0] | {"images": [b"a"]}, {"role": "assistant", "content": "No."}] * 2)
     through_server = {"model": "tiny", "prompt": [QUESTION[0] | {"warp": 9}]}
-    assert http.post("/_corral/client/generate", json=through_server).status_code == 400
+    assert http.post("/_corral/generate", json=through_server).status_code == 400

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from langchain_ollama import ChatOllama, OllamaEmbeddings
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
-from tests.helpers import FRANCE, MINILM, SMOL, serving, wait_until
 from tests.library.test_vision import circle
 from tests.server.samples import QUESTION, SHOWN_HOW, Place, weather
-from tests.tiny import tiny_model
+from tests.support.helpers import FRANCE, MINILM, SMOL, serving, wait_until
+from tests.support.tiny import tiny_model
 
 
 def test_one_greedy_request_gives_one_text(http):

@@ -13,17 +13,17 @@ import httpx2
 import ollama
 import pytest
 
-from corral.core.config import Config
+from corral.core.configuration.config import Config
 from corral.runtime.runtime import Runtime
 from corral.server.http.app import App
 from corral.server.service import Service
-from corral.store import disk, making
+from corral.store.local import creation, disk
 from corral.store.references import parse_name
 from corral.store.store import Store
-from tests import helpers
-from tests.helpers import ENDLESS, SMOL, program, serving, succeeding, wait_until, workers
 from tests.store.scorers import FORMS
-from tests.tiny import tiny_model
+from tests.support import helpers
+from tests.support.helpers import ENDLESS, SMOL, program, serving, succeeding, wait_until, workers
+from tests.support.tiny import tiny_model
 
 
 async def exchange(app, method, path, body):
@@ -51,7 +51,7 @@ def test_the_event_loop_turns_with_5000_models_and_50000_texts(own_home, tmp_pat
         ("POST", "/v1/embeddings", many | {"input": "The first request imports much."}),
         ("POST", "/v1/embeddings", {"model": "acme/modle-77", "input": "a"}),
         ("GET", "/api/tags", {}),
-        ("POST", "/_corral/client/list", {}),
+        ("POST", "/_corral/models", {}),
         ("POST", "/v1/embeddings", many),
     ]
     bodies = [json.dumps(body).encode() for *_, body in requests]
@@ -137,7 +137,7 @@ def test_a_full_disk_still_serves_its_models(tmp_path, monkeypatch):
     if subprocess.run([program("unshare"), "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace")
     store = Store(stock := tmp_path / "stock")
-    making.create(store, "mine", store.get(str(tiny_model(tmp_path, "llama"))))
+    creation.create(store, "mine", store.get(str(tiny_model(tmp_path, "llama"))))
     (full := tmp_path / "full").mkdir()
     env = {"FROM": str(stock), "CORRAL_HOME": str(full), "TMPDIR": str(full / "tmp")}
     command = ["unshare", "-rm", "sh", "-c", ON_A_FULL_DISK, "sh", *helpers.COMMAND]

@@ -2,7 +2,7 @@ import pytest
 
 from corral.store.store import Store
 from tests.store.checkpoints import write_checkpoint
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def empty_home(tmp_path, monkeypatch):
 @pytest.fixture
 def plain_install(monkeypatch):
     """Without the extra `convert`."""
-    monkeypatch.setattr("corral.store.convert.upstream.find_spec", lambda name: None)
+    monkeypatch.setattr("corral.store.convert.upstream.converter.find_spec", lambda name: None)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from corral.gguf.header import read_header
-from tests.gguf_files import add_value, finish
+from tests.support.gguf_files import add_value, finish
 
 WIDTH, HEAD, HEADS, INNER, EXPERTS, EYE = 64, 32, 2, 96, 4, 32
 # Longer than any prompt, since Ollama's window takes in one token more than the engine's.

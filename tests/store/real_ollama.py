@@ -65,7 +65,7 @@ class Ollama:
 
 @contextlib.contextmanager
 def running_ollama(home):
-    from tests.helpers import program
+    from tests.support.helpers import program
 
     command = [program("unshare"), "--net", "--map-root-user", sys.executable, "-I", __file__]
     env = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_NO_CLOUD": "1"}

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.core.errors import InvalidModel, ModelNotFound, StorageError
-from corral.store.gguf_files import tag_of
 from corral.store.oci.names import Reference
 from corral.store.references import (
     OLLAMA_HOST,
@@ -22,6 +21,7 @@ from corral.store.references import (
     parse_name,
     parse_reference,
 )
+from corral.store.sources.gguf_files import tag_of
 from tests.store.checkpoints import write_checkpoint
 
 

@@ -11,19 +11,19 @@ import typer
 from typer.core import TyperGroup
 
 import corral
-from corral.cli import (
+from corral.cli import target
+from corral.cli.commands import (
     bench,
     catalogue,
     engine,
-    finding,
     fit,
     launch,
     run,
     running,
+    search,
     serve,
     service,
     store,
-    target,
     upkeep,
     vectors,
 )
@@ -50,7 +50,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.RunCommand)(run.run)
-app.command()(finding.search)
+app.command()(search.search)
 app.command()(serve.serve)
 app.command()(launch.launch)
 app.command()(store.pull)

@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from corral.cli.output import tell
-from corral.core import limits, text
+from corral.core.checks import limits
 from corral.core.errors import InvalidRequest
-from corral.core.units import format_bytes
+from corral.core.util import text
+from corral.core.util.units import format_bytes
 
 # As a terminal writes a file that is dropped on it: in quotes, or with its spaces escaped.
 _ENDING = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"

@@ -22,7 +22,7 @@ def opened(
     reference: str, slots: int | None = None, keep_alive: str | None = None, **settings: Any
 ) -> Iterator[corral.Model]:
     """`slots` is only a hint. On this machine, any of `settings` asks for a worker of its own."""
-    from corral.core.settings import ModelSettings
+    from corral.core.configuration.settings import ModelSettings
     from corral.library.api import load_on
 
     # A server would not see these.
@@ -56,7 +56,7 @@ def tell_location(model: corral.Model, *, is_served: bool) -> None:
 
 def stored_name(reference: str) -> str:
     """The name under which this home's server knows a model, which is pulled if need be."""
-    from corral.core.home import find_home
+    from corral.core.configuration.home import find_home
     from corral.store.store import Store
 
     found = Store(find_home()).find(reference)
@@ -64,7 +64,7 @@ def stored_name(reference: str) -> str:
 
 
 def _in_homes_server(reference: str) -> tuple[Client | None, str]:
-    from corral.core.home import find_home
+    from corral.core.configuration.home import find_home
     from corral.library.remote import discovery
 
     if not (record := discovery.find(find_home())):

@@ -13,7 +13,7 @@ import typer
 
 def stored_names(incomplete: str) -> list[str]:
     """For the shell's completion."""
-    from corral.core.home import find_home
+    from corral.core.configuration.home import find_home
     from corral.store.store import Store
 
     return [

@@ -10,8 +10,8 @@ from dataclasses import asdict, replace
 from typing import Any, TextIO
 
 from corral.cli.output import harmless
-from corral.core.events import Chunk, Token
-from corral.core.reply import Reply, collect
+from corral.core.types.events import Chunk, Token
+from corral.core.types.reply import Reply, collect
 
 
 def in_turn(chunks: Iterable[Chunk], count: int) -> Iterator[Iterator[Chunk]]:

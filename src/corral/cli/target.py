@@ -46,7 +46,7 @@ def address() -> str | None:
         return None if _flag == LOCAL else _flag
     if not _may_be_set():
         return None
-    from corral.core.config import Config
+    from corral.core.configuration.config import Config
 
     return Config().settings.server
 
@@ -58,23 +58,23 @@ def server() -> Client | None:
         if _flag is None:
             _mention_ollama_host()
         return None
-    from corral.core.config import Config
+    from corral.core.configuration.config import Config
     from corral.library.remote.client import Client
 
     return Client.at(named, None, Config())
 
 
-def ask(route: str, body: dict[str, Any] | None = None) -> Any:
+def ask(path: str, body: dict[str, Any] | None = None) -> Any:
     """The answer of the server that the user has named."""
-    return _greeted(lambda client: client.ask(route, body or {}))
+    return _greeted(lambda client: client.ask(path, body))
 
 
-def watch(route: str, body: dict[str, Any]) -> Any:
+def watch(path: str, body: dict[str, Any]) -> Any:
     """`ask`, with progress bars."""
     from corral.library.bars import Bars
 
     with Bars() as bars:
-        return _greeted(lambda client: client.watch(route, body, bars))
+        return _greeted(lambda client: client.watch(path, body, bars))
 
 
 def _greeted(work: Callable[[Client], Awaitable[Any]]) -> Any:
@@ -91,8 +91,8 @@ def _greeted(work: Callable[[Client], Awaitable[Any]]) -> Any:
 
 def _may_be_set() -> bool:
     """Reading the settings takes longer than a listing does."""
-    from corral.core import text
-    from corral.core.home import find_home
+    from corral.core.configuration.home import find_home
+    from corral.core.util import text
 
     with contextlib.suppress(OSError, ValueError):
         if "server" in text.decode_settings((find_home() / "config.toml").read_bytes()).lower():

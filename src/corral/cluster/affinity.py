@@ -11,8 +11,8 @@ from typing import Any
 
 import xxhash
 
-from corral.core.callers import Caller
 from corral.core.errors import ModelNotFound
+from corral.core.types.callers import Caller
 from corral.server.dialects.anthropic.blocks import without_stamp
 from corral.server.http.bodies import lifted
 from corral.store.references import parse_name

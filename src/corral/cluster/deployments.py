@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corral.cluster.gateway import Gateway
 from corral.cluster.replica import Replica
-from corral.core.config import Config, checked
+from corral.core.configuration.config import Config, checked
 from corral.server.http import routes
 from corral.server.http.guard import Guard
 from corral.server.http.problems import HttpError, Problem

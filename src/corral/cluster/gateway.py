@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from corral.cluster.affinity import Hint
 from corral.cluster.replica import LOST
+from corral.core.configuration.settings import Settings
 from corral.core.errors import CorralError, Unavailable, Unsupported
-from corral.core.settings import Settings
 from corral.server.http import routes
 from corral.server.http.app import ERROR_EVENT, while_connected
 from corral.server.http.dialect import Route

@@ -20,7 +20,7 @@ from ray.serve.handle import DeploymentHandle
 
 from corral.cluster import deployments
 from corral.cluster.gateway import Gateway
-from corral.core.config import Config, checked
+from corral.core.configuration.config import Config, checked
 from corral.core.errors import CorralError, InvalidSetting
 from corral.library.api import fetch
 from corral.server.main import Server, listening_socket

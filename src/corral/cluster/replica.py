@@ -12,12 +12,12 @@ from ray import serve
 from starlette.types import Message, Scope
 
 from corral.cluster.affinity import Hint, model_key
-from corral.core.config import Config
+from corral.core.configuration.config import Config
 from corral.core.errors import Unavailable
+from corral.core.util.streams import batches
 from corral.planner.cores import usable_cores
 from corral.planner.hardware import total_ram_bytes
 from corral.runtime.runtime import Runtime
-from corral.runtime.streams import batches
 from corral.server.http.app import ERROR_EVENT, App
 from corral.server.http.problems import Problem
 from corral.server.main import start

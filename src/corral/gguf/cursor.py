@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeAlias, overload
 
-from corral.core.units import KIB, MIB, format_bytes
+from corral.core.util.units import KIB, MIB, format_bytes
 
 # Returns the bytes at (offset, length). A range never reaches past the source's stated size.
 ReadRange: TypeAlias = Callable[[int, int], bytes]

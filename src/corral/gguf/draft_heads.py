@@ -67,10 +67,10 @@ def mismatch(head: DraftHead, model: Header, *, has_projector: bool) -> str | No
     layers, count = header.get("target_layers", ()), model.get("block_count")
     if not isinstance(layers, Sequence) or not all(_is_within(at, count) for at in layers):
         return "it reads layers that the model lacks"
-    return None if spell_alike(header, model) else "it has another vocabulary"
+    return None if same_vocabulary(header, model) else "it has another vocabulary"
 
 
-def spell_alike(left: Header, right: Header) -> bool:
+def same_vocabulary(left: Header, right: Header) -> bool:
     """Sizes of one family pad their vocabularies differently, and may rename the first few."""
     ours, theirs = (header.metadata.get("tokenizer.ggml.tokens", ()) for header in (left, right))
     shared = min(len(ours), len(theirs))

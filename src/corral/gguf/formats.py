@@ -1,4 +1,8 @@
-"""How ggml lays out each tensor type."""
+"""How ggml lays out each tensor type.
+
+The `gguf` package has such a table, but it trails the engine's, and importing it would add numpy's
+tenth of a second to every run.
+"""
 
 from __future__ import annotations
 

@@ -9,6 +9,6 @@ A schema goes `document` (bounds) → `schema` (one dialect) → `variants` (no 
 
 from corral.grammar.arguments import Parameters, read_parameters
 from corral.grammar.binding import Binding, bind, follows_lark
-from corral.grammar.classes import schema_of
+from corral.grammar.json_schema.classes import schema_of
 
 __all__ = ["Binding", "Parameters", "bind", "follows_lark", "read_parameters", "schema_of"]

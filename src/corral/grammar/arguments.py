@@ -8,18 +8,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from corral.core import limits
-from corral.core.callers import partitioned_cache
+from corral.core.checks import limits
 from corral.core.errors import InvalidRequest
-from corral.core.syntax import JSON, Syntax
-from corral.grammar import schema
+from corral.core.types.callers import partitioned_cache
+from corral.core.types.syntax import JSON, Syntax
 from corral.grammar.binding import Binding, bind_nodes, naming
 from corral.grammar.budget import Budget
 from corral.grammar.document import serialize
-from corral.grammar.loosening import loosened
-from corral.grammar.schema import Node
-from corral.grammar.validation import Validator, check_json
-from corral.grammar.variants import Variant, Variants
+from corral.grammar.json_schema import schema
+from corral.grammar.json_schema.loosening import loosened
+from corral.grammar.json_schema.schema import Node
+from corral.grammar.json_schema.validation import Validator, check_json
+from corral.grammar.json_schema.variants import Variant, Variants
 
 _TEXT = Node("#", types=frozenset({"string"}))
 _CACHED = 256

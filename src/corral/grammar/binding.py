@@ -9,17 +9,18 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from corral.core.callers import partitioned_cache
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.request import Choices, Constraint, Gbnf, JsonSchema, Regex
-from corral.core.syntax import JSON, Syntax
-from corral.grammar import gbnf, lark, schema
+from corral.core.types.callers import partitioned_cache
+from corral.core.types.request import Choices, Constraint, Gbnf, JsonSchema, Regex
+from corral.core.types.syntax import JSON, Syntax
 from corral.grammar.budget import Budget
-from corral.grammar.compiler import compile_schema
 from corral.grammar.document import bounded_text, serialize
-from corral.grammar.patterns import Pattern
-from corral.grammar.portable import as_gbnf
-from corral.grammar.validation import check_json
+from corral.grammar.json_schema import schema
+from corral.grammar.json_schema.compiler import compile_schema
+from corral.grammar.json_schema.validation import check_json
+from corral.grammar.notations import gbnf, lark
+from corral.grammar.notations.lark_to_gbnf import as_gbnf
+from corral.grammar.regex.patterns import Pattern
 
 CHOICES = 10_000
 _CACHED = 256

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.core.errors import InvalidRequest
-from corral.core.units import MIB
+from corral.core.util.units import MIB
 
 CHARACTERS = MIB
 VALUES = 50_000

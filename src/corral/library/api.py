@@ -9,21 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
-from corral.core.config import Config
+from corral.core.configuration.config import Config
+from corral.core.configuration.home import find_home
 from corral.core.errors import InvalidSetting
-from corral.core.home import find_home
-from corral.core.tasks import watched
+from corral.core.util.tasks import run_cancellable
 from corral.library.async_model import AsyncModel
+from corral.library.background_loop import background_loop
 from corral.library.bars import Bars
 from corral.library.model import Model
 from corral.library.options import LoadOptions
-from corral.library.portal import portal
 from corral.store.model import LocalModel
 from corral.store.store import Store
 
 if TYPE_CHECKING:
     from corral.library.remote.client import Client
-    from corral.runtime.sizing import Fit
+    from corral.runtime.models.sizing import Fit
 
 Reference: TypeAlias = str | os.PathLike[str]
 
@@ -45,7 +45,7 @@ class Loading:
         self._opening = opening
 
     def __await__(self) -> Generator[Any, None, AsyncModel]:
-        return portal().run(self._opening()).__await__()
+        return background_loop().run(self._opening()).__await__()
 
     async def __aenter__(self) -> AsyncModel:
         self._model = await self
@@ -87,18 +87,18 @@ def load_on(
     client: Client | None, model: Reference, settings: Mapping[str, Any], *, progress: bool = True
 ) -> Model:
     """With no client, in this process."""
-    return Model(portal().block_on(_open(client, model, settings, progress)))
+    return Model(background_loop().block_on(_open(client, model, settings, progress)))
 
 
 def fit(model: Reference, *, progress: bool = True, **settings: Unpack[LoadOptions]) -> Fit:
     """How a model would load in the memory that is free now. No weights are downloaded."""
 
     async def work() -> Fit:
-        sizing = portal().runtime().sizing
+        sizing = background_loop().runtime().sizing
         with Bars(enabled=progress) as bars:
-            return await watched(partial(sizing.fit, os.fspath(model), settings), bars)
+            return await run_cancellable(partial(sizing.fit, os.fspath(model), settings), bars)
 
-    return portal().block_on(work())
+    return background_loop().block_on(work())
 
 
 def pull(model: Reference, *, force: bool = False, progress: bool = True) -> StoredModel:
@@ -109,9 +109,9 @@ def pull(model: Reference, *, force: bool = False, progress: bool = True) -> Sto
 def fetch(reference: str, *, progress: bool = True, **options: bool) -> LocalModel:
     async def work() -> LocalModel:
         with Bars(enabled=progress) as bars:
-            return await portal().runtime().models.pull(reference, bars, **options)
+            return await background_loop().runtime().models.pull(reference, bars, **options)
 
-    return portal().block_on(work())
+    return background_loop().block_on(work())
 
 
 def models() -> list[StoredModel]:
@@ -138,10 +138,12 @@ async def _open(
         if client:
             from corral.library.remote.handle import RemoteHandle
 
-            return AsyncModel(await RemoteHandle.open(portal(), client, reference, settings, bars))
+            return AsyncModel(
+                await RemoteHandle.open(background_loop(), client, reference, settings, bars)
+            )
         from corral.library.local import LocalHandle
 
-        return AsyncModel(await LocalHandle.open(portal(), reference, settings, bars))
+        return AsyncModel(await LocalHandle.open(background_loop(), reference, settings, bars))
 
 
 def _public(model: LocalModel) -> StoredModel:

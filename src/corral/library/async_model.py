@@ -13,9 +13,10 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
 from corral.core.errors import CorralError, InvalidRequest
-from corral.core.events import Chunk, Event
-from corral.core.reply import Ranked, Reply, Scored, as_one, collect
-from corral.core.request import JsonSchema, Request
+from corral.core.types.events import Chunk, Event
+from corral.core.types.reply import Ranked, Reply, Scored, as_one, collect
+from corral.core.types.request import JsonSchema, Request
+from corral.core.util.streams import batches
 from corral.library.bars import Bars
 from corral.library.batches import Outcome, answer_each, chat_requests, embed_all, raise_first
 from corral.library.handle import Handle
@@ -31,13 +32,12 @@ from corral.library.options import (
     with_parsed,
 )
 from corral.library.scores import score_all
-from corral.runtime.streams import batches
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from corral.runtime.info import ModelInfo
+    from corral.runtime.models.info import ModelInfo
 
 T = TypeVar("T")
 Options: TypeAlias = ChatOptions | CompleteOptions
@@ -208,10 +208,10 @@ class AsyncModel:
         await self._close(asyncio.current_task(), drain=True)
 
     async def _close(self, closer: object, *, drain: bool) -> None:
-        await self._handle.portal.run(self._handle.close(closer, drain=drain))
+        await self._handle.background_loop.run(self._handle.close(closer, drain=drain))
 
     async def _do(self, work: Callable[[], Awaitable[T]], reader: object = None) -> T:
-        return await self._handle.portal.run(self._handle.do(work, reader))
+        return await self._handle.background_loop.run(self._handle.do(work, reader))
 
     async def _reply(self, request: Request, options: Options, reader: object = None) -> Reply:
         events: list[Event] = []
@@ -267,4 +267,4 @@ async def _iterate(feed: Feed[T]) -> AsyncGenerator[T, None]:
 
 def _let_go(handle: Handle, pid: int) -> None:
     if os.getpid() == pid:
-        handle.portal.submit(handle.close())
+        handle.background_loop.submit(handle.close())

@@ -6,8 +6,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Self
 
-from corral.core.progress import Step
-from corral.core.units import format_bytes
+from corral.core.util.progress import Update
+from corral.core.util.units import format_bytes
 
 if TYPE_CHECKING:
     import rich.progress
@@ -32,27 +32,29 @@ class Bars:
             if self._display:
                 self._display.stop()
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, update: Update) -> None:
         with self._lock:
             if not self._enabled:
                 return
             if sys.stderr.isatty() or "ipykernel" in sys.modules:
-                self._draw(step)
-            elif step.label not in self._announced:
-                self._announced.add(step.label)
+                self._draw(update)
+            elif update.label not in self._announced:
+                self._announced.add(update.label)
                 size = (
-                    f" ({format_bytes(step.total)})" if step.unit == "bytes" and step.total else ""
+                    f" ({format_bytes(update.total)})"
+                    if update.unit == "bytes" and update.total
+                    else ""
                 )
-                print(f"{step.label}{size}", file=sys.stderr, flush=True)
+                print(f"{update.label}{size}", file=sys.stderr, flush=True)
 
-    def _draw(self, step: Step) -> None:
+    def _draw(self, update: Update) -> None:
         if self._display is None:
             self._display = _start_display()
-        if step.label not in self._tasks:
-            self._tasks[step.label] = self._display.add_task(step.label, total=None, amount="")
-        amount = format_bytes(step.done) if step.unit == "bytes" else ""
-        task = self._tasks[step.label]
-        self._display.update(task, completed=step.done, total=step.total, amount=amount)
+        if update.label not in self._tasks:
+            self._tasks[update.label] = self._display.add_task(update.label, total=None, amount="")
+        amount = format_bytes(update.done) if update.unit == "bytes" else ""
+        task = self._tasks[update.label]
+        self._display.update(task, completed=update.done, total=update.total, amount=amount)
 
 
 def _start_display() -> rich.progress.Progress:

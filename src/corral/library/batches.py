@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from corral.core.errors import CorralError, InvalidReply, InvalidRequest, Unavailable
-from corral.core.progress import Progress, Step
-from corral.core.reply import Reply
-from corral.core.request import Request
-from corral.core.tasks import run_all
+from corral.core.types.reply import Reply
+from corral.core.types.request import Request
+from corral.core.util.progress import Progress, Update
+from corral.core.util.tasks import run_all
 from corral.library.options import ChatOptions, Conversation, chat_request
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ async def answer_each(
         for at, request in pending:
             put((at, await outcome_of(at, request) if isinstance(request, Request) else request))
             done += 1
-            progress(Step(f"Answering {len(requests)} prompts", done, len(requests), "items"))
+            progress(Update(f"Answering {len(requests)} prompts", done, len(requests), "items"))
 
     await run_all([lane() for _ in range(lanes)])
 
@@ -99,7 +99,7 @@ async def embed_all(
     blocks = []
     for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE):
         if len(texts) > _TEXTS_AT_ONCE:
-            progress(Step(f"Embedding {len(texts)} texts", start, len(texts), "items"))
+            progress(Update(f"Embedding {len(texts)} texts", start, len(texts), "items"))
         try:
             blocks.append(await embed(texts[start : start + _TEXTS_AT_ONCE]))
         except InvalidRequest as error:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from corral.core.progress import Progress, Step
+from corral.core.util.progress import Progress, Update
 from corral.library.async_model import AsyncModel
 
 # Each is one token in common vocabularies.
@@ -66,7 +66,7 @@ class Bench:
         for trial, what, unit in trials[self._mode]:
             rates: list[float] = []
             for done in range(rounds):
-                progress(Step(f"Timing {trial.__name__}", done, rounds, "items"))
+                progress(Update(f"Timing {trial.__name__}", done, rounds, "items"))
                 rates.append(await trial())
             spread = (statistics.median(rates), min(rates), max(rates))
             speeds.append(Speed(trial.__name__, what, unit, *spread))

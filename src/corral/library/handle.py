@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from corral.core.errors import Unavailable
-from corral.core.events import Emit
-from corral.core.request import Request
-from corral.library.portal import Portal
+from corral.core.types.events import Emit
+from corral.core.types.request import Request
+from corral.library.background_loop import BackgroundLoop
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from corral.runtime.info import ModelInfo
+    from corral.runtime.models.info import ModelInfo
 
 T = TypeVar("T")
 
@@ -24,8 +24,8 @@ T = TypeVar("T")
 class Handle(ABC):
     """Its coroutines run on the portal's loop, and all but `close` under `do`."""
 
-    def __init__(self, portal: Portal, name: str, drain_seconds: float) -> None:
-        self.portal = portal
+    def __init__(self, background_loop: BackgroundLoop, name: str, drain_seconds: float) -> None:
+        self.background_loop = background_loop
         self.name = name
         self._drain_seconds = drain_seconds
         self._closed = False

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from corral.core.events import Emit
-from corral.core.progress import Progress
-from corral.core.request import Request
+from corral.core.types.events import Emit
+from corral.core.types.request import Request
+from corral.core.util.progress import Progress
+from corral.library.background_loop import BackgroundLoop
 from corral.library.handle import Handle
-from corral.library.portal import Portal
-from corral.runtime.info import ModelInfo, info_of
+from corral.runtime.models.info import ModelInfo, info_of
+from corral.runtime.models.spec import Spec
 from corral.runtime.runtime import Runtime
-from corral.runtime.spec import Spec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,8 +28,8 @@ class LocalHandle(Handle):
     # A file that is not in the store has its facts worked out, which few callers need wait for.
     _info: Callable[[], ModelInfo]
 
-    def __init__(self, portal: Portal, runtime: Runtime, spec: Spec) -> None:
-        super().__init__(portal, spec.name, runtime.config.settings.drain_timeout)
+    def __init__(self, background_loop: BackgroundLoop, runtime: Runtime, spec: Spec) -> None:
+        super().__init__(background_loop, spec.name, runtime.config.settings.drain_timeout)
         self.runtime = runtime
         self.spec = spec
         self._hold = spec.hold()
@@ -37,15 +37,19 @@ class LocalHandle(Handle):
 
     @classmethod
     async def open(
-        cls, portal: Portal, reference: str, settings: Mapping[str, Any], progress: Progress
+        cls,
+        background_loop: BackgroundLoop,
+        reference: str,
+        settings: Mapping[str, Any],
+        progress: Progress,
     ) -> LocalHandle:
-        runtime = portal.runtime()
+        runtime = background_loop.runtime()
         settings = {"keep_alive": math.inf, **settings}
         # A mistyped setting should not cost a download.
         if draft := runtime.config.for_model(reference, settings).draft:
             await runtime.models.obtain(draft, progress)
         spec = runtime.models.spec_for(await runtime.models.obtain(reference, progress), settings)
-        handle = cls(portal, runtime, spec)
+        handle = cls(background_loop, runtime, spec)
         try:
             plan, worker = await runtime.load(spec), runtime.status().of(spec)
             handle._info = cache(partial(info_of, spec, await runtime.files(spec), plan, worker))

@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from corral.core.errors import CorralError
-from corral.core.events import Chunk
-from corral.core.reply import Ranked, Reply, Scored
+from corral.core.types.events import Chunk
+from corral.core.types.reply import Ranked, Reply, Scored
 from corral.library.async_model import AsyncModel, Feed
 from corral.library.batches import chat_requests
 from corral.library.options import (
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from corral.runtime.info import ModelInfo
+    from corral.runtime.models.info import ModelInfo
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ class Model:
 
     def __init__(self, model: AsyncModel) -> None:
         self._async = model
-        self._portal = model._handle.portal
-        self._wait = self._portal.block_on
+        self._loop = model._handle.background_loop
+        self._wait = self._loop.block_on
 
     def __repr__(self) -> str:
         return f"<corral.Model {self.name}>"
@@ -190,7 +190,7 @@ class Model:
 
     def _iterate(self, feed: Feed[T]) -> Generator[T, None, None]:
         items: queue.SimpleQueue[T | None] = queue.SimpleQueue()
-        work = self._portal.submit(feed(items.put, threading.get_ident()))
+        work = self._loop.submit(feed(items.put, threading.get_ident()))
         work.add_done_callback(lambda _: items.put(None))
         try:
             while (item := items.get()) is not None:

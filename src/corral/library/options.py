@@ -11,11 +11,12 @@ from typing import Any, TypeAlias, TypedDict
 
 import pydantic
 
+from corral.core.checks.validation import explain, suggest, validated
 from corral.core.errors import InvalidReply, InvalidRequest
-from corral.core.messages import read_image, read_messages
-from corral.core.reasoning import read_reasoning
-from corral.core.reply import Reply
-from corral.core.request import (
+from corral.core.types.messages import read_image, read_messages
+from corral.core.types.reasoning import read_reasoning
+from corral.core.types.reply import Reply
+from corral.core.types.request import (
     Chat,
     Choices,
     Completion,
@@ -28,8 +29,7 @@ from corral.core.request import (
     Tool,
     read_tool,
 )
-from corral.core.sampling import Sampling
-from corral.core.validation import explain, suggest, validated
+from corral.core.types.sampling import Sampling
 
 Conversation: TypeAlias = str | Sequence[Mapping[str, Any]]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from corral.core.errors import InvalidRequest
-from corral.core.events import Event
-from corral.core.reply import Scored, collect
+from corral.core.types.events import Event
+from corral.core.types.reply import Scored, collect
 from corral.library.handle import Handle
 from corral.library.options import completion_request
 from corral.runtime.cache.prefixes import pack, shared

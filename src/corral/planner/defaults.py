@@ -1,6 +1,6 @@
 """What a plan aims for where no setting says otherwise."""
 
-from corral.core.units import MIB
+from corral.core.util.units import MIB
 
 # The context that comes before any layer on a GPU. A request that needs more doubles it.
 CONTEXT = 4096
@@ -46,3 +46,8 @@ SNAPSHOT_SHARE_OF_RAM = 1 / 8
 # Left unplanned on each device, for the estimate's error and for other programs.
 MARGIN_SHARE = 0.05
 MARGIN_BYTES = 64 * MIB
+
+SHORTEST_DRAFT = 3
+"""With the hook `drafts`, what a reply's drafts start at."""
+SCORED_ROWS = 32
+"""The rows of logits that the hook `scoring` adds, at least."""

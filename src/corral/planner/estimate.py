@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corral.core.units import MIB
+from corral.core.util.units import MIB
 from corral.gguf.formats import TENSOR_TYPES
 from corral.gguf.header import Header
 from corral.planner import defaults
@@ -21,8 +21,6 @@ CONTEXT_STEP = 256
 _PROCESS_BYTES = 36 * MIB
 _TOKENIZER_BYTES = 320
 _SAMPLER_BYTES = 12
-# As `FEWEST_ROWS` in the hooks.
-_SCORED_ROWS = 32
 # A GPU driver's context and kernels, and its libraries' workspaces. CUDA took up to 661 MiB on an
 # H200, beyond the rest of the estimate.
 DRIVER_BYTES = 672 * MIB
@@ -164,7 +162,7 @@ def _attended_pairs(shape: Shape, size: Size) -> int:
 
 def sampled_rows(slots: int, speculates: bool) -> int:
     """The tokens of one step that need logits: with every slot drafting, or one scoring."""
-    return slots + max(slots * defaults.DRAFT_TOKENS * speculates, _SCORED_ROWS)
+    return slots + max(slots * defaults.DRAFT_TOKENS * speculates, defaults.SCORED_ROWS)
 
 
 def state_size(shape: Shape, kv_type: str, head: Shape | None = None) -> StateSize:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from corral.core.configuration.settings import LoadSettings
 from corral.core.errors import DoesNotFit, Unsupported
-from corral.core.settings import LoadSettings
-from corral.core.units import format_bytes
+from corral.core.util.units import format_bytes
 from corral.gguf.draft_heads import DraftHead
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
@@ -53,7 +53,9 @@ def attempt(
     """The plan; or, where none fits, the least that the settings allow and what is wrong."""
     if not parts.head or settings.speculate is False:
         return _best(parts, settings, context, machine)
-    is_safe = machine.has_hooks or not _drafts_alone(shape_of(parts.weights), settings.slots)
+    is_safe = machine.can_switch_drafts or not _drafts_alone(
+        shape_of(parts.weights), settings.slots
+    )
     if settings.draft and not is_safe:
         raise Unsupported(
             "On this engine, a draft head for a recurrent model needs "
@@ -248,7 +250,7 @@ class _Search:
         if self.parts.projector:
             projector = projector_bytes(self.parts.projector, self.flash_attention)
         # Beside a GPU, the buffer for the outputs is pinned.
-        lazy = self.machine.has_hooks and not self.machine.gpus
+        lazy = self.machine.has_lazy_memory and not self.machine.gpus
         cost = estimate(self.shape, size, self.head_shape, lazy)
         draft = cost.head
         if self.draft:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from corral.core.settings import Settings
+from corral.core.configuration.settings import Settings
 from corral.planner.cores import cgroups, read, usable_cores
 from corral.planner.machine import Machine
 

@@ -31,5 +31,8 @@ class Machine:
     snapshot_limit: int | None = None
     """The most bytes of RAM for one model's snapshots."""
     kernels: CpuKernels = CpuKernels()
-    has_hooks: bool = True
+    has_lazy_memory: bool = True
+    """Whether a KV cache in RAM takes memory only as it fills."""
+    can_switch_drafts: bool = True
+    """Whether drafts can be turned off for one slot."""
     """Whether the engine can be kept from drafting in a slot, and takes RAM only as it writes."""

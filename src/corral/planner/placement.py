@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from corral.core.settings import LoadSettings
+from corral.core.configuration.settings import LoadSettings
 from corral.planner import defaults
 from corral.planner.estimate import DRIVER_BYTES, Bytes, Estimate, added
 from corral.planner.machine import Machine

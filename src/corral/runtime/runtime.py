@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from contextlib import aclosing
 
-from corral.core.config import Config
-from corral.core.events import Emit
-from corral.core.request import Request
+from corral.core.configuration.config import Config
+from corral.core.types.events import Emit
+from corral.core.types.request import Request
 from corral.engine.builds.engines import Engines
 from corral.engine.process.launch import Files
 from corral.planner.plan import Plan
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.models import Models
+from corral.runtime.models.models import Models
+from corral.runtime.models.sizing import Sizing
+from corral.runtime.models.spec import Spec
 from corral.runtime.reply.chat_turn import write_turn
 from corral.runtime.reply.decode import decode
 from corral.runtime.reply.output import Output
@@ -19,13 +21,11 @@ from corral.runtime.reply.replies import write_replies
 from corral.runtime.reply.slot_holder import SlotHolder
 from corral.runtime.reply.step import Step, render
 from corral.runtime.reply.turn import Turn
+from corral.runtime.request.admission import AdmissionControl
 from corral.runtime.request.checks import check_request
-from corral.runtime.request.intake import Intake
 from corral.runtime.request.prepare import Job, prepare
-from corral.runtime.sizing import Sizing
-from corral.runtime.spec import Spec
 from corral.runtime.tokens import Tokens
-from corral.runtime.vectors import Vectors
+from corral.runtime.vectors.vectors import Vectors
 from corral.runtime.workers.lease import WorkerLease
 from corral.runtime.workers.loader import Loader
 from corral.runtime.workers.pool import Pool
@@ -45,15 +45,19 @@ class Runtime:
         self.sizing = Sizing(config, self.store, self.engines)
         self._loader = Loader(settings, self.store, self.engines, self.cache)
         self.pool = Pool(self._loader, settings.max_models)
-        self.intake = Intake(self.pool, self.store, settings.max_queue if bounded else None)
-        self.models = Models(config, self.store, self.sizing, self._loader, self.pool, self.intake)
-        self.tokens = Tokens(self.pool, self.intake, settings)
-        self.vectors = Vectors(self.pool, self.intake)
+        self.admissions = AdmissionControl(
+            self.pool, self.store, settings.max_queue if bounded else None
+        )
+        self.models = Models(
+            config, self.store, self.sizing, self._loader, self.pool, self.admissions
+        )
+        self.tokens = Tokens(self.pool, self.admissions, settings)
+        self.vectors = Vectors(self.pool, self.admissions)
 
     async def generate(self, spec: Spec, request: Request, emit: Emit) -> None:
         """The main path. It passes each event to `emit`, and cancelling it stops the work."""
         check_request(request)
-        with self.intake.admit(spec, request.n) as admission:
+        with self.admissions.admit(spec, request.n) as admission:
             job = await prepare(spec, await self.pool.files(spec), request, self.config.settings)
             await write_replies(self.pool, job, admission.counting(emit), self._write_reply)
 
@@ -87,7 +91,7 @@ class Runtime:
         await self.pool.unload(lambda other: other.label == spec.label)
 
     async def load(self, spec: Spec) -> Plan:
-        with self.intake.admit(spec):
+        with self.admissions.admit(spec):
             async with self.pool.lease(spec) as loaded:
                 return loaded.worker.plan
 
@@ -97,6 +101,6 @@ class Runtime:
 
     async def close(self, drain_seconds: float = 0) -> None:
         """Refuse new work, give what runs `drain_seconds` to finish, then stop the workers."""
-        await self.intake.close(drain_seconds)
+        await self.admissions.close(drain_seconds)
         await self.pool.close()
         await self._loader.close()

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 import shutil
+import sys
 import threading
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from corral.core.config import Config
+from corral.core.configuration.config import Config
+from corral.core.configuration.settings import Settings, parse_duration
 from corral.core.errors import CorralError, InvalidSetting, StorageError
-from corral.core.home import replace_file
-from corral.core.progress import Progress, Step
-from corral.core.settings import Settings, parse_duration
-from corral.core.units import GIB, format_bytes
-from corral.store import imports, making
+from corral.core.util.progress import Progress, Update
+from corral.core.util.records import read_record, write_record
+from corral.core.util.units import GIB, format_bytes
+from corral.store.local import creation, imports
 from corral.store.ollama.layouts.plan import has_tensor
 from corral.store.ollama.layouts.rewriting import read_any_layout
 from corral.store.store import Store
@@ -34,6 +35,12 @@ _SPARE_BYTES = 10 * GIB
 _ONCE_REFUSED_ARCHITECTURES = ("gptoss", "qwen25vl", "glm4moelite")
 _ONCE_REFUSED_TENSORS = r"^(v|a|mm|mtp|dense\.0|model\.vision_tower)\."
 _ONCE_REFUSED_KEYS = ("rope.global.freq_base", "rope.scaling.beta_fast", "ssm.v_head_reordered")
+
+
+@dataclass(frozen=True, slots=True)
+class _Seen:
+    names: list[str]
+    version: int = _SEEN_VERSION
 
 
 class _TakesLong(Exception):
@@ -102,46 +109,43 @@ def _adopt(
     store: Store, found: imports.Found, progress: Progress, record: Path, seen: set[str]
 ) -> None:
     try:
-        if adopted := making.adopt(store, found, progress):
+        if adopted := creation.adopt(store, found, progress):
             log.info("Adopted %s from Ollama.", adopted.name)
     except CorralError as error:
         log.warning("Left out Ollama's %s: %s", found.name, error)
         if isinstance(error, StorageError):
             return  # There may be room next time.
     seen.add(found.name)
-    replace_file(record, json.dumps({"version": _SEEN_VERSION, "names": sorted(seen)}).encode())
+    write_record(record, _Seen(sorted(seen)))
 
 
 def _renew_stored(store: Store) -> None:
     for model in store.models():
         try:
-            if making.renew(store, model, partial(_leave_room, store, set())) is not model:
+            if creation.renew(store, model, partial(_leave_room, store, set())) is not model:
                 log.info("Rewrote %s from Ollama's layout.", model.name)
         except CorralError as error:
             log.warning("%s could not be rewritten from Ollama's layout: %s", model.name, error)
 
 
-def _refuse_to_wait(step: Step) -> None:
+def _refuse_to_wait(update: Update) -> None:
     raise _TakesLong
 
 
-def _leave_room(store: Store, begun: set[str], step: Step) -> None:
-    if step.unit == "bytes" and step.total and step.label not in begun:
-        begun.add(step.label)
-        if shutil.disk_usage(store.disk.root).free - step.total < _SPARE_BYTES:
+def _leave_room(store: Store, begun: set[str], update: Update) -> None:
+    if update.unit == "bytes" and update.total and update.label not in begun:
+        begun.add(update.label)
+        if shutil.disk_usage(store.disk.root).free - update.total < _SPARE_BYTES:
             raise StorageError(
-                f"A copy of {format_bytes(step.total)} would leave under "
+                f"A copy of {format_bytes(update.total)} would leave under "
                 f"{format_bytes(_SPARE_BYTES)} free. To make it anyway, run: corral import"
             )
 
 
 def _read_seen(record: Path, store: Store) -> set[str]:
-    try:
-        stored = json.loads(record.read_bytes())
-        seen, is_current = set(stored["names"]), stored["version"] >= _SEEN_VERSION
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-    if is_current:
+    stored = read_record(record, _Seen, version=sys.maxsize) or _Seen([])
+    seen = set(stored.names)
+    if stored.version >= _SEEN_VERSION:
         return seen
     # What version 1 adopted may gain a template or a rewrite, and what it refused may now run.
     return seen - {found.name for found in _ollamas_models() if not _was_removed(found, store)}

@@ -15,8 +15,8 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from corral.core.config import Config
-from corral.core.settings import Settings
+from corral.core.configuration.config import Config
+from corral.core.configuration.settings import Settings
 from corral.library.bars import Bars
 from corral.library.remote import discovery
 from corral.runtime.runtime import Runtime
@@ -27,7 +27,7 @@ from corral.server.http.connections import Acceptor, Connection, room_for_connec
 from corral.server.http.guard import Guard
 from corral.server.response_store import ResponseStore
 from corral.server.service import Service
-from corral.store.upgrades import upgrade_all
+from corral.store.local.upgrades import upgrade_all
 
 log = logging.getLogger("corral.server")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from corral.core.events import Chunk, Emit, Event, Timings, Usage
+from corral.core.types.events import Chunk, Emit, Event, Timings, Usage
 from corral.runtime.runtime import Runtime
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -78,7 +78,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         runtime, pool = self._runtime, self._runtime.status()
         yield GaugeMetricFamily(
-            "corral_queued_requests", "Requests with no slot.", runtime.intake.queued
+            "corral_queued_requests", "Requests with no slot.", runtime.admissions.queued
         )
         yield CounterMetricFamily("corral_worker_loads", "Workers started.", pool.loads)
         yield CounterMetricFamily("corral_worker_crashes", "Workers that died.", pool.crashes)

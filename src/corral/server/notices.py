@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from prometheus_client import Counter
 
+from corral.core.checks.notices import Notice, Notices
 from corral.core.errors import InvalidRequest
-from corral.core.notices import Notice, Notices
 
 log = logging.getLogger("corral.server")
 

@@ -20,10 +20,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import orjson
 
+from corral.core.configuration.settings import Settings
 from corral.core.errors import InvalidRequest, StorageError
-from corral.core.settings import Settings
-from corral.core.tasks import in_turn
-from corral.core.units import MIB, format_bytes
+from corral.core.util.tasks import in_named_thread
+from corral.core.util.units import MIB, format_bytes
 
 log = logging.getLogger("corral.server")
 
@@ -180,7 +180,7 @@ class ResponseStore:
             await self._run(expire)
         # What an earlier server stored there goes in its time too.
         if self._path.exists():
-            await in_turn("responses", expire_on_disk)
+            await in_named_thread("responses", expire_on_disk)
 
     async def keep_expiring(self) -> None:
         while True:
@@ -210,7 +210,7 @@ class ResponseStore:
                 self._database = self._database or _open(self._path if self._is_on_disk else None)
                 return _transact(self._database, work, erases=erases)
 
-        return await in_turn("responses", run)
+        return await in_named_thread("responses", run)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from corral.core.callers import Caller
+from corral.core.types.callers import Caller
 from corral.server.http.problems import HttpError
 
 Right: TypeAlias = Literal["none", "use", "manage", "destroy"]

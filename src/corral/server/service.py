@@ -13,26 +13,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from corral.core import notices
-from corral.core.callers import Caller
+from corral.core.checks import notices
+from corral.core.configuration.settings import LoadSettings
 from corral.core.errors import CorralError, InvalidRequest, ModelNotFound
-from corral.core.events import Emit, Event
-from corral.core.progress import Progress
-from corral.core.reply import Reply, collect
-from corral.core.request import Request
-from corral.core.settings import LoadSettings
-from corral.core.tasks import in_turn, watched
+from corral.core.types.callers import Caller
+from corral.core.types.events import Emit, Event
+from corral.core.types.reply import Reply, collect
+from corral.core.types.request import Request
+from corral.core.util.progress import Progress
+from corral.core.util.tasks import in_named_thread, run_cancellable
+from corral.runtime.models.spec import Spec
 from corral.runtime.runtime import Runtime
-from corral.runtime.spec import Spec
 from corral.server.console.pulls import Pulls
 from corral.server.http.problems import Problem
 from corral.server.metrics import Metrics
 from corral.server.notices import NoticeLog
 from corral.server.response_store import ResponseStore
 from corral.server.rights import require
-from corral.store import making
+from corral.store.local import creation
+from corral.store.local.package import Package
 from corral.store.model import LocalModel
-from corral.store.package import Package
 from corral.store.store import UnknownName
 
 log = logging.getLogger("corral.server")
@@ -161,13 +161,13 @@ class Service:
         self, model: LocalModel, name: str, package: Package | None = None
     ) -> LocalModel:
         self.check_overwrite(name)
-        return await asyncio.to_thread(making.create, self.runtime.store, name, model, package)
+        return await asyncio.to_thread(creation.create, self.runtime.store, name, model, package)
 
     async def push(
         self, model: LocalModel, progress: Progress, *, plain_http: bool = False
     ) -> None:
         push = partial(self.runtime.store.push, model, shown(model.name), plain_http=plain_http)
-        await watched(lambda report: push(progress=report), progress)
+        await run_cancellable(lambda report: push(progress=report), progress)
 
     async def remove(self, *models: LocalModel) -> None:
         """It goes on if the caller leaves."""
@@ -194,7 +194,9 @@ class Service:
 
     async def problem_with_hint(self, error: Exception) -> Problem:
         if isinstance(error, UnknownName):
-            error = await in_turn("names", partial(self.runtime.store.not_here, error.reference))
+            error = await in_named_thread(
+                "names", partial(self.runtime.store.not_here, error.reference)
+            )
         return self.problem(error)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

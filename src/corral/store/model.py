@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.core.errors import InvalidModel
+from corral.core.util.records import cache_record
 from corral.gguf.header import Header, read_header
-from corral.store import abilities
-from corral.store.files import Hold
-from corral.store.manifest import Manifest, fingerprint
-from corral.store.package import Package
-from corral.store.summary import Summary, summarise
+from corral.store.local import abilities
+from corral.store.local.files import Hold
+from corral.store.local.manifest import Manifest, fingerprint
+from corral.store.local.package import Package
+from corral.store.local.summary import Summary, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class LocalModel:
     def note_reasoning(self, reasons: bool) -> None:
         """The engine has tried its template, and that outranks the summary's guess."""
         if self.probes and reasons != ("reason" in self.summary().abilities):
-            abilities.keep(self.probes / self.digest, reasons=reasons)
+            cache_record(self.probes / self.digest, abilities.Probed(reasons))
 
     def hold(self) -> Hold:
         """Until it is closed, no removal takes the model's files."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import parse_qs, unquote
 
-from corral.core import limits
+from corral.core.checks import limits
 from corral.core.errors import InvalidRequest, ModelNotFound
 from corral.store.oci.names import DOCKER_HUB, Reference
 

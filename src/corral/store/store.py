@@ -21,11 +21,10 @@ from corral.core.errors import (
     ModelNotFound,
     StorageError,
 )
-from corral.core.progress import Progress, silent
-from corral.store.disk import CHANGED, Disk
-from corral.store.files import sha256_of
-from corral.store.gguf_files import model_in_place
-from corral.store.manifest import Layer, Manifest
+from corral.core.util.progress import Progress, silent
+from corral.store.local.disk import CHANGED, Disk
+from corral.store.local.files import sha256_of
+from corral.store.local.manifest import Layer, Manifest
 from corral.store.model import LocalModel, Preview
 from corral.store.references import (
     FolderReference,
@@ -36,12 +35,13 @@ from corral.store.references import (
     parse_name,
     parse_reference,
 )
-from corral.store.source import Folder, conversion_recipes
+from corral.store.sources.file_sets import Folder, conversion_recipes
+from corral.store.sources.gguf_files import model_in_place
 
 if TYPE_CHECKING:
-    from corral.core.settings import Settings
-    from corral.store.disk import Workspace
-    from corral.store.sources import Check, Offer, Sources
+    from corral.core.configuration.settings import Settings
+    from corral.store.local.disk import Workspace
+    from corral.store.sources.resolver import Check, Offer, Sources
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ class Store:
     def _pull(
         self, reference: str, progress: Progress, check: Check | None, paths: bool, plain_http: bool
     ) -> LocalModel:
-        from corral.store.transfer import Transient
+        from corral.store.downloads.retries import Transient
 
         with self.explaining():
             target = self._target(reference, paths)
@@ -193,7 +193,7 @@ class Store:
 
     def _trying_ollama_too(self, reference: str, work: Callable[[str], T]) -> T:
         """Hugging Face and Ollama both spell a model `user/model`, and Hugging Face comes first."""
-        from corral.store.sources import NotOnHub
+        from corral.store.sources.resolver import NotOnHub
 
         try:
             return work(reference)
@@ -215,7 +215,7 @@ class Store:
     def _preview(
         self, reference: str, progress: Progress, check: Check | None, paths: bool
     ) -> Preview:
-        from corral.store.sources import best_that_fits
+        from corral.store.sources.resolver import best_that_fits
 
         if model := self.find(reference, paths=paths):
             return Preview.of(model)
@@ -236,7 +236,7 @@ class Store:
         self, model: LocalModel, name: str, *, progress: Progress = silent, plain_http: bool = False
     ) -> str:
         """Returns the digest of the manifest."""
-        from corral.store.pushing import push
+        from corral.store.sources.pushing import push
 
         self.require_intact(model)
         target = None if Path(name).is_absolute() else parse_name(name)
@@ -312,8 +312,8 @@ class Store:
 
     @cached_property
     def _sources(self) -> Sources:
-        from corral.core.config import Config
-        from corral.store.sources import Sources
+        from corral.core.configuration.config import Config
+        from corral.store.sources.resolver import Sources
 
         return Sources(self._settings or Config(self._home).settings, self.disk)
 
@@ -337,7 +337,7 @@ class Store:
     def _build(
         self, target: StoredReference, offer: Offer, progress: Progress, check: Check | None
     ) -> LocalModel:
-        from corral.store.sources import best_that_fits
+        from corral.store.sources.resolver import best_that_fits
 
         build = offer.build
         with self.disk.workspace(target.key, progress) as work:

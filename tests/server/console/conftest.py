@@ -2,10 +2,10 @@ import httpx2
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from corral.store import making
+from corral.store.local import creation
 from corral.store.store import Store
-from tests.helpers import program
 from tests.server.console.driving import endless_model
+from tests.support.helpers import program
 
 expect.set_options(timeout=60_000)
 PHONE = {"width": 360, "height": 700}
@@ -24,7 +24,7 @@ def browser():
 def endless(server, server_home, tmp_path_factory):
     """The name of a model that the shared server has for this module alone."""
     store, path = Store(server_home), endless_model(tmp_path_factory.mktemp("endless"))
-    yield making.create(store, "endless", store.get(str(path))).name
+    yield creation.create(store, "endless", store.get(str(path))).name
     httpx2.request("DELETE", f"{server.url}/api/delete", json={"model": "endless"}, timeout=60)
 
 

@@ -4,7 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.tiny import layout_of, write_model
+from tests.support.tiny import layout_of, write_model
 
 
 def endless_model(folder):

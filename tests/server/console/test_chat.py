@@ -6,7 +6,6 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.helpers import SMOL
 from tests.library.test_vision import circle
 from tests.server.console.driving import (
     ask,
@@ -23,6 +22,7 @@ from tests.server.console.driving import (
     steer,
     visit,
 )
+from tests.support.helpers import SMOL
 
 MARKUP = '<img src="x" onerror="alert(1)"><b>bold</b>'
 CODE = f"def f(a, b):\n\treturn a**2 + b**2  # {MARKUP} and a line too wide for a phone"

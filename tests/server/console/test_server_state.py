@@ -12,9 +12,8 @@ import corral
 from corral.engine.process.scratch import Scratch
 from corral.runtime.workers import status_files
 from corral.runtime.workers.status_files import Status
-from corral.store import making
+from corral.store.local import creation
 from corral.store.store import Store
-from tests.helpers import free_port, serving, wait_until
 from tests.server.console.driving import (
     ask,
     box,
@@ -27,7 +26,8 @@ from tests.server.console.driving import (
     visit,
 )
 from tests.store.hub_server import Hub
-from tests.tiny import tiny_model
+from tests.support.helpers import free_port, serving, wait_until
+from tests.support.tiny import tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_an_empty_console_suggests_models_and_the_first_pull_appears(page, serve
 
 def test_rows_follow_what_others_do(page, server, store, weights, monkeypatch, place):
     page.goto(f"{server.url}/#models")
-    making.create(store, "other", store.get(str(weights["llama"])))
+    creation.create(store, "other", store.get(str(weights["llama"])))
     expect(button(page, "Load other")).to_be_visible()
     httpx2.post(f"{server.url}/api/generate", json={"model": "other"}, timeout=60)
     expect(row(page, "other")).to_contain_text(re.compile("loaded.*Runs on: .*CPU"))
@@ -189,7 +189,7 @@ def test_pasted_links_are_pulled_and_blank_text_gets_a_hint(page, server, store,
 
 
 def test_a_pull_that_fails_says_why(page, server):
-    httpx2.post(f"{server.url}/_corral/pull", json={"model": "hf.co/acme/absent"})
+    httpx2.post(f"{server.url}/_corral/pulls", json={"model": "hf.co/acme/absent"})
     page.goto(f"{server.url}/#models")
     expect(page.locator("#pulls")).to_contain_text("Hugging Face has no model acme/absent")
     button(page, "Dismiss hf.co/acme/absent").click()
@@ -198,12 +198,12 @@ def test_a_pull_that_fails_says_why(page, server):
 
 def test_a_server_that_stops_and_comes_back_with_a_key(page, place, store, hub, weights):
     (folder, _, env), port = place, free_port()
-    making.create(store, "mine", store.get(str(weights["llama"])))
+    creation.create(store, "mine", store.get(str(weights["llama"])))
     publish(hub, weights, "acme/cut")
     hub.flowing.clear()
     shutil.rmtree(folder / "cache", ignore_errors=True)
     with serving(folder, "--port", port, env=env | {"CORRAL_DRAIN_TIMEOUT": "0"}) as first:
-        httpx2.post(f"{first.url}/_corral/pull", json={"model": "acme/cut"})
+        httpx2.post(f"{first.url}/_corral/pulls", json={"model": "acme/cut"})
         page.goto(first.url)
         expect(send(page, "One")).to_contain_text(re.compile("[a-z]{20}"))
     expect(banner := page.locator("#banner")).to_contain_text("corral serve")
@@ -233,7 +233,7 @@ def test_a_server_that_stops_and_comes_back_with_a_key(page, place, store, hub, 
 
 
 def test_it_says_where_a_model_runs_and_why_it_is_slow(page, server, store, weights, place):
-    making.create(store, "slow", store.get(str(weights["llama"])))
+    creation.create(store, "slow", store.get(str(weights["llama"])))
     device, slowdown = "GPU 0 and CPU", "The GPU holds 1 of 2 layers."
     worker = Status("slow", 1, "wheel", 512, 1, 2**20, 2**30, 0, 0, None, 0, (), device, slowdown)
     folder = Scratch(place[0] / "home" / "run")
@@ -251,7 +251,7 @@ def test_it_says_where_a_model_runs_and_why_it_is_slow(page, server, store, weig
 
 
 def test_notices_are_listed_and_shown_under_their_reply(page, server, store, weights, place):
-    making.create(store, "short", store.get(str(weights["llama"])))
+    creation.create(store, "short", store.get(str(weights["llama"])))
     config = "version = 1\n[models.short]\nctx = 512\ntruncate = true\n"
     (place[0] / "home" / "config.toml").write_text(config)
     page.goto(server.url)
@@ -268,14 +268,14 @@ def test_notices_are_listed_and_shown_under_their_reply(page, server, store, wei
 
 
 def test_a_new_chat_prefers_a_model_that_has_a_template(page, server, store, weights, tmp_path):
-    making.create(store, "base", store.get(str(tiny_model(tmp_path, "llama", template=""))))
-    making.create(store, "tuned", store.get(str(weights["llama"])))
+    creation.create(store, "base", store.get(str(tiny_model(tmp_path, "llama", template=""))))
+    creation.create(store, "tuned", store.get(str(weights["llama"])))
     page.goto(server.url)
     expect(picker(page)).to_have_value("tuned")
 
 
 def test_in_a_cluster_it_only_chats(page, server, store, weights):
-    making.create(store, "shared", store.get(str(weights["llama"])))
+    creation.create(store, "shared", store.get(str(weights["llama"])))
     refusal = {"error": "A cluster refuses it.", "kind": "Unsupported"}
     page.route("**/_corral/status", lambda route: route.fulfill(status=400, json=refusal))
     page.goto(server.url)
@@ -296,7 +296,7 @@ def test_it_follows_the_colour_scheme(page, server):
 
 def test_a_key_that_is_not_the_owners_is_offered_only_what_it_may_do(page, place, store, weights):
     folder, _, env = place
-    making.create(store, "mine", store.get(str(weights["llama"])))
+    creation.create(store, "mine", store.get(str(weights["llama"])))
     with serving(folder, "--api-key", "owner", "--api-key", "guest", env=env) as server:
         page.goto(server.url)
         page.get_by_label("API key", exact=True).press_sequentially("guest")

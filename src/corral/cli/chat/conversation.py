@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from corral.cli import inputs
+from corral.core.checks.validation import suggest
 from corral.core.errors import InvalidRequest
-from corral.core.home import replace_file
-from corral.core.messages import read_messages
-from corral.core.reasoning import read_reasoning
-from corral.core.sampling import Sampling
-from corral.core.validation import suggest
+from corral.core.types.messages import read_messages
+from corral.core.types.reasoning import read_reasoning
+from corral.core.types.sampling import Sampling
+from corral.core.util.atomic import replace_file
 from corral.library.options import ChatOptions, chat_request
 from corral.runtime.request.checks import check_request
 from corral.store.ollama import options as ollamas

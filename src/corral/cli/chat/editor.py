@@ -12,8 +12,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from corral.cli.catalogue import PARTS
 from corral.cli.chat.conversation import SETTINGS
+from corral.cli.commands.catalogue import PARTS
 
 _QUOTES = '"""'
 _OPENING = re.compile(rf"\s*(/(set\s+)?system\s+)?{_QUOTES}")

@@ -10,16 +10,17 @@ from typing import Any
 
 from rich.console import Console
 
-from corral.cli import catalogue, inputs, replies
+from corral.cli import inputs, replies
 from corral.cli.chat.conversation import SETTINGS, Conversation
 from corral.cli.chat.editor import Editor
 from corral.cli.chat.view import ReplyView
+from corral.cli.commands import catalogue
 from corral.cli.output import harmless
+from corral.core.checks.validation import suggest
+from corral.core.configuration.home import find_home
 from corral.core.errors import CorralError, InvalidRequest, PromptTooLong, Unsupported
-from corral.core.events import Chunk
-from corral.core.home import find_home
-from corral.core.reply import collect
-from corral.core.validation import suggest
+from corral.core.types.events import Chunk
+from corral.core.types.reply import collect
 from corral.library.model import Model
 
 _HELP = """\

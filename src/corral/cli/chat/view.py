@@ -13,7 +13,7 @@ from rich.segment import SegmentLines
 from rich.text import Text
 
 from corral.cli.output import harmless
-from corral.core.events import Chunk
+from corral.core.types.events import Chunk
 
 # Drawing competes with the engine for the cores.
 _FRAME_SECONDS = 0.08

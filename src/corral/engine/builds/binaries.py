@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from corral.core.errors import InvalidRequest, StorageError
-from corral.core.home import replace_file
+from corral.core.util.atomic import replace_file
+from corral.core.util.records import read_record, write_record
 from corral.engine.builds.binary_check import examine
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import identify
@@ -18,6 +18,16 @@ from corral.engine.builds.probe import identify
 BUILTIN = "builtin"
 _RESERVED = (BUILTIN, "gpu", "native", "stock")
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
+    program: Path
+    build: str
+    identity: str
+    flags: frozenset[str]
+    gpus: bool
+    llguidance: bool
 
 
 class Binaries:
@@ -49,16 +59,8 @@ class Binaries:
         """Test `program`, and only then record it under `name`."""
         path = self._record(name)
         engine = examine(name, program, self.home)
-        record = {
-            "version": 1,
-            "program": str(program),
-            "build": engine.version,
-            "identity": engine.identity,
-            "flags": sorted(engine.flags),
-            "gpus": engine.may_use_gpus,
-            "llguidance": engine.has_llguidance,
-        }
-        replace_file(path, json.dumps(record).encode())
+        facts = (engine.identity, engine.flags, engine.may_use_gpus, engine.has_llguidance)
+        write_record(path, _Record(program, engine.version, *facts))
         return engine
 
     def current(self, engine: Engine) -> Engine:
@@ -110,19 +112,17 @@ class Binaries:
         return self._records / f"{name}.json"
 
     def _read(self, name: str) -> Engine | None:
-        try:
-            record = json.loads(self._record(name).read_bytes())
-            return Engine(
-                name,
-                record["build"],
-                record["identity"],
-                program=Path(record["program"]),
-                flags=frozenset(record["flags"]),
-                may_use_gpus=record["gpus"],
-                has_llguidance=record["llguidance"],
-            )
-        except (OSError, ValueError, KeyError, TypeError):
+        if not (record := read_record(self._record(name), _Record)):
             return None
+        return Engine(
+            name,
+            record.build,
+            record.identity,
+            program=record.program,
+            flags=record.flags,
+            may_use_gpus=record.gpus,
+            has_llguidance=record.llguidance,
+        )
 
 
 def program_of(engine: Engine) -> Path:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from corral.core.errors import EngineError, InvalidRequest, Unsupported
-from corral.core.settings import LoadSettings
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import identify, list_devices, read_flags, read_version
+from corral.engine.builds.trial import serving
 from corral.engine.builds.trial_models import write_counting_model
 from corral.engine.client import slot_files
-from corral.engine.client.worker import Worker
-from corral.engine.process.launch import Files, Launch
+from corral.engine.process.launch import check_flags
 from corral.engine.process.scratch import Scratch
-from corral.gguf.header import read_header
 from corral.planner.plan import Plan
 
+# Not every build knows its own release, but these came with the oldest that Corral supports.
+_NEWEST_FLAGS = {"--no-cache-idle-slots", "--spec-ngram-simple-size-n", "--spec-draft-n-max"}
 _PROMPT, _REPLY = [1, 10], [11, 12, 13, 14]
 
 
@@ -34,12 +34,12 @@ def examine(name: str, program: Path, home: Path) -> Engine:
         flags=read_flags(program),
         may_use_gpus=any(device.kind == "gpu" for device in list_devices(program)),
     )
+    check_flags(engine, _NEWEST_FLAGS)
     scratch = Scratch(home / "run")
     try:
         model = write_counting_model(scratch.path / "trial.gguf")
         plan = Plan(context=256, context_limit=256, tokens=512, slots=2, batch=64, threads=1)
-        launch = Launch(Files(model, read_header(model)), LoadSettings(), plan)
-        has_llguidance = asyncio.run(asyncio.wait_for(_serve(engine, launch, home), 300))
+        has_llguidance = asyncio.run(asyncio.wait_for(_serve(engine, model, plan, home), 300))
     except TimeoutError:
         raise EngineError(f"{program} hung in its self-test.") from None
     except (EngineError, InvalidRequest) as error:
@@ -50,9 +50,8 @@ def examine(name: str, program: Path, home: Path) -> Engine:
     return replace(engine, has_llguidance=has_llguidance)
 
 
-async def _serve(engine: Engine, launch: Launch, home: Path) -> bool:
-    worker = await Worker.start(engine, launch, home)
-    try:
+async def _serve(engine: Engine, model: Path, plan: Plan, home: Path) -> bool:
+    async with serving(engine, model, plan, home) as worker:
         body = {"prompt": _PROMPT, "n_predict": len(_REPLY), "temperature": 0, "id_slot": 1}
         reply = await worker.call("/completion", body | {"return_tokens": True})
         if reply.get("tokens") != _REPLY:
@@ -66,5 +65,3 @@ async def _serve(engine: Engine, launch: Launch, home: Path) -> bool:
         except (EngineError, InvalidRequest):
             return False
         return bool(reply.get("content") == "ok")
-    finally:
-        await worker.process.stop()

@@ -6,19 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from corral.core.configuration.settings import Settings
 from corral.core.errors import EngineError
-from corral.core.settings import Settings
 from corral.engine.builds.binaries import program_of
+from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.probe import Probe, list_devices, probe_wheel
+from corral.engine.builds.wheel import examine_wheel
 from corral.planner.cores import usable_cores
-from corral.store.files import used_bytes
+from corral.store.local.files import used_bytes
 
 
 def report(home: Path, settings: Settings) -> dict[str, Any]:
     engines, native = Engines(home, settings), settings.native
     # A driver may have been installed since the last look.
-    cpu_only, _ = engines.examine_wheel(again=True)
+    cpu_only = examine_wheel(home, again=True).cpu_only
     chain = engines.chain()
     first, probe, problem = chain[0], Probe((), (), (), False), None
     try:
@@ -51,10 +53,12 @@ def report(home: Path, settings: Settings) -> dict[str, Any]:
         "kernels": kernels,
         "own_kernels": {
             operation: sorted(kinds)
-            for operation in ("attention", "product", "convolution", "delta_net")
+            for operation in ("attention", "matmul", "convolution", "delta_net")
             for engine in chain
             if (kinds := engine.types_of(operation))
         },
+        "hooks": [library.stem for library in first.hooks],
+        "hooks_left_out": engines.hooks.failures(first),
         "threads": usable_cores(),
         **asdict(probe),
         "binaries": [
@@ -67,7 +71,20 @@ def report(home: Path, settings: Settings) -> dict[str, Any]:
             for binary in engines.binaries.all()
         ],
         "disk_bytes": used_bytes(home / "engines"),
-        "advice": None if sees_gpu else engines.unused_gpu(first),
+        "advice": None if sees_gpu else unused_gpu(engines, first),
         "gpus": [asdict(card) | {"summary": str(card)} for card in engines.gpu.cards],
         "gpu_build": first.build and first.build.name,
     }
+
+
+def unused_gpu(engines: Engines, engine: Engine) -> str | None:
+    """For an engine that lists no GPU: a sentence about one that this machine has."""
+    if not engines.gpu.cards:
+        return None
+    if engine.program:
+        cause = f"the chosen engine `{engine.name}` cannot use it. See `corral engine use`"
+    elif engine.may_use_gpus:
+        cause = "its engine does not find it. `corral engine install` tests that again"
+    else:
+        cause = engines.gpu.why_none()
+    return f"The {engines.gpu.cards[0].model} is not used: {cause}."

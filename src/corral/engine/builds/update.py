@@ -11,8 +11,8 @@ from pathlib import Path
 import filelock
 
 from corral.core.errors import EngineError, StorageError
-from corral.core.home import replace_file
-from corral.core.progress import Progress
+from corral.core.util.atomic import replace_file
+from corral.core.util.progress import Progress
 from corral.engine.builds.binaries import Binaries, program_of
 from corral.engine.builds.launchers import launchers
 from corral.engine.gpu.hardware import find_cards
@@ -23,7 +23,7 @@ from corral.store.oci.names import Reference
 from corral.store.oci.repository import Repository
 
 _IMAGE = "ghcr.io/ggml-org/llama.cpp"
-# Docker publishes it for macOS alone. Its tags for Linux were the default of an earlier release.
+# Docker publishes it for macOS alone.
 _DOCKERS_IMAGE = "docker/docker-model-backend-llamacpp"
 # Docker's images hold com.docker.llama-server.native.OS.VARIANT.ARCH/{bin,lib}.
 _PROGRAMS = ("com.docker.llama-server", "llama-server")
@@ -44,13 +44,6 @@ def default_image() -> str:
     return f"{_IMAGE}:server-{'cuda' if card.vendor == NVIDIA else 'vulkan'}"
 
 
-def image_to_follow(last: str | None) -> str:
-    is_stale = last and last.endswith(
-        tuple(f"{_DOCKERS_IMAGE}:latest-{t}" for t in ("cpu", "cuda"))
-    )
-    return last if last and not is_stale else default_image()
-
-
 def update(
     binaries: Binaries, name: str, image: str | None, progress: Progress, *, plain_http: bool
 ) -> bool:
@@ -59,7 +52,7 @@ def update(
     source = folder / "source"
     try:
         last = source.read_text() if source.exists() else None
-        reference = Reference.parse(image or image_to_follow(last))
+        reference = Reference.parse(image or last or default_image())
         with Repository(reference, plain_http=plain_http) as repository:
             digest, manifest = repository.resolve(this_platform())
             folder.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from corral.core.syntax import JSON, Syntax
+from corral.core.types.syntax import JSON, Syntax
 from corral.engine.chat.probing import (
     ASKED,
     IDS,

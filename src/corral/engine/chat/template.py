@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.messages import Image, Message
-from corral.core.reasoning import EFFORTS
-from corral.core.request import Chat
+from corral.core.types.messages import Image, Message
+from corral.core.types.reasoning import EFFORTS
+from corral.core.types.request import Chat
 from corral.engine.chat import fitting
 from corral.engine.chat.numbers import with_exact_numbers
 from corral.engine.chat.probing import ASKED, TOOLS, Turn

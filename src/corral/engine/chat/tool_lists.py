@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from corral.core.request import Tool
+from corral.core.types.request import Tool
 from corral.engine.chat.call_format import COMMON, CallFormat, probe_calls, unrendered_format
 from corral.engine.chat.numbers import Style, probe_numbers
 from corral.engine.chat.probing import ASKED, KEYS, NAME, PURPOSE, TOOLS, Render

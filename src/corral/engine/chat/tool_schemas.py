@@ -13,10 +13,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from corral.core import limits
+from corral.core.checks import limits
 from corral.grammar.binding import naming
 from corral.grammar.document import CHARACTERS, NESTING, serialize
-from corral.grammar.schema import TYPES, follow
+from corral.grammar.json_schema.schema import TYPES, follow
 
 _Schema = dict[str, Any]
 

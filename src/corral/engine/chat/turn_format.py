@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from corral.core.reasoning import EFFORTS
+from corral.core.types.reasoning import EFFORTS
 from corral.engine.chat.probing import (
     ANSWER,
     ASKED,

@@ -7,17 +7,15 @@ both are timed at a model's first load, and a reply must be long enough to gain.
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from corral.core.errors import EngineError, StorageError
-from corral.core.home import replace_file
-from corral.core.sampling import Sampling
+from corral.core.errors import EngineError
+from corral.core.types.sampling import Sampling
+from corral.core.util.records import cache_record, read_record
 from corral.engine.client import slot_files
 from corral.engine.process.process import Crashed
 from corral.gguf.traits import mode_of
@@ -54,26 +52,30 @@ class DeviceSampling:
         self.usual_tokens += (tokens - self.usual_tokens) * _NEWEST_SHARE
 
 
+@dataclass(frozen=True, slots=True)
+class _Timing:
+    least_tokens: int | None
+
+
 async def calibrate(worker: Worker, home: Path) -> DeviceSampling:
     """Raises Crashed if the worker dies of it. The next one then does without."""
     engine, plan, files = worker.engine, worker.plan, worker.launch.files
-    has_flag = not engine.program or "--backend-sampling" in engine.flags
-    if not (plan.gpu_layers and has_flag and mode_of(files.header) == "generate"):
+    if not (plan.gpu_layers and mode_of(files.header) == "generate"):
         return DeviceSampling()
     shape = (plan.slots, plan.batch, plan.tokens.bit_length(), plan.all_on_gpu, plan.speculates)
     key = hashlib.sha256(repr((engine.identity, str(files.weights), shape)).encode()).hexdigest()
     path = home / "engines" / "sampling" / f"{key[:16]}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return DeviceSampling(float(json.loads(path.read_bytes())["least_tokens"] or math.inf))
+    if timing := read_record(path, _Timing):
+        return DeviceSampling(timing.least_tokens or math.inf)
     least = None
     try:
         least = await _break_even(worker)
         await slot_files.erase(worker, 0)
     except EngineError as error:
         if not worker.process.alive:
-            _keep(path, None)
+            cache_record(path, _Timing(None))
             raise Crashed(error.cause, error.log) from None
-    _keep(path, least)
+    cache_record(path, _Timing(least))
     return DeviceSampling(least or math.inf)
 
 
@@ -90,8 +92,3 @@ async def _break_even(worker: Worker) -> int | None:
     saving = plain["predicted_per_token_ms"] - device["predicted_per_token_ms"]
     cost = 2 * max(device["prompt_ms"] - plain["prompt_ms"], 0)
     return math.ceil(cost / saving) + 1 if saving > 0 else None
-
-
-def _keep(path: Path, least_tokens: int | None) -> None:
-    with contextlib.suppress(StorageError):
-        replace_file(path, json.dumps({"version": 1, "least_tokens": least_tokens}).encode())

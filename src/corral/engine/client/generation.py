@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from corral.core.errors import EngineError, InvalidReply
-from corral.core.events import ToolCallDelta
-from corral.core.sampling import Sampling, llama_name
+from corral.core.types.events import ToolCallDelta
+from corral.core.types.sampling import Sampling, llama_name
 from corral.engine.client.grammars import Grammar
 from corral.engine.client.prompts import Prompt
 from corral.engine.client.worker import Worker

@@ -26,7 +26,8 @@ async def engine_grammar(
     """`markers` are special tokens that may come within the text."""
     vocabulary = worker.vocabulary
     # llguidance is shown each token as the engine would print it alone, which can lose a space.
-    misreads = vocabulary.adds_space or (vocabulary.cleans_spaces and not worker.process.is_hooked)
+    loses_spaces = vocabulary.adds_space or vocabulary.cleans_spaces
+    misreads = loses_spaces and not worker.engine.has_hook("token_text")
     # Its masks overrun a vocabulary that is one short of whole words, and it then lets go.
     is_sound = worker.has_llguidance and not misreads and vocabulary.size % 32 != 31
     if portable or not (is_sound and binding.is_lark):

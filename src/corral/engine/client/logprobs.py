@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from corral.core.errors import EngineError
-from corral.core.events import Token
-from corral.core.tasks import in_thread
+from corral.core.types.events import Token
+from corral.core.util.tasks import in_thread
 from corral.engine.client.generation import Target
 from corral.engine.client.worker import Worker
-from corral.engine.process.board import SCORE
+from corral.engine.hooks.board import SCORE
 
 # A bias that leaves the sampler no choice, and is small enough to keep a float32's precision.
 _FORCE = 500.0

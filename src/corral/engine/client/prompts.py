@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from corral.core.errors import Unsupported
-from corral.core.messages import without_images
-from corral.core.request import Chat, Completion
+from corral.core.types.messages import without_images
+from corral.core.types.request import Chat, Completion
 from corral.engine.chat.template import Template
 from corral.engine.client import overlong
 from corral.engine.client.tokenizer import Place

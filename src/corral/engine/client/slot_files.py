@@ -43,7 +43,7 @@ async def restore(worker: Worker, slot: int, path: Path) -> float:
 
 
 async def share(worker: Worker, slot: int, source: int, packed_tokens: bytes) -> None:
-    """Give it the cells of these tokens, with which `source` starts. This needs the hooks."""
+    """Give it the KV entries of these tokens, with which `source` starts. This needs the hooks."""
     path = new_path(worker)
     try:
         path.write_bytes(

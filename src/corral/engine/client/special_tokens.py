@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import islice, pairwise
 
-from corral.core import limits
+from corral.core.checks import limits
 from corral.core.errors import InvalidRequest
 
 # The engine takes about a millisecond over this many.

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import orjson
 
-from corral.core.tasks import in_turn
-from corral.core.text import whole_characters
+from corral.core.util.tasks import in_named_thread
+from corral.core.util.text import whole_characters
 from corral.engine.client.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Tokenizer:
             return content, crowded
 
         is_short = sum(map(len, texts)) < _LONG_TEXT
-        content, crowded = lay_out() if is_short else await in_turn("texts", lay_out)
+        content, crowded = lay_out() if is_short else await in_named_thread("texts", lay_out)
         tokens, each, start = await self._ask(content, parse_special), [], 0
         for _ in texts:
             end = tokens.index(-1, start)
@@ -150,4 +150,4 @@ class LibraryTokenizer(Tokenizer):
             return [encoding.ids for encoding in found]
 
         # One thread, since the tokenizer holds that switch.
-        return await in_turn("texts", encode)
+        return await in_named_thread("texts", encode)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from corral.core.errors import InvalidRequest
-from corral.core.text import whole_characters
+from corral.core.util.text import whole_characters
 from corral.engine.client.joiners import JOINER, JoinerFilter
 from corral.engine.client.special_tokens import SpecialTokens
 from corral.gguf import keys

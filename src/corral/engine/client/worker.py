@@ -12,12 +12,12 @@ from typing import Any
 import orjson
 
 from corral.core.errors import EngineError, InvalidRequest, Unavailable
-from corral.core.tasks import in_thread
+from corral.core.util.tasks import in_thread
 from corral.engine.builds.engine import Engine
 from corral.engine.client.device_sampling import DeviceSampling
+from corral.engine.client.http_client import Listener, Refused
 from corral.engine.client.tokenizer import LibraryTokenizer, Tokenizer
 from corral.engine.client.vocabulary import Vocabulary
-from corral.engine.client.wire import Listener, Refused
 from corral.engine.process.launch import Launch
 from corral.engine.process.process import Process
 from corral.gguf.tokenizer import read_tokenizer
@@ -73,7 +73,7 @@ class Worker:
         self._queued_calls += queued
         answered = False
         try:
-            answer = await self.process.wire.call(path, body, listen if listener else None, raw=raw)
+            answer = await self.process.http.call(path, body, listen if listener else None, raw=raw)
             answered = True
             return answer
         except asyncio.CancelledError:
@@ -102,7 +102,7 @@ class Worker:
         async def check() -> None:
             try:
                 with contextlib.suppress(Refused, OSError):
-                    await self.process.wire.call("/lora-adapters")
+                    await self.process.http.call("/lora-adapters")
                 self.progress += 1
             finally:
                 self.calls -= 1

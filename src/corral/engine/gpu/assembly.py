@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from corral.core.configuration.settings import Settings
 from corral.core.errors import EngineError
-from corral.core.progress import Progress
-from corral.core.settings import Settings
+from corral.core.util.progress import Progress
 from corral.engine.builds.engine import GpuBuild
 from corral.engine.builds.probe import probe_wheel
-from corral.engine.gpu.packages import Packages
 from corral.engine.gpu.recipes import TITLES, Recipe
 from corral.engine.kernels.build import compile_target
 from corral.engine.kernels.tools import c_compiler, run_tool
-from corral.store import engine_source
+from corral.store.downloads import engine_source
+from corral.store.downloads.packages import Packages, package_index
 
 # In the order in which they need each other.
 _RUNTIME_LIBRARIES = ("cudart", "cublasLt", "cublas")
@@ -65,9 +65,7 @@ def _unpacked(
     packages: Packages, versions: dict[str, str], folder: Path, progress: Progress, index: str = ""
 ) -> Path:
     if not folder.exists():
-        wheels = [
-            packages.find(index or engine_source.package_index(), *p) for p in versions.items()
-        ]
+        wheels = [packages.find(index or package_index(), *p) for p in versions.items()]
         with _drafted(folder) as draft:
             for wheel in wheels:
                 packages.unpack(wheel, draft, progress)

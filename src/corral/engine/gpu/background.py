@@ -11,16 +11,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from corral.core.errors import StorageError
-from corral.core.home import replace_file
-from corral.core.progress import Step
-from corral.core.settings import Settings
+from corral.core.configuration.settings import Settings
+from corral.core.util.progress import Update
+from corral.core.util.records import cache_record, read_record
 from corral.engine.gpu.recipes import Recipe
 from corral.engine.kernels.tools import module_command
-from corral.store.files import is_locked, locked
+from corral.store.local.files import is_locked, locked
 
-_LOCK, _STEP = "background.lock", "background.step"
-_FIRST_STEP = Step("Starting", 0, None, "items")
+_LOCK, _PROGRESS = "background.lock", "background.json"
+_FIRST_UPDATE = Update("Starting", 0, None, "items")
 _SETTINGS = {"native", "gpu_mirror", "download_limit", "download_timeout"}
 
 
@@ -39,14 +38,11 @@ def start(home: Path, recipes: Sequence[Recipe], settings: Settings) -> None:
     )
 
 
-def step_of(root: Path) -> Step | None:
+def progress_of(root: Path) -> Update | None:
     """What that process is doing, if there is one."""
     if not is_locked(root / _LOCK):
         return None
-    try:
-        return Step(**json.loads((root / _STEP).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return _FIRST_STEP
+    return read_record(root / _PROGRESS, Update) or _FIRST_UPDATE
 
 
 def _main() -> None:
@@ -63,14 +59,13 @@ def _main() -> None:
     installer = Engines(Path(order["home"]), Settings(**order["settings"])).gpu
     shown = None
 
-    def report(step: Step) -> None:
+    def report(update: Update) -> None:
         nonlocal shown
-        if shown != (shown := (step.label, 100 * step.done // (step.total or sys.maxsize))):
-            with contextlib.suppress(StorageError):
-                replace_file(installer.root / _STEP, json.dumps(asdict(step)).encode())
+        if shown != (shown := (update.label, 100 * update.done // (update.total or sys.maxsize))):
+            cache_record(installer.root / _PROGRESS, update)
 
     with locked(installer.root / _LOCK):
-        report(_FIRST_STEP)
+        report(_FIRST_UPDATE)
         # That ends the wait in `start`.
         os.dup2(2, 1)
         installer.finish([Recipe(**fields) for fields in order["recipes"]], report)

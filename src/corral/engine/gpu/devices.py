@@ -11,17 +11,21 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from corral.core.errors import StorageError
-from corral.core.home import replace_file
+from corral.core.util.records import cache_record, read_record
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import Device, list_devices, probe_wheel, usable_gpus
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.hardware.card import Card
 from corral.planner.hardware import total_ram_bytes
 from corral.planner.machine import Gpu
+
+
+@dataclass(frozen=True, slots=True)
+class _Listing:
+    devices: list[Device]
 
 
 class Devices:
@@ -42,9 +46,7 @@ class Devices:
         devices = self._asked.get(engine.identity) or _read(path, cards)
         if not devices:
             devices = usable_gpus(_ask(engine))
-            with contextlib.suppress(StorageError):
-                record = {"version": 1, "devices": [*map(asdict, devices)]}
-                replace_file(path, json.dumps(record).encode())
+            cache_record(path, _Listing(devices))
             self._asked[engine.identity] = devices = [
                 replace(device, free_bytes=device.free_bytes + held)
                 for device, held in _beside(devices, held_bytes)
@@ -92,10 +94,7 @@ def _beside(devices: Sequence[Device], amounts: Sequence[int]) -> list[tuple[Dev
 
 def _read(path: Path, cards: Sequence[Card]) -> list[Device]:
     """Another process's list will do only if none of its figures for free memory is needed."""
-    try:
-        devices = [Device(**fields) for fields in json.loads(path.read_bytes())["devices"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
+    devices = (read_record(path, _Listing) or _Listing([])).devices
     pairs = ((device, _card_of(device, cards)) for device in devices)
     is_known = all(
         _is_shared(d, card) or (card and card.free_bytes is not None) for d, card in pairs

@@ -7,19 +7,19 @@ import hashlib
 import json
 import logging
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from corral.core.configuration.settings import Settings
 from corral.core.errors import CorralError, DownloadFailed, EngineError, StorageError
-from corral.core.progress import Progress, Step
-from corral.core.settings import Settings
-from corral.engine.builds.engine import GpuBuild
+from corral.core.util.progress import Progress, Update
+from corral.engine.builds.engine import BuildFailure, GpuBuild
 from corral.engine.gpu import background
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.hardware.card import Card
+from corral.engine.gpu.outcomes import Outcomes
 from corral.engine.gpu.recipes import (
     TITLES,
     Backend,
@@ -29,14 +29,12 @@ from corral.engine.gpu.recipes import (
     recipes_for,
     requirements,
 )
-from corral.engine.gpu.records import Failure, Record, read_record, write_record
 from corral.engine.kernels.build import cannot_compile
-from corral.store import engine_source
-from corral.store.files import is_locked, locked
+from corral.store.downloads import engine_source
+from corral.store.local.files import is_locked, locked
 
 log = logging.getLogger("corral")
 
-_RETRY_SECONDS = 24 * 3600
 _RETRY = "`corral engine install` tries again"
 
 # Tests a build, and returns it as it is to be used. The flag says that the user asked for it.
@@ -50,7 +48,7 @@ class Installer:
         self.root = home / "engines" / "gpu"
         self._home, self._settings, self._test = home, settings, test
         # Where the record cannot be written, this process still knows what it tried.
-        self._unwritten: dict[str, Failure] = {}
+        self._unwritten: dict[str, BuildFailure] = {}
 
     @cached_property
     def cards(self) -> list[Card]:
@@ -64,8 +62,8 @@ class Installer:
         return self.root / f"{engine_source.VERSION}-{key}.json"
 
     @property
-    def record(self) -> Record:
-        record = read_record(self.path)
+    def record(self) -> Outcomes:
+        record = Outcomes.read(self.path)
         return replace(record, failures=record.failures | self._unwritten)
 
     @property
@@ -75,12 +73,12 @@ class Installer:
 
     def prepare(self, progress: Progress) -> None:
         """The automatic step. It leaves a compilation, and all after it, to another process."""
-        if not self.is_coming or background.step_of(self.root):
+        if not self.is_coming or background.progress_of(self.root):
             return
         with contextlib.suppress(OSError, CorralError), self._turn(progress):
             while self.is_coming and not (recipes := self._untried())[0].target:
                 self._follow(recipes[0], progress, is_asked=False)
-            if self.is_coming and not background.step_of(self.root):
+            if self.is_coming and not background.progress_of(self.root):
                 background.start(self._home, self._untried(), self._settings)
 
     def finish(self, recipes: Sequence[Recipe], progress: Progress) -> None:
@@ -107,7 +105,9 @@ class Installer:
                         break
         except OSError as error:
             raise StorageError(f"Cannot install the GPU's engine: {error}.") from error
-        reasons = "".join(f"\n  {recipe.name}: {_reason(error)}" for recipe, error in errors)
+        reasons = "".join(
+            f"\n  {recipe.name}: {BuildFailure.of(error).reason}" for recipe, error in errors
+        )
         last_lines = getattr(errors[-1][1], "log", "")
         raise EngineError(f"No GPU engine could be installed.{reasons}", last_lines)
 
@@ -120,9 +120,9 @@ class Installer:
 
     def why_none(self) -> str:
         """Why this machine's GPU has no engine, and what to do, as the end of a sentence."""
-        if step := background.step_of(self.root):
-            share = f", {100 * step.done // step.total}% done" if step.total else ""
-            return f"its engine is being built in the background ({step.label}{share})"
+        if update := background.progress_of(self.root):
+            share = f", {100 * update.done // update.total}% done" if update.total else ""
+            return f"its engine is being built in the background ({update.label}{share})"
         if failures := self.record.failures:
             name, failure = next(iter(failures.items()))
             return f"its engine ({name}) failed: {failure.reason}. {_RETRY}"
@@ -155,9 +155,11 @@ class Installer:
 
     @contextlib.contextmanager
     def _turn(self, progress: Progress) -> Iterator[None]:
-        waiting = Step("Waiting for another process to get the GPU's engine", 0, None, "items")
+        waiting = Update("Waiting for another process to get the GPU's engine", 0, None, "items")
         self.root.mkdir(parents=True, exist_ok=True)
-        with locked(self.root / "lock", lambda: progress(background.step_of(self.root) or waiting)):
+        with locked(
+            self.root / "lock", lambda: progress(background.progress_of(self.root) or waiting)
+        ):
             yield
 
     def _follow(
@@ -170,7 +172,7 @@ class Installer:
         try:
             build = assemble(recipe, self.root, self._settings, progress)
             build = self._test(build, progress, is_asked)
-            write_record(self.path, Record(build))
+            Outcomes(build).write(self.path)
         except (OSError, CorralError) as raised:
             error = StorageError(str(raised)) if isinstance(raised, OSError) else raised
             log.debug("%s", error)
@@ -181,7 +183,7 @@ class Installer:
 
     def _note_failure(self, recipe: Recipe, error: CorralError) -> None:
         passes = isinstance(error, DownloadFailed | StorageError)
-        failure = Failure(_reason(error), time.time() + _RETRY_SECONDS if passes else None)
+        failure = BuildFailure.of(error, is_passing=passes)
         # No other recipe would find room either.
         failed = [recipe, *self._untried()] if isinstance(error, StorageError) else [recipe]
         record, added = self.record, {each.name: failure for each in failed}
@@ -189,10 +191,6 @@ class Installer:
         is_refuted = not passes and record.build and record.build.name == recipe.name
         try:
             kept = None if is_refuted else record.build
-            write_record(self.path, Record(kept, record.failures | added))
+            Outcomes(kept, record.failures | added).write(self.path)
         except StorageError:
             self._unwritten |= added
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(getattr(error, "cause", str(error)).split()).rstrip(".")

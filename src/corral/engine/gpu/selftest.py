@@ -5,20 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from corral.core.errors import EngineError, InvalidRequest
-from corral.core.settings import LoadSettings
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import Device, probe_wheel, usable_gpus
+from corral.engine.builds.trial import serving
 from corral.engine.builds.trial_models import VOCABULARY, write_random_model
 from corral.engine.client.worker import Worker
-from corral.engine.process.launch import Files, Launch
 from corral.engine.process.scratch import Scratch
-from corral.gguf.header import read_header
 from corral.planner.cores import usable_cores
 from corral.planner.plan import DeviceMemory, Plan
 
@@ -83,21 +80,16 @@ class _Trial:
         if seconds[1] > seconds[0]:
             raise EngineError(f"it measured {seconds[0] / seconds[1]:.0%} of the CPU's speed")
 
-    @contextlib.asynccontextmanager
-    async def _serving(self, model: Path, gpu: int = 0, layers: int = 0) -> AsyncIterator[Worker]:
+    def _serving(
+        self, model: Path, gpu: int = 0, layers: int = 0
+    ) -> contextlib.AbstractAsyncContextManager[Worker]:
         plan = Plan(512, 512, tokens=512, slots=1, batch=512, threads=usable_cores())
         if layers:
             names = ("RAM", *(each.name for each in self._gpus))
             devices = tuple(DeviceMemory(name, 0) for name in names)
             plan = replace(plan, gpu_layers=layers, main_gpu=gpu, devices=devices)
         engine = self._engine if layers else self._on_cpu
-        plan = replace(plan, repacks=not engine.own_kernels)
-        launch = Launch(Files(model, read_header(model)), LoadSettings(), plan)
-        worker = await Worker.start(engine, launch, self._home)
-        try:
-            yield worker
-        finally:
-            await worker.process.stop()
+        return serving(engine, model, replace(plan, repacks=not engine.own_kernels), self._home)
 
 
 async def _complete(worker: Worker, length: int, **fields: Any) -> Any:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import importlib.metadata
-import json
 import os
 import platform
 import re
 import shutil
 import sys
-import time
 from pathlib import Path
 
 from corral.core.errors import CorralError, DownloadFailed, EngineError
-from corral.core.home import replace_file
-from corral.core.progress import Progress, Step
-from corral.core.units import GIB
+from corral.core.util.progress import Progress, Update
+from corral.core.util.records import cache_record, read_record
+from corral.core.util.units import GIB
+from corral.engine.builds.engine import BuildFailure
 from corral.engine.builds.probe import probe_wheel
-from corral.engine.kernels import own
+from corral.engine.kernels import custom
 from corral.engine.kernels.tools import C_COMPILERS, run_module, run_tool
 from corral.planner.cores import read, usable_cores
 from corral.planner.hardware import free_ram_bytes
-from corral.store import engine_source
-from corral.store.files import locked
+from corral.store.downloads import engine_source
+from corral.store.local.files import locked
 
 _LABEL = "Building kernels for this CPU"
 _LIBRARY = "libggml-cpu.so"
-_RETRY_DOWNLOAD_SECONDS = 24 * 3600
 # What one compiler may take on the largest of the files.
 _JOB_BYTES = 2 * GIB
 _UNWANTED = ("TESTS", "EXAMPLES", "TOOLS", "COMMON", "SERVER", "APP")
@@ -50,54 +47,50 @@ class Kernels:
     def __init__(self, home: Path) -> None:
         self._home = home
         self.folder = (
-            home / "engines" / "kernels" / f"{engine_source.VERSION}-{cpu_key()}-{own.source_key()}"
+            home
+            / "engines"
+            / "kernels"
+            / f"{engine_source.VERSION}-{cpu_key()}-{custom.source_key()}"
         )
         self._verdict = self.folder / "failed.json"
 
     @property
     def library(self) -> Path | None:
         """The one to load, which brings in the others."""
-        library = self.folder / "lib" / (own.LIBRARY if self.own else _LIBRARY)
+        library = self.folder / "lib" / (custom.LIBRARY if self.own else _LIBRARY)
         usable = library.exists() and not self._verdict.exists() and wheel_is_pinned()
         return library if usable else None
 
     @property
     def own(self) -> tuple[str, ...]:
         """The names of Corral's own kernels that passed their self-tests."""
-        return own.passed(self.folder / "lib")
+        return custom.passed(self.folder / "lib")
 
     @property
     def failure(self) -> str | None:
         """Why the last attempt failed. A failed download is forgotten after a day."""
-        try:
-            verdict = json.loads(self._verdict.read_bytes())
-            expired = verdict["retry_at"] is not None and time.time() > verdict["retry_at"]
-            return None if expired else str(verdict["reason"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+        failure = read_record(self._verdict, BuildFailure)
+        return failure.reason if failure and failure.stands else None
 
     @property
     def untried(self) -> bool:
         return self.library is None and self.failure is None
 
-    def condemn(self, reason: str, retry_at: float | None = None) -> None:
-        verdict = {"version": 1, "reason": reason, "retry_at": retry_at}
-        with contextlib.suppress(CorralError):
-            replace_file(self._verdict, json.dumps(verdict).encode())
+    def condemn(self, failure: BuildFailure) -> None:
+        cache_record(self._verdict, failure)
 
     def build(self, progress: Progress, *, again: bool = False) -> None:
         """Build, test and install them, unless another process just did. Records a failure."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            waiting = Step("Waiting for another process to build kernels", 0, None, "items")
+            waiting = Update("Waiting for another process to build kernels", 0, None, "items")
             with locked(self.folder / "lock", lambda: progress(waiting)):
                 if again or self.untried:
                     self._build(progress)
         except (OSError, CorralError) as error:
-            reason = error.cause if isinstance(error, EngineError) else str(error)
-            passing = isinstance(error, DownloadFailed | OSError)
-            self.condemn(reason, time.time() + _RETRY_DOWNLOAD_SECONDS if passing else None)
-            raise EngineError(reason, getattr(error, "log", "")) from error
+            failure = BuildFailure.of(error, is_passing=isinstance(error, DownloadFailed | OSError))
+            self.condemn(failure)
+            raise EngineError(failure.reason, getattr(error, "log", "")) from error
 
     def _build(self, progress: Progress) -> None:
         if obstacle := cannot_compile():
@@ -112,7 +105,7 @@ class Kernels:
             built = compile_target(tree, work / "build", progress)
             run_module("selftest", "their self-test failed", "ggml", built / _LIBRARY)
             probe_wheel(built / _LIBRARY)
-            own.add_library(tree, built)
+            custom.add_library(tree, built)
             shutil.rmtree(self.folder / "lib", ignore_errors=True)
             built.rename(self.folder / "lib")
             self._verdict.unlink(missing_ok=True)
@@ -156,7 +149,7 @@ def compile_target(
             done = 100 * int(counted[1]) // int(counted[2])
         elif percent := re.match(r"\[ *(\d+)%\]", line):
             done = int(percent[1])
-        progress(Step(label, done, 100, "items"))
+        progress(Update(label, done, 100, "items"))
 
     configure = [program, "-S", str(tree), "-B", str(build), "-G", generator]
     run_tool([*configure, *_CMAKE_FLAGS, *flags], "cmake could not configure the build", report)

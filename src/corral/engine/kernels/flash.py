@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.metadata
-import json
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
-from corral.core.errors import EngineError, StorageError
-from corral.core.home import replace_file
+from corral.core.errors import EngineError
+from corral.core.util.records import cache_record, read_record
 from corral.engine.builds.engine import Engine
 from corral.engine.kernels.build import cpu_key
 from corral.engine.kernels.tools import run_module
 from corral.planner.shape import Heads
 
 log = logging.getLogger("corral")
+
+
+@dataclass(frozen=True, slots=True)
+class _Timing:
+    seconds: tuple[float, float] | None
 
 
 def attention_seconds(
@@ -28,17 +32,15 @@ def attention_seconds(
     shape = (*heads, threads)
     name = "-".join(map(str, (engine.identity, cpu_key(), *shape)))
     path = home / "engines" / "attention" / f"{name}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        kept = json.loads(path.read_bytes())["seconds"]
-        return kept and (float(kept[0]), float(kept[1]))
+    if timing := read_record(path, _Timing):
+        return timing.seconds
     seconds = None
     try:
         lines = run_module("flash_timing", "it failed", engine.kernels or _wheel_library(), *shape)
         seconds = (float(lines[-2]), float(lines[-1]))
     except (EngineError, OSError, ValueError, IndexError) as error:
         log.debug("Attention was not timed: %s", error)
-    with contextlib.suppress(StorageError):
-        replace_file(path, json.dumps({"version": 1, "seconds": seconds}).encode())
+    cache_record(path, _Timing(seconds))
     return seconds
 
 

@@ -31,12 +31,12 @@ def _nodes(ggml: Ggml, tokens: int, heads: int, kv_heads: int, length: int) -> l
     queries = filled("F32", 1, tokens, heads, length)
     keys, values = (filled("F16", 1, _CELLS, kv_heads, length) for _ in range(2))
     flash = ggml.attention(queries, keys, values, filled("F16", tokens, _CELLS))
-    scores = ggml.product(ggml.by_head(keys), ggml.by_head(queries))
+    scores = ggml.matmul(ggml.by_head(keys), ggml.by_head(queries))
     softmax = ggml.make(
         "soft_max_ext", scores, filled("F32", tokens, _CELLS), c_float(1), c_float()
     )
     transposed = filled("F16", 1, kv_heads, length, _CELLS)
-    return [flash, ggml.product(transposed, Tensor(softmax, scores.shape))]
+    return [flash, ggml.matmul(transposed, Tensor(softmax, scores.shape))]
 
 
 def main(library: Path, heads: int, kv_heads: int, length: int, threads: int) -> None:

@@ -85,7 +85,7 @@ class Ggml:
         streams, tokens, heads, length = tensor.shape
         return Tensor(self.make("permute", tensor, 0, 2, 1, 3), (streams, heads, tokens, length))
 
-    def product(self, weights: Tensor, columns: Tensor, experts: Tensor | None = None) -> Tensor:
+    def matmul(self, weights: Tensor, columns: Tensor, experts: Tensor | None = None) -> Tensor:
         rows = weights.shape[-2]
         if experts:
             return Tensor(

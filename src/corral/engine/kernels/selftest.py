@@ -1,6 +1,6 @@
 """Checks freshly built kernels. Runs in a process of its own, since a bad build may crash.
 
-`ggml LIBRARY` checks llama.cpp's products, `list LIBRARY` names Corral's own kernels, and
+`ggml LIBRARY` checks llama.cpp's matmuls, `list LIBRARY` names Corral's own kernels, and
 `kernel LIBRARY NAME` checks one of those against llama.cpp's.
 """
 
@@ -45,9 +45,9 @@ def _check_ggml(ggml: Ggml) -> None:
     # One column takes the kernels of decoding. Eleven take those of prefill, with a partial tile.
     for columns in (_random((1, 256)), _random((11, 256))):
         for kind, tolerance in _ROUNDING.items():
-            product = ggml.product(ggml.tensor(kind, weights), ggml.tensor("F32", columns))
-            found = ggml.compute(product, _THREADS)
-            _compare(f"{kind} products", found, columns @ weights.T, tolerance)
+            matmul = ggml.matmul(ggml.tensor(kind, weights), ggml.tensor("F32", columns))
+            found = ggml.compute(matmul, _THREADS)
+            _compare(f"{kind} matmuls", found, columns @ weights.T, tolerance)
 
 
 def _check_kernel(ggml: Ggml, name: str) -> None:
@@ -73,13 +73,13 @@ def _weights(ggml: Ggml, kind: str, shape: tuple[int, ...]) -> Tensor:
     return weights
 
 
-def _products(ggml: Ggml, kind: str) -> Iterator[Case]:
+def _matmuls(ggml: Ggml, kind: str) -> Iterator[Case]:
     weights = _weights(ggml, kind, (2, 19, 512))
     for tokens in (1, 2, 3, 4, 33, 34, 35):
         columns = _random((2, tokens, 512))
-        yield Case(ggml.product(weights, ggml.tensor("F32", columns)))
+        yield Case(ggml.matmul(weights, ggml.tensor("F32", columns)))
         experts = ggml.tensor("I32", _random((tokens, 2)).argsort())
-        yield Case(ggml.product(weights, ggml.tensor("F32", columns.swapaxes(0, 1)), experts))
+        yield Case(ggml.matmul(weights, ggml.tensor("F32", columns.swapaxes(0, 1)), experts))
 
 
 def _caches(ggml: Ggml, size: int) -> Iterator[tuple[int, recurrent.Cache]]:
@@ -120,7 +120,7 @@ def _attentions(ggml: Ggml, kind: str) -> Iterator[Case]:
 
 
 _CASES = {
-    "product": _products,
+    "matmul": _matmuls,
     "attention": _attentions,
     "convolution": _convolutions,
     "delta_net": _delta_nets,

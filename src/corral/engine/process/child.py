@@ -34,24 +34,21 @@ def main() -> None:
     if "command" in order:
         _become(order["command"])
     # The first library to define a function takes all calls to it.
-    hooks, kernels = (
-        order.get(name) and ctypes.CDLL(order[name], mode=ctypes.RTLD_GLOBAL)
-        for name in ("hooks", "kernels")
-    )
+    hooks = [ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL) for path in order.get("hooks", ())]
+    kernels = order["kernels"] and ctypes.CDLL(order["kernels"], mode=ctypes.RTLD_GLOBAL)
     for name in order.get("own_kernels", ()):
         kernels.corral_enable_kernel(name.encode(), True)
     try:
         _load_engine(order["build"])
     except (ImportError, OSError) as error:
         sys.exit(f"E start: {explain(error)}")
-    if hooks:
-        _attach(hooks, order["board"])
+    for hook in hooks:
+        _attach(hook, order["board"])
 
     server = _serve(order["params"]) if "params" in order else None
     if order.get("exact_gelu"):
         _make_gelu_exact(kernels)
-    hooked = bool(hooks and hooks.corral_is_called())
-    answer = {"address": server.listening_address, "hooked": hooked} if server else _describe()
+    answer = {"address": server.listening_address} if server else _describe()
     print(json.dumps(answer), file=answers, flush=True)
     if server:
         with contextlib.suppress(OSError):
@@ -99,12 +96,12 @@ def explain(error: Exception, platform: str = sys.platform) -> str:
     return f"{library} is missing. Install the system's package that has it."
 
 
-def _attach(hooks: ctypes.CDLL, board: str) -> None:
+def _attach(hook: ctypes.CDLL, board: str) -> None:
     import xllamacpp
 
-    hooks.corral_attach.restype = hooks.corral_is_called.restype = ctypes.c_bool
-    if not hooks.corral_attach(os.fsencode(xllamacpp.xllamacpp.__file__), os.fsencode(board)):
-        sys.exit("E start: the engine lacks a function that Corral's hooks need.")
+    hook.corral_attach.restype = ctypes.c_char_p
+    if missing := hook.corral_attach(*map(os.fsencode, (xllamacpp.xllamacpp.__file__, board))):
+        sys.exit(f"E start: a hook cannot find {os.fsdecode(missing)}.")
 
 
 def _make_gelu_exact(kernels: ctypes.CDLL | None) -> None:

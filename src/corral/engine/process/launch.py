@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from corral.core.errors import EngineError, InvalidSetting
-from corral.core.settings import LoadSettings
+from corral.core.configuration.settings import LoadSettings
+from corral.core.errors import EngineError
 from corral.engine.builds.engine import Engine
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
@@ -19,6 +19,10 @@ from corral.planner.plan import Plan
 
 # A binary's flags and their values. None is for a flag that takes no value.
 Flags: TypeAlias = dict[str, object]
+
+OLDEST_BINARY = "b9222"
+# A later release that drops one of these still serves correctly.
+_DISPENSABLE = {"--no-ui", "--offline", "--verbosity", "--log-prefix", "--no-warmup"}
 
 _MAX_DEVICES = 128
 _ALL_LAYERS = 9999
@@ -66,17 +70,11 @@ class Endpoint:
     gpus: tuple[str, ...] = ()
 
 
-class Option:
-    """One row of the table: attributes of the wheel's `CommonParams`, and a binary's flags.
+class Option(NamedTuple):
+    """One row of the table: attributes of the wheel's `CommonParams`, and a binary's flags."""
 
-    Flags change between releases, so the first spelling that a binary knows is used. An empty one
-    means that it can do without. `setting` is what to refuse if it knows none.
-    """
-
-    def __init__(self, setting: str | None, params: dict[str, Any], *spellings: Flags) -> None:
-        self.setting = setting
-        self.params = params
-        self.spellings = spellings
+    params: dict[str, Any]
+    flags: Flags
 
 
 def wheel_params(launch: Launch, endpoint: Endpoint) -> dict[str, Any]:
@@ -86,19 +84,17 @@ def wheel_params(launch: Launch, endpoint: Endpoint) -> dict[str, Any]:
 
 def binary_command(engine: Engine, launch: Launch, endpoint: Endpoint) -> list[str]:
     """The command line. Writes the files that it names into the private folder."""
+    flags = {k: v for option in _options(launch, endpoint) for k, v in option.flags.items()}
+    if "--load-mode" not in engine.flags:
+        # The oldest release that Corral supports has these in its place.
+        ways = str(flags.pop("--load-mode")).split("+")
+        flags |= dict.fromkeys(
+            ["--no-mmap"] * ("mmap" not in ways) + ["--mlock"] * ("mlock" in ways)
+        )
+    check_flags(engine, flags.keys() - _DISPENSABLE)
     command = [str(engine.program)]
-    for option in _options(launch, endpoint):
-        flags = next((s for s in option.spellings if s.keys() <= engine.flags), None)
-        if flags is None:
-            lacking = ", ".join(sorted(option.spellings[0].keys() - engine.flags))
-            problem = f"The engine `{engine.name}` has no {lacking}"
-            if option.setting and getattr(launch.settings, option.setting) not in (None, ()):
-                raise InvalidSetting(
-                    f"{problem}, so it cannot honour the setting `{option.setting}`. "
-                    "Drop the setting, or run: corral engine use builtin"
-                )
-            raise EngineError(f"{problem}. Use a newer `llama-server`.")
-        for flag, value in flags.items():
+    for flag, value in flags.items():
+        if flag in engine.flags:
             command += [flag] if value is None else [flag, str(value)]
     # Anyone can read a command line, and an argument's length is limited.
     (endpoint.private_folder / "key").write_text(f"{endpoint.key}\n")
@@ -106,6 +102,14 @@ def binary_command(engine: Engine, launch: Launch, endpoint: Endpoint) -> list[s
     for at, (path, _) in enumerate(launch.files.adapters):
         (endpoint.private_folder / f"adapter-{at}").symlink_to(path.absolute())
     return command
+
+
+def check_flags(engine: Engine, needed: Set[str]) -> None:
+    if lacking := ", ".join(sorted(needed - engine.flags)):
+        raise EngineError(
+            f"The engine `{engine.name}` has no {lacking}. Corral needs a `llama-server` of "
+            f"release {OLDEST_BINARY} or later. To do without: corral engine use builtin"
+        )
 
 
 def _options(launch: Launch, endpoint: Endpoint) -> Iterator[Option]:
@@ -119,116 +123,109 @@ def _options(launch: Launch, endpoint: Endpoint) -> Iterator[Option]:
 
 
 def _serving(plan: Plan, endpoint: Endpoint) -> Iterator[Option]:
-    yield Option(None, {"hostnames": [endpoint.host]}, {"--host": endpoint.host})
-    yield Option(
-        None, {"api_keys": [endpoint.key]}, {"--api-key-file": endpoint.private_folder / "key"}
-    )
+    yield Option({"hostnames": [endpoint.host]}, {"--host": endpoint.host})
+    yield Option({"api_keys": [endpoint.key]}, {"--api-key-file": endpoint.private_folder / "key"})
     folder = f"{endpoint.slot_folder}/"
-    yield Option(None, {"slot_save_path": folder}, {"--slot-save-path": folder})
-    yield Option(None, {"use_jinja": True}, {"--jinja": None})
-    yield Option(None, {"ui": False}, {"--no-ui": None}, {"--no-webui": None}, {})
-    yield Option(None, {"offline": True}, {"--offline": None}, {})
-    yield Option(None, {"verbosity": 2}, {"--verbosity": 2, "--log-prefix": None}, {})
-    yield Option(None, {"warmup": False}, {"--no-warmup": None}, {})
-    yield Option(None, {"fit_params": False}, {"--fit": "off"}, {})
-    yield Option(None, {"ctx_shift": False}, {"--no-context-shift": None}, {})
+    yield Option({"slot_save_path": folder}, {"--slot-save-path": folder})
+    yield Option({"use_jinja": True}, {"--jinja": None})
+    yield Option({"ui": False}, {"--no-ui": None})
+    yield Option({"offline": True}, {"--offline": None})
+    yield Option({"verbosity": 2}, {"--verbosity": 2, "--log-prefix": None})
+    yield Option({"warmup": False}, {"--no-warmup": None})
+    yield Option({"fit_params": False}, {"--fit": "off"})
+    yield Option({"ctx_shift": False}, {"--no-context-shift": None})
     # Each slot streams, while other calls tokenize and render.
     threads = plan.slots + 4
-    yield Option(None, {"n_threads_http": threads}, {"--threads-http": threads}, {})
+    yield Option({"n_threads_http": threads}, {"--threads-http": threads})
     # With a cache for each slot, every gap among the busy ones costs a pass over the weights.
-    yield Option(None, {"kv_unified": True}, {"--kv-unified": None}, {})
+    yield Option({"kv_unified": True}, {"--kv-unified": None})
     # The engine's own cache in RAM is outside any plan, and mixes up adapters.
-    yield Option(None, {"cache_ram_mib": 0}, {"--cache-ram": 0}, {})
-    yield Option(None, {"cache_idle_slots": False}, {"--no-cache-idle-slots": None}, {})
+    yield Option({"cache_ram_mib": 0}, {"--cache-ram": 0})
+    yield Option({"cache_idle_slots": False}, {"--no-cache-idle-slots": None})
 
 
 def _files(files: Files, private: Path) -> Iterator[Option]:
-    yield Option(None, {"model.path": str(files.weights)}, {"--model": files.weights})
+    yield Option({"model.path": str(files.weights)}, {"--model": files.weights})
     if (mode := mode_of(files.header)) != "generate":
-        yield Option(None, {"embedding": True}, {"--embedding": None})
+        yield Option({"embedding": True}, {"--embedding": None})
     if mode == "rerank":
         rank = _enum("llama_pooling_type", "rank")
-        yield Option(None, {"pooling_type": rank}, {"--pooling": "rank"})
+        yield Option({"pooling_type": rank}, {"--pooling": "rank"})
     if files.template:
         flags: Flags = {"--chat-template-file": private / "template"}
-        yield Option("template", {"chat_template": files.template}, flags)
+        yield Option({"chat_template": files.template}, flags)
     if projector := files.projector:
-        yield Option("projector", {"mmproj.path": str(projector)}, {"--mmproj": projector})
+        yield Option({"mmproj.path": str(projector)}, {"--mmproj": projector})
     if files.adapters:
         adapters = [{"adapter": str(path), "scale": scale} for path, scale in files.adapters]
         # Through links, since the flag cannot take a path with a colon or a comma.
         links = (f"{private}/adapter-{at}:{s}" for at, (_, s) in enumerate(files.adapters))
-        yield Option("adapters", {"lora_adapters": adapters}, {"--lora-scaled": ",".join(links)})
+        yield Option({"lora_adapters": adapters}, {"--lora-scaled": ",".join(links)})
 
 
 def _memory(plan: Plan, settings: LoadSettings) -> Iterator[Option]:
     context, batch, threads = plan.tokens, plan.batch, plan.threads
-    yield Option("ctx", {"n_ctx": context}, {"--ctx-size": context})
-    yield Option("slots", {"n_parallel": plan.slots}, {"--parallel": plan.slots})
+    yield Option({"n_ctx": context}, {"--ctx-size": context})
+    yield Option({"n_parallel": plan.slots}, {"--parallel": plan.slots})
     # The engine aborts if the drafts of all slots overflow a batch.
     whole = max(batch, sampled_rows(plan.slots, plan.speculates))
-    yield Option("batch", {"n_batch": whole}, {"--batch-size": whole})
-    yield Option("batch", {"n_ubatch": batch}, {"--ubatch-size": batch})
+    yield Option({"n_batch": whole}, {"--batch-size": whole})
+    yield Option({"n_ubatch": batch}, {"--ubatch-size": batch})
     # A binary's other thread counts follow this one.
     owners = ("cpuparams", "cpuparams_batch")
     counts = {f"{of}{o}.n_threads": threads for of in ("", "speculative.draft.") for o in owners}
-    yield Option("threads", counts, {"--threads": threads})
+    yield Option(counts, {"--threads": threads})
     kept = plan.checkpoints
-    yield Option(None, {"n_ctx_checkpoints": kept}, {"--ctx-checkpoints": kept}, {})
+    yield Option({"n_ctx_checkpoints": kept}, {"--ctx-checkpoints": kept})
     kind = _enum("ggml_type", plan.kv_type)
     yield Option(
-        "kv_type",
         {"cache_type_k": kind, "cache_type_v": kind},
         {"--cache-type-k": plan.kv_type, "--cache-type-v": plan.kv_type},
     )
     flash = plan.flash_attention
     yield Option(
-        "flash_attention",
         {"flash_attn_type": _enum("llama_flash_attn_type", "enabled" if flash else "disabled")},
         {"--flash-attn": "on" if flash else "off"},
     )
     ways = ["mmap"] * plan.mmap + ["mlock"] * bool(settings.mlock) or ["none"]
-    older: Flags = {} if plan.mmap else {"--no-mmap": None}
     yield Option(
-        "mlock" if settings.mlock else "mmap",
         {"load_mode": _enum("llama_load_mode", "_".join(ways))},
         {"--load-mode": "+".join(ways)},
-        older | {"--mlock": None} if settings.mlock else older,
     )
     if not plan.repacks:
-        yield Option(None, {"no_extra_bufts": True}, {"--no-repack": None})
+        yield Option({"no_extra_bufts": True}, {"--no-repack": None})
     if numa := settings.numa:
-        yield Option("numa", {"numa": _enum("ggml_numa_strategy", numa)}, {"--numa": numa})
+        yield Option({"numa": _enum("ggml_numa_strategy", numa)}, {"--numa": numa})
 
 
 def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
     layers, alone = plan.gpu_layers, _enum("llama_split_mode", "none")
-    yield Option("gpu_layers", {"n_gpu_layers": layers}, {"--gpu-layers": layers})
+    yield Option({"n_gpu_layers": layers}, {"--gpu-layers": layers})
     if not layers:
-        yield Option(None, {"mmproj_use_gpu": False}, {"--no-mmproj-offload": None}, {})
+        yield Option({"mmproj_use_gpu": False}, {"--no-mmproj-offload": None})
         # Even with no layers, the engine would give a GPU large batches.
-        yield Option(None, {"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
+        yield Option({"split_mode": alone, "main_gpu": -1}, {"--device": "none"})
         return
     # Named, a GPU that has gone fails the load. Otherwise the CPU would take its place in silence.
     # The wheel has no such parameter, so `child.py` checks the names itself.
-    yield Option(None, {"gpus": list(gpus)}, {"--device": ",".join(gpus) or "none"})
+    yield Option({"gpus": list(gpus)}, {"--device": ",".join(gpus) or "none"})
     shares = list(plan.tensor_split)
     if sum(map(bool, shares)) > 1:
         padded = shares + [0.0] * (_MAX_DEVICES - len(shares))
         flags: Flags = {"--tensor-split": ",".join(map(str, shares))}
-        yield Option("tensor_split", {"tensor_split": padded}, flags)
+        yield Option({"tensor_split": padded}, flags)
     else:
         # Otherwise the engine opens every GPU, which costs memory on each.
-        yield Option("main_gpu", {"split_mode": alone}, {"--split-mode": "none"})
-    yield Option("main_gpu", {"main_gpu": plan.main_gpu}, {"--main-gpu": plan.main_gpu})
+        yield Option({"split_mode": alone}, {"--split-mode": "none"})
+    yield Option({"main_gpu": plan.main_gpu}, {"--main-gpu": plan.main_gpu})
     if count := plan.cpu_expert_layers:
         overrides = ",".join(rf"blk\.{layer}{_EXPERTS}=CPU" for layer in range(count))
-        yield Option(None, {"tensor_buft_overrides": overrides}, {"--n-cpu-moe": count})
+        yield Option({"tensor_buft_overrides": overrides}, {"--n-cpu-moe": count})
 
 
 def _rope(settings: LoadSettings, header: Header) -> Iterator[Option]:
     if base := settings.rope_base:
-        yield Option("rope_base", {"rope_freq_base": base}, {"--rope-freq-base": base})
+        yield Option({"rope_freq_base": base}, {"--rope-freq-base": base})
     if scale := settings.rope_scale:
         # Only with YaRN does the engine let a slot grow past the trained length.
         yarn = _enum("llama_rope_scaling_type", "yarn")
@@ -238,7 +235,7 @@ def _rope(settings: LoadSettings, header: Header) -> Iterator[Option]:
             # Older releases must be told the new length.
             length = f"{header.architecture}.context_length=int:{int(trained * scale)}"
             flags |= {"--yarn-orig-ctx": trained, "--override-kv": length}
-        yield Option("rope_scale", {"rope_scaling_type": yarn, "rope_freq_scale": 1 / scale}, flags)
+        yield Option({"rope_scaling_type": yarn, "rope_freq_scale": 1 / scale}, flags)
 
 
 def _speculation(launch: Launch, gpus: Sequence[str]) -> Iterator[Option]:
@@ -246,7 +243,6 @@ def _speculation(launch: Launch, gpus: Sequence[str]) -> Iterator[Option]:
     if draft:
         layers = _ALL_LAYERS if launch.plan.gpu_layers else 0
         yield Option(
-            "draft",
             {
                 "speculative.draft.mparams.path": str(draft),
                 "speculative.draft.n_gpu_layers": layers,
@@ -261,25 +257,22 @@ def _speculation(launch: Launch, gpus: Sequence[str]) -> Iterator[Option]:
         "speculative.ngram_simple.size_n": _NGRAM_KEY,
         "speculative.ngram_simple.size_m": _NGRAM_DRAFT,
     }
-    ngram_spellings: list[Flags] = [
-        {f"{stem}-n": _NGRAM_KEY, f"{stem}-m": _NGRAM_DRAFT}
-        for stem in ("--spec-ngram-simple-size", "--spec-ngram-size")
-    ]
+    ngram_flags: Flags = {
+        "--spec-ngram-simple-size-n": _NGRAM_KEY,
+        "--spec-ngram-simple-size-m": _NGRAM_DRAFT,
+    }
     length = {"speculative.draft.n_max": defaults.HEAD_TOKENS}
     length_flags: Flags = {"--spec-draft-n-max": defaults.HEAD_TOKENS}
     if head:
         # The engine asks the head only where the text does not repeat itself.
         params, flags = _draft_types("ngram-simple", f"draft-{head}")
-        yield Option("draft", params | ngram | length, flags | ngram_spellings[0] | length_flags)
+        yield Option(params | ngram | length, flags | ngram_flags | length_flags)
     elif draft:
-        # `--spec-type` is older than this value of it, which came with the longer names.
         params, flags = _draft_types("draft-simple")
-        yield Option("draft", params | length, flags | length_flags, {})
+        yield Option(params | length, flags | length_flags)
     else:
         params, flags = _draft_types("ngram-simple")
-        spellings = [flags | each for each in ngram_spellings]
-        without: list[Flags] = [] if launch.settings.speculate else [{}]
-        yield Option("speculate", params | ngram, *spellings, *without)
+        yield Option(params | ngram, flags | ngram_flags)
 
 
 def _draft_types(*names: str) -> tuple[dict[str, Any], Flags]:

@@ -19,8 +19,8 @@ from pathlib import Path
 from corral.core.errors import EngineError, InvalidSetting, StorageError
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import CHILD_COMMAND, child_environment, describe_exit, order
-from corral.engine.client.wire import Refused, Wire
-from corral.engine.process.board import Board
+from corral.engine.client.http_client import HttpClient, Refused
+from corral.engine.hooks.board import Board
 from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
 from corral.engine.process.scratch import Scratch, with_room
 from corral.engine.process.stall import stalled
@@ -61,7 +61,7 @@ class Interrupted(Crashed):
 class Process:
     """Use `start`. The process ends with `stop`, or with its parent."""
 
-    wire: Wire
+    http: HttpClient
 
     def __init__(self, child: asyncio.subprocess.Process, folders: list[Scratch]) -> None:
         self.pid = child.pid
@@ -111,13 +111,8 @@ class Process:
         """Once it has loaded: itself and, if it is a script, the real server below it."""
         return family_of(self.pid)
 
-    @property
-    def is_hooked(self) -> bool:
-        """Whether Corral's hooks are at work in it."""
-        return self.board is not None
-
     def allow_drafts(self, slot: int, allowed: bool) -> None:
-        """Without the hooks, a worker that speculates always does."""
+        """Without the hook `drafts`, a worker that speculates always does."""
         if self.board is not None:
             self.board.no_drafts[slot] = not allowed
 
@@ -174,8 +169,7 @@ class Process:
         assert self._child.stdin
         assert self._child.stdout
         shared = endpoint.private_folder / "board"
-        board = Board.create(shared) if engine.hooks else None
-        hooks = {"hooks": str(engine.hooks), "board": str(shared)} if engine.hooks else {}
+        self.board = Board.create(shared) if engine.hooks else None
         params = wheel_params(launch, endpoint)
         self._child.stdin.write(
             order(
@@ -184,27 +178,29 @@ class Process:
                 params=params,
                 own_kernels=engine.own_kernels,
                 exact_gelu=launch.files.header.architecture == "bert",
-                **hooks,
+                hooks=engine.hooks,
+                board=shared,
             )
         )
         if not (line := await self._child.stdout.readline()):
             return False
         answer = json.loads(line)
-        self.board = board if answer["hooked"] else None
         port = answer["address"].rpartition(":")[2]
         on_tcp = sys.platform == "win32"
-        self.wire = Wire((endpoint.host, int(port)) if on_tcp else endpoint.host, endpoint.key)
+        self.http = HttpClient(
+            (endpoint.host, int(port)) if on_tcp else endpoint.host, endpoint.key
+        )
         return True
 
     async def _load_binary(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
         assert self._child.stdin
         self._child.stdin.write(order(None, command=binary_command(engine, launch, endpoint)))
-        self.wire = Wire(endpoint.host, endpoint.key)
+        self.http = HttpClient(endpoint.host, endpoint.key)
         pause = 0.01
         while self.alive:
             # There is no socket at first, and then a 503 until the model is loaded.
             with contextlib.suppress(OSError, Refused):
-                await self.wire.call("/health")
+                await self.http.call("/health")
                 return True
             await asyncio.sleep(pause := min(pause * 1.1, 0.25))
         return False
@@ -232,7 +228,7 @@ class Process:
     async def _check_stretch(self, launch: Launch) -> None:
         """The engine caps a slot at what it takes for the trained length, and only logs that."""
         if launch.settings.rope_scale:
-            granted = (await self.wire.call("/props"))["default_generation_settings"]["n_ctx"]
+            granted = (await self.http.call("/props"))["default_generation_settings"]["n_ctx"]
             if granted < launch.plan.context:
                 raise InvalidSetting(
                     f"rope_scale: the engine stretches this model to {granted:,} tokens, not "

@@ -11,8 +11,8 @@ from pathlib import Path
 import filelock
 
 from corral.core.errors import StorageError
-from corral.core.units import MIB
-from corral.store.files import is_locked, require_space
+from corral.core.util.units import MIB
+from corral.store.local.files import is_locked, require_space
 
 _PREFIX = "corral-worker-"
 _SHARED_MEMORY = Path("/dev/shm")

@@ -18,10 +18,10 @@ import httpx2
 
 import corral
 from corral.core import errors
-from corral.core.config import Config
-from corral.core.progress import Progress, Step
-from corral.core.settings import Settings
-from corral.core.text import whole_characters
+from corral.core.configuration.config import Config
+from corral.core.configuration.settings import Settings
+from corral.core.util.progress import Progress, Update
+from corral.core.util.text import whole_characters
 from corral.library.remote.discovery import ServerRecord
 
 log = logging.getLogger("corral")
@@ -74,25 +74,25 @@ class Client:
             "another program or an earlier Corral."
         )
 
-    async def ask(self, route: str, body: Mapping[str, Any]) -> Any:
-        answers = [answer async for answer in self.lines(route, body)]
+    async def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        answers = [answer async for answer in self.lines(path, body)]
         return answers[-1] if answers else None
 
-    async def watch(self, route: str, body: Mapping[str, Any], progress: Progress) -> Any:
+    async def watch(self, path: str, body: Mapping[str, Any], progress: Progress) -> Any:
         """The last line of an answer whose other lines are steps of its work."""
         result = None
-        async with aclosing(self.lines(route, body)) as lines:
+        async with aclosing(self.lines(path, body)) as lines:
             async for fields in lines:
                 if "step" in fields:
-                    progress(Step(**fields["step"]))
+                    progress(Update(**fields["step"]))
                 else:
                     result = fields
         return result
 
-    async def lines(self, route: str, body: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+    async def lines(self, path: str, body: Mapping[str, Any] | None) -> AsyncGenerator[Any, None]:
         """An answer's lines of JSON. Closing this stops the server's work."""
-        path = f"/_corral/client/{route}"
-        async with self._response("POST", path, _encoded(body), None) as response:
+        method, content = ("GET", None) if body is None else ("POST", _encoded(body))
+        async with self._response(method, path, content, None) as response:
             if response.status_code != 200:
                 raise self._refusal(response.status_code, await response.aread())
             _warn_of(_decoded(response.headers.get("x-corral-notices", "").encode()))
@@ -110,6 +110,7 @@ class Client:
     ) -> AsyncIterator[httpx2.Response]:
         # The library refuses what it cannot honour, wherever the model runs.
         headers = {"Content-Type": "application/json", "X-Corral-Strict": "true"}
+        headers["X-Corral-Client"] = corral.__version__
         headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             async with (

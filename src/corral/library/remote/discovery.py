@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import corral
 from corral.core.errors import StorageError
-from corral.core.home import replace_file
+from corral.core.util.records import read_record, write_record
 from corral.engine.process.scratch import Scratch, live_folders
 
 log = logging.getLogger("corral")
@@ -26,7 +25,7 @@ class ServerRecord:
     token: str
     certificate: str | None
     model: str | None
-    version: str = corral.__version__
+    release: str = corral.__version__
 
     @property
     def url(self) -> str:
@@ -39,7 +38,7 @@ def published(home: Path, record: ServerRecord) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             stack.callback((scratch := Scratch(home / "run")).remove)
-            replace_file(scratch.path / _FILE, json.dumps(asdict(record)).encode())
+            write_record(scratch.path / _FILE, record)
         except (OSError, StorageError) as error:
             log.warning(
                 "%s. Commands will find this server only by CORRAL_SERVER.", str(error).rstrip(".")
@@ -54,7 +53,6 @@ def find(home: Path) -> ServerRecord | None:
 def find_all(home: Path) -> Iterator[ServerRecord]:
     """Only servers of this very release, since the routes that clients use are private."""
     for folder in live_folders(home / "run"):
-        with contextlib.suppress(OSError, ValueError):
-            fields = json.loads((folder / _FILE).read_bytes())
-            if fields.get("version") == corral.__version__:
-                yield ServerRecord(**fields)
+        record = read_record(folder / _FILE, ServerRecord)
+        if record and record.release == corral.__version__:
+            yield record

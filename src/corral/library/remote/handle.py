@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import base64
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from corral.core.config import Config
+from corral.core.configuration.config import Config
+from corral.core.configuration.settings import parse_duration
 from corral.core.errors import InvalidSetting, ModelNotFound, Unavailable
-from corral.core.events import Emit
-from corral.core.progress import Progress
-from corral.core.request import Request
-from corral.core.settings import parse_duration
-from corral.core.tasks import in_thread
+from corral.core.types.events import Chunk, Emit
+from corral.core.types.request import Request
+from corral.core.util.progress import Progress
+from corral.core.util.records import from_plain
+from corral.core.util.tasks import in_thread
+from corral.library.background_loop import BackgroundLoop
 from corral.library.handle import Handle
-from corral.library.portal import Portal
 from corral.library.remote import discovery
-from corral.library.remote.chunks import decode_chunk
 from corral.library.remote.client import Client
 from corral.library.remote.requests import callers_settings, encode_request
-from corral.runtime.info import ModelInfo
+from corral.runtime.models.info import ModelInfo
 
 if TYPE_CHECKING:
     import numpy as np
@@ -45,19 +46,19 @@ def find_server(server: object, key: str | None, config: Config) -> Client:
 class RemoteHandle(Handle):
     def __init__(
         self,
-        portal: Portal,
+        background_loop: BackgroundLoop,
         client: Client,
         naming: Mapping[str, Any],
         info: ModelInfo,
         drain_seconds: float,
     ) -> None:
-        super().__init__(portal, info.name, drain_seconds)
+        super().__init__(background_loop, info.name, drain_seconds)
         self._client, self._naming, self._info = client, naming, info
 
     @classmethod
     async def open(
         cls,
-        portal: Portal,
+        background_loop: BackgroundLoop,
         client: Client,
         reference: str,
         settings: Mapping[str, Any],
@@ -72,16 +73,18 @@ class RemoteHandle(Handle):
         loading = {"model": model, "settings": settings if stays else {}}
         await client.greet()
         try:
-            facts = await client.ask("open", loading)
+            facts = await client.ask("/_corral/open", loading)
         except ModelNotFound:
             if reference.startswith((".", "/", "~")) or os.path.isfile(reference):  # noqa: PTH113
                 raise ModelNotFound(
                     f"A server takes no path. On its machine, run: corral cp {reference} NAME"
                 ) from None
-            await client.watch("pull", {"model": reference}, progress)
-            facts = await client.ask("open", loading)
-        info = ModelInfo(**facts | {"abilities": tuple(facts["abilities"])})
-        return cls(portal, client, {"model": model, "settings": settings}, info, drain_seconds)
+            await client.watch("/_corral/pull", {"model": reference}, progress)
+            facts = await client.ask("/_corral/open", loading)
+        info = from_plain(facts, ModelInfo)
+        return cls(
+            background_loop, client, {"model": model, "settings": settings}, info, drain_seconds
+        )
 
     @property
     def info(self) -> ModelInfo:
@@ -89,34 +92,41 @@ class RemoteHandle(Handle):
 
     async def generate(self, request: Request, emit: Emit) -> None:
         body = await in_thread(lambda: encode_request(request)) | dict(self._naming)
-        async with aclosing(self._client.lines("generate", body)) as lines:
+        async with aclosing(self._client.lines("/_corral/generate", body)) as lines:
             async for fields in lines:
-                emit(decode_chunk(fields))
+                emit(from_plain(fields, Chunk))
 
     async def count_tokens(self, request: Request) -> int:
-        return int(await self._ask("count", **await in_thread(lambda: encode_request(request))))
+        body = await in_thread(lambda: encode_request(request)) | dict(self._naming)
+        return int(await self._client.ask("/_corral/count", body))
 
     async def embed(self, texts: Sequence[str], **options: Any) -> NDArray[np.float32]:
         import numpy as np
 
-        rows = await self._ask("embed", texts=texts, **options)
-        width = options["dimensions"] or self._info.dimensions or 0
-        return np.array(rows, np.float32).reshape(len(texts), width)
+        if not texts:
+            return np.empty((0, options["dimensions"] or self._info.dimensions or 0), np.float32)
+        answer = await self._ask("/v1/embeddings", input=texts, encoding_format="base64", **options)
+        rows = (base64.b64decode(row["embedding"]) for row in answer["data"])
+        return np.stack([np.frombuffer(row, "<f4") for row in rows])
 
     async def rerank(
         self, query: str, documents: Sequence[str], truncate: bool
     ) -> list[tuple[int, float]]:
-        ranking = await self._ask("rerank", query=query, texts=documents, truncate=truncate)
-        return [(at, score) for at, score in ranking]
+        answer = await self._ask("/v1/rerank", query=query, documents=documents, truncate=truncate)
+        return [(result["index"], result["relevance_score"]) for result in answer["results"]]
 
     async def tokenize(self, text: str, add_special: bool) -> list[int]:
-        return list(await self._ask("tokenize", text=text, add_special=add_special))
+        return list((await self._ask("/tokenize", content=text, add_special=add_special))["tokens"])
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return str(await self._ask("detokenize", tokens=tokens))
+        return str((await self._ask("/detokenize", tokens=tokens))["content"])
 
     async def _release(self) -> None:
         """The server keeps the model for as long as `keep_alive` says."""
 
-    async def _ask(self, route: str, **body: Any) -> Any:
-        return await self._client.ask(route, {**body, **self._naming})
+    async def _ask(self, path: str, **body: Any) -> Any:
+        """Of a public route."""
+        lasting = self._naming["settings"].get("keep_alive")
+        return await self._client.ask(
+            path, body | {"model": self._naming["model"], "keep_alive": lasting}
+        )

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from corral.core import limits
-from corral.core.config import checked
+from corral.core.checks import limits
+from corral.core.configuration.config import checked
+from corral.core.configuration.settings import LoadSettings, ModelSettings
 from corral.core.errors import InvalidRequest, InvalidSetting
-from corral.core.messages import Image, Message
-from corral.core.request import Chat, Choices, Gbnf, JsonSchema, NamedTool, Regex, Request
-from corral.core.settings import LoadSettings, ModelSettings
+from corral.core.types.messages import Image, Message
+from corral.core.types.request import Chat, Choices, Gbnf, JsonSchema, NamedTool, Regex, Request
 
 
 def encode_request(request: Request) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _STALE_SECONDS = 300
 _REMEMBERED_LOSSES = 64
 
 
-class Pace:
+class Rate:
     """Seconds for each token or byte: a mean in which recent and large samples weigh most."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -50,8 +50,8 @@ class _Loss:
 class Costs:
     def __init__(self, size: StateSize, clock: Callable[[], float] = time.monotonic) -> None:
         self._size = size
-        self._prefill = Pace(clock)
-        self.save, self.restore, self.verify = Pace(clock), Pace(clock), Pace(clock)
+        self._prefill = Rate(clock)
+        self.save, self.restore, self.verify = Rate(clock), Rate(clock), Rate(clock)
         self.step_seconds: float | None = None
         """One pass over the weights, which is the least that any call to the engine may wait."""
         self._losses: deque[_Loss] = deque(maxlen=_REMEMBERED_LOSSES)

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from corral.core.errors import CorralError
 from corral.engine.client.generation import Generation
 from corral.engine.client.worker import Worker
+from corral.planner import defaults
 
 _POLL_SECONDS = 0.05
-# As in `c/hooks.c`; and as on a CPU, where a step has the least time to spare.
-_SHORTEST_DRAFT, _USUAL_STEP_TOKENS = 3, 5
+# As on a CPU, where a step has the least time to spare.
+_USUAL_STEP_TOKENS = 5
 # A recurrent model's state is copied before each draft. After a wrong one it is put back, and the
 # right tokens are read again.
 _REPLAY_STEPS = 1.4
@@ -40,7 +41,7 @@ class Drafts:
         self._wanted = {slot: takes and has_time for slot, takes in slots.items()}
         if (board := worker.process.board) and not worker.launch.has_draft_cache:
             is_recurrent = bool(worker.plan.state_size.fixed_bytes)
-            price = _SHORTEST_DRAFT / max(step_tokens or 0, _USUAL_STEP_TOKENS)
+            price = defaults.SHORTEST_DRAFT / max(step_tokens or 0, _USUAL_STEP_TOKENS)
             board.draft_price = price + _REPLAY_STEPS * is_recurrent
         self._switch()
 

@@ -8,14 +8,14 @@ from corral.engine.client.prompts import Prompter
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
 from corral.runtime.cache.drafts import Drafts
-from corral.runtime.cache.parking import Parking
 from corral.runtime.cache.prefill import Prefiller
 from corral.runtime.cache.prefix_cache import PrefixCache
 from corral.runtime.cache.scheduler import Scheduler
 from corral.runtime.cache.scoring import Scorer
 from corral.runtime.cache.slots import Slot, choose
 from corral.runtime.cache.snapshots import Snapshots
-from corral.runtime.spec import Spec
+from corral.runtime.cache.swapping import Swapping
+from corral.runtime.models.spec import Spec
 
 
 class KvCache:
@@ -37,14 +37,14 @@ class KvCache:
             self.slots, plan.tokens, lambda idle, prompt: choose(idle, prompt, costs.few_tokens)
         )
         self.snapshots = Snapshots(spec, worker, disk, costs)
-        self._parking = Parking(plan, self.scheduler, self.snapshots, costs)
+        self._swapping = Swapping(plan, self.scheduler, self.snapshots, costs)
         self.prefiller = Prefiller(
             worker,
             prompter,
             self.slots,
             self.scheduler,
             self.snapshots,
-            self._parking,
+            self._swapping,
             costs,
             drafts,
             arriving,
@@ -52,10 +52,10 @@ class KvCache:
         self.scorer = Scorer(self.prefiller)
 
     async def save_while(self, is_quiet: Callable[[], bool]) -> None:
-        await self._parking.save_idle(is_quiet)
+        await self._swapping.save_idle(is_quiet)
         self.snapshots.write_behind(is_quiet)
 
     async def save_all(self) -> None:
         """Before the worker stops."""
-        await self._parking.save_idle(lambda: True, closing=True)
+        await self._swapping.save_idle(lambda: True, closing=True)
         await self.snapshots.settle()

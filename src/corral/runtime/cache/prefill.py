@@ -4,8 +4,8 @@ A prefix that another slot holds is shared, and one that a snapshot holds is res
 another request is reading is waited for. The rest is read in steps, one prompt at a time. The steps
 stop where prompts fork, and are short enough to let other requests in.
 
-Rounding depends on where a token's cells lie and on what shares its batch. So a seeded request that
-finds the worker idle makes both the same each time, whether or not its prompt is cached.
+Rounding depends on where a prompt lies in the KV cache and on what shares its batch. So a seeded
+request that finds the worker idle makes both the same each time, cached or not.
 """
 
 from __future__ import annotations
@@ -16,18 +16,18 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from corral.core.tasks import Signal
+from corral.core.util.tasks import Signal
 from corral.engine.client.generation import Controls
 from corral.engine.client.prompts import Prompt, Prompter
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
 from corral.runtime.cache.drafts import Drafts
-from corral.runtime.cache.parking import Parking
 from corral.runtime.cache.prefix_cache import Entry
 from corral.runtime.cache.prefixes import Kind, State, pack, shared
 from corral.runtime.cache.scheduler import Scheduler, Ticket
 from corral.runtime.cache.slots import Slot
 from corral.runtime.cache.snapshots import Snapshot, Snapshots
+from corral.runtime.cache.swapping import Swapping
 
 # A step lasts about this many decode steps: while other replies wait for a token, and otherwise.
 _SHARED_STEP, _LONE_STEP = 10, 100
@@ -62,7 +62,7 @@ class Prefiller:
     slots: list[Slot]
     scheduler: Scheduler[Slot]
     snapshots: Snapshots
-    parking: Parking
+    swapping: Swapping
     costs: Costs
     drafts: Drafts
     arriving: Callable[[], int]
@@ -73,7 +73,7 @@ class Prefiller:
         self._forks_passed = 0
         # The slots that are generating, and whether each could do with drafts.
         self._writers: dict[Slot, bool] = {}
-        # The slot whose cells start the KV cache, with no other slot's among or after them.
+        # The slot whose KV entries start the KV cache, with no other slot's among or after them.
         self._packed: Slot | None = None
 
     async def prefill(self, slot: Slot, ticket: Ticket, prompt: Prompt, *, reuse: bool) -> int:
@@ -89,13 +89,13 @@ class Prefiller:
             await self.snapshots.preserve(slot, kept=reader.position)
             if ticket.alone:
                 if slot.contents.scope != ticket.prompt.scope:
-                    await self.parking.clear_all(slot)
+                    await self.swapping.clear_all(slot)
                 return 0
             await self._share(reader)
             if repeats:
                 return await self._read_repeatably(reader, reuse=reuse)
-            await self.parking.clear_way(reader.unread, ticket.granted - len(ticket.prompt))
-            await self.parking.make_room(slot)
+            await self.swapping.clear_way(reader.unread, ticket.granted - len(ticket.prompt))
+            await self.swapping.make_room(slot)
             if reader.unread <= self.costs.few_tokens:
                 return 0
             known = await self._find(reader) if reuse else []
@@ -109,7 +109,7 @@ class Prefiller:
         """For a prompt that must be read from its start."""
         self._packed = None
         await self.snapshots.preserve(slot)
-        await (self.parking.clear_all(slot) if ticket.alone else self.parking.make_room(slot))
+        await (self.swapping.clear_all(slot) if ticket.alone else self.swapping.make_room(slot))
 
     @contextlib.contextmanager
     def decoding(self, slot: Slot, ticket: Ticket, controls: Controls) -> Iterator[None]:
@@ -137,10 +137,10 @@ class Prefiller:
         is_short, has_checkpoints = len(wanted) <= _TILE, self.worker.plan.checkpoints
         if is_short or not self._packed:
             self._packed = slot
-            # A restore puts the cells at the start.
+            # A restore puts the KV entries at the start.
             if snapshots.unsaved(slot) and self.costs.save_pays(reader.position, slot.length):
                 await snapshots.save(slot)
-            await self.parking.clear_all(slot)
+            await self.swapping.clear_all(slot)
         if is_short or (reuse and has_checkpoints and await self._restore_all_but_last(reader)):
             return 0
         known = await self._find(reader) if reuse else []
@@ -153,7 +153,7 @@ class Prefiller:
         if not reader.prompt.images:
             count += await slot.read(wanted.scope, reader.prompt.tokens[:-1])
             await snapshots.save(slot, Kind.TURN)
-            # A sliding window's cells come back in other places.
+            # A sliding window's KV entries come back in other places.
             if self.worker.plan.state_size.window:
                 await self._restore_all_but_last(reader)
         return count
@@ -175,7 +175,7 @@ class Prefiller:
     def _can_share(self, reader: _Reader) -> bool:
         """Cells are found by position, so there must be one for each token, and none forgotten."""
         plain = not self.worker.plan.checkpoints and not reader.prompt.images
-        return plain and self.worker.process.is_hooked
+        return plain and self.worker.engine.has_hook("prefix_sharing")
 
     async def _share(self, reader: _Reader) -> None:
         wanted = reader.ticket.prompt
@@ -223,7 +223,7 @@ class Prefiller:
     async def _restore(self, reader: _Reader) -> list[Snapshot]:
         wanted, costs, held = reader.ticket.prompt, self.costs, reader.position
         if not self._can_share(reader):
-            await self.parking.save_source(wanted, held)
+            await self.swapping.save_source(wanted, held)
         known = await self.snapshots.near(wanted, held)
         room = self.scheduler.unreserved + reader.ticket.granted
 
@@ -237,7 +237,7 @@ class Prefiller:
 
         best = max(known, key=spared_seconds, default=None)
         if best and spared_seconds(best)[1]:
-            await self.parking.make_room(reader.slot, len(best.state))
+            await self.swapping.make_room(reader.slot, len(best.state))
             await self.snapshots.restore(reader.slot, best)
         return known
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
+from cachetools import LRUCache
 from xxhash import xxh3_128_digest
 
-from corral.core.tasks import Signal
-from corral.core.units import MIB
+from corral.core.util.tasks import Signal
+from corral.core.util.units import MIB
 from corral.engine.client.prompts import Prompt
-from corral.engine.process.board import SCORE
+from corral.engine.hooks.board import SCORE
 from corral.runtime.cache.prefill import Prefiller
 from corral.runtime.cache.prefixes import Kind, State, first, pack
 from corral.runtime.cache.scheduler import Ticket
@@ -23,31 +24,6 @@ _REMEMBERED_BYTES = 16 * MIB
 _ROW_BYTES = 200
 # Most continuations are shorter than this.
 _LAST_TOKENS = 64
-
-
-class _Memory:
-    """Rows by all the tokens up to theirs. The least recently used go first."""
-
-    def __init__(self) -> None:
-        self._rows: OrderedDict[bytes, bytes] = OrderedDict()
-        self._bytes = 0
-
-    def recall(self, keys: Sequence[bytes]) -> list[bytes]:
-        rows = []
-        for key in keys:
-            if not (row := self._rows.get(key)):
-                break
-            rows.append(row)
-        return rows
-
-    def keep(self, keys: Sequence[bytes], rows: Sequence[bytes]) -> None:
-        # A row is of no use without those before it, so they count as used later.
-        for key, row in reversed(list(zip(keys, rows, strict=False))):
-            self._bytes += (key not in self._rows) * (_ROW_BYTES + len(row))
-            self._rows.setdefault(key, row)
-            self._rows.move_to_end(key)
-        while self._bytes > _REMEMBERED_BYTES:
-            self._bytes -= _ROW_BYTES + len(self._rows.popitem(last=False)[1])
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +45,8 @@ class Scoring:
 class Scorer:
     def __init__(self, prefiller: Prefiller) -> None:
         self._prefiller = prefiller
-        self._memory = _Memory()
+        # By all the tokens up to theirs.
+        self._rows = LRUCache[bytes, bytes](_REMEMBERED_BYTES, lambda row: _ROW_BYTES + len(row))
         self._running: list[Scoring] = []
         self._changed = Signal()
 
@@ -82,14 +59,21 @@ class Scorer:
         try:
             while self._has_leader(scoring):
                 await self._changed.wait()
-            scoring.rows += self._memory.recall(keys[scoring.position :])
+            scoring.rows += map(
+                self._rows.__getitem__, takewhile(self._rows.__contains__, keys[scoring.position :])
+            )
             if scoring.position < len(scoring.tokens):
                 await self._prepare(slot, scoring, reuse=reuse)
                 await self._read(slot, scoring, keys)
-            self._memory.keep(keys[scoring.start :], scoring.rows)
+            self._remember(keys[scoring.start :], scoring.rows)
         finally:
             self._running.remove(scoring)
             self._changed.notify()
+
+    def _remember(self, keys: Sequence[bytes], rows: Sequence[bytes]) -> None:
+        # A row is of no use without those before it, so they count as used later.
+        for key, row in reversed(list(zip(keys, rows, strict=False))):
+            self._rows.setdefault(key, row)
 
     def _has_leader(self, scoring: Scoring) -> bool:
         """Whether an earlier prompt is on its way through a start that they share."""
@@ -111,7 +95,7 @@ class Scorer:
 
     async def _read(self, slot: Slot, scoring: Scoring, keys: list[bytes]) -> None:
         worker, tokens = self._prefiller.worker, scoring.tokens
-        piece = worker.process.board.most_rows if worker.process.board else 1
+        piece = max(worker.process.board.most_rows, 1) if worker.process.board else 1
         # A recurrent model goes back only to where it was saved, and choices part near the end.
         fork = len(tokens) - max(piece, _LAST_TOKENS) // piece * piece
         saves = keys and worker.plan.checkpoints and fork - scoring.position >= _LAST_TOKENS
@@ -122,7 +106,7 @@ class Scorer:
             scope = scoring.ticket.prompt.scope
             rows = await slot.score(scope, tokens[:end], start, scoring.alternatives)
             scoring.rows += rows
-            self._memory.keep(keys[start:end], rows)
+            self._remember(keys[start:end], rows)
             self._changed.notify()
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from corral.core.errors import CorralError, EngineError
-from corral.core.sampling import Sampling
+from corral.core.types.sampling import Sampling
 from corral.engine.client import logprobs, slot_files
 from corral.engine.client.generation import (
     Controls,
@@ -42,7 +42,7 @@ class Slot:
         """Of the adapters, for its present holder."""
         self.on_progress: Callable[[Generation], None] | None = None
         """Tells its present holder how far a prompt has been read."""
-        self.cells = 0
+        self.kv_entries = 0
         """About how many tokens of the KV cache it takes."""
         self.saved = 0
         """How many of its tokens a snapshot has too."""
@@ -98,7 +98,7 @@ class Slot:
         self, scope: str, tokens: list[int], start: int, alternatives: int
     ) -> list[bytes]:
         """Rows for one or more of `tokens` from `start` on, from one call to the engine."""
-        if self._worker.process.board:
+        if self._worker.engine.has_hook("scoring"):
             await (turn := self._worker.board_turn).acquire()
             # The engine would go on filling an order that was called off.
             task = asyncio.create_task(self._score(scope, tokens, start, alternatives))
@@ -107,7 +107,7 @@ class Slot:
         if self._state.scope != scope:
             await self.erase()
         async with self._changing():
-            self.cells = start
+            self.kv_entries = start
             with self._drafts.call():
                 row = await logprobs.force(
                     self._target, tokens[:start], tokens[start], alternatives
@@ -143,12 +143,12 @@ class Slot:
             async with self._replacing(state.scope):
                 seconds = await slot_files.restore(self._worker, self.number, path)
                 self._costs.restore.add(path.stat().st_size, seconds)
-                self._state, self.saved, self.cells = state, len(state), len(state)
+                self._state, self.saved, self.kv_entries = state, len(state), len(state)
 
         await self._finish(move)
 
     async def share(self, source: Slot, prompt: State) -> None:
-        """Take the cells of as much of `prompt` as `source` holds, even while that is busy."""
+        """Take the KV entries of as much of `prompt` as `source` holds, even while that is busy."""
 
         async def move() -> None:
             async with self._replacing(prompt.scope):
@@ -162,7 +162,7 @@ class Slot:
                 finally:
                     del source._lent[done]
                     done.set_result(None)
-                self._state, self.saved, self.cells = State(prompt.scope, tokens), saved, count
+                self._state, self.saved, self.kv_entries = State(prompt.scope, tokens), saved, count
 
         await self._finish(move)
 
@@ -171,10 +171,10 @@ class Slot:
 
         async def move() -> None:
             async with self._lock:
-                if self.cells and is_unwanted():
+                if self.kv_entries and is_unwanted():
                     await self._truncate(0)
                     await slot_files.erase(self._worker, self.number)
-                    self.cells = 0
+                    self.kv_entries = 0
 
         await self._finish(move)
 
@@ -190,7 +190,7 @@ class Slot:
         await self._truncate(kept)
         self._step, first_token = (wanted, state), None
         state.on_progress = self.on_progress
-        self.cells = max(self.cells, 1)
+        self.kv_entries = max(self.kv_entries, 1)
 
         def timed(state: Generation) -> bool:
             nonlocal first_token
@@ -240,7 +240,7 @@ class Slot:
             self._state = replace(state, tokens=state.tokens + pack(generation.ids[:-1]))
         else:
             self._state, self._unknown = state, written
-        self.cells = self.length
+        self.kv_entries = self.length
 
     def _checkpoints(self, kept: int, length: int) -> tuple[int, ...] | None:
         """Those that the engine has once it has read from `kept` to `length`. They push out all

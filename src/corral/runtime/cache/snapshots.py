@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from corral.core.tasks import in_thread
+from corral.core.util.tasks import in_thread
 from corral.engine.client import slot_files
 from corral.engine.client.worker import Worker
 from corral.runtime.cache.costs import Costs
@@ -17,7 +17,7 @@ from corral.runtime.cache.prefix_cache import Entry, PrefixCache
 from corral.runtime.cache.prefixes import Kind, State
 from corral.runtime.cache.ram_cache import RamCache, RamSnapshot
 from corral.runtime.cache.slots import Slot
-from corral.runtime.spec import Spec
+from corral.runtime.models.spec import Spec
 
 Snapshot: TypeAlias = RamSnapshot | Entry
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from corral.core import limits
+from corral.core.checks import limits
 from corral.core.errors import InvalidReply
-from corral.core.events import FinishReason, ToolCallDelta
-from corral.core.messages import Message
-from corral.core.request import Chat, NamedTool
+from corral.core.types.events import FinishReason, ToolCallDelta
+from corral.core.types.messages import Message
+from corral.core.types.request import Chat, NamedTool
 from corral.engine.chat.call_format import filled
 from corral.engine.chat.tool_lists import Tooling
 from corral.engine.chat.turn_format import TurnFormat

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from corral.core import limits
+from corral.core.checks import limits
 from corral.core.errors import Unsupported
 from corral.engine.client.generation import Controls, Generation
 from corral.engine.client.prompts import Prompt, Prompter, RenderPrompt
@@ -76,7 +76,7 @@ async def _decode_with_logprobs(
     slot: HeldSlot, step: Step, prompt: Prompt, controls: Controls, alternatives: int
 ) -> Step | None:
     output, worker, cap = slot.output, slot.model.worker, controls.max_tokens
-    if prompt.images and worker.plan.speculates and not worker.process.is_hooked:
+    if prompt.images and worker.plan.speculates and not worker.engine.has_hook("drafts"):
         raise Unsupported("On this engine, logprobs with images need speculate off.", "logprobs")
     recorder, state = LogprobRecorder(worker, prompt, alternatives), Generation()
     resumable, paused = bool(step.resumable), False

@@ -13,11 +13,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import InvalidReply, InvalidRequest
-from corral.core.messages import ToolCall
-from corral.core.request import Chat, Choices
-from corral.core.syntax import JSON, Syntax
+from corral.core.types.messages import ToolCall
+from corral.core.types.request import Chat, Choices
+from corral.core.types.syntax import JSON, Syntax
 from corral.engine.chat.call_format import CallFormat, Frame, filled
 from corral.engine.chat.probing import NAME, common_start, units
 from corral.engine.client.generation import Generation

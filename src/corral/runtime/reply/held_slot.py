@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import Unavailable
-from corral.core.events import Token
+from corral.core.types.events import Token
 from corral.engine.client import logprobs
 from corral.engine.client.generation import Controls, Generation, Listener
 from corral.engine.client.prompts import Prompt

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from corral.core.events import Token
+from corral.core.types.events import Token
 from corral.engine.client import logprobs
 from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt

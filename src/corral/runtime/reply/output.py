@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from corral.core.errors import InvalidReply
-from corral.core.events import (
+from corral.core.types.events import (
     Accepted,
     Chunk,
     Emit,
@@ -20,8 +20,8 @@ from corral.core.events import (
     ToolCallDelta,
     Usage,
 )
-from corral.core.messages import ToolCall
-from corral.core.request import Chat
+from corral.core.types.messages import ToolCall
+from corral.core.types.request import Chat
 from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt
 from corral.runtime.reply.line_limits import LineLimits

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import PromptTooLong
-from corral.core.messages import Message
-from corral.core.request import Chat
+from corral.core.types.messages import Message
+from corral.core.types.request import Chat
 from corral.engine.client.prompts import Prompt
 from corral.runtime.request.length_check import LengthCheck
 from corral.runtime.request.prepare import Job

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from corral.core.errors import PromptTooLong
-from corral.core.events import Accepted, Chunk, Emit, Event
-from corral.core.request import Chat
-from corral.core.tasks import run_all
+from corral.core.types.events import Accepted, Chunk, Emit, Event
+from corral.core.types.request import Chat
+from corral.core.util.tasks import run_all
 from corral.runtime.reply.output import Output
 from corral.runtime.reply.rendering import leaving_room, trimmed, turn_starts
 from corral.runtime.request.prepare import Job

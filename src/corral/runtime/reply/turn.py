@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from corral.core.request import Chat
+from corral.core.types.request import Chat
 from corral.engine.client.prompts import RenderPrompt
 from corral.runtime.reply.output import Output
 from corral.runtime.reply.step import Step

@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from corral.core import limits
+from corral.core.checks import limits
+from corral.core.checks.json_size import check_json
 from corral.core.errors import InvalidRequest, PromptTooLong, Unsupported
-from corral.core.json_size import check_json
-from corral.core.request import Chat, Completion, NamedTool, Request, usable_tools
-from corral.core.units import format_bytes
+from corral.core.types.request import Chat, Completion, NamedTool, Request, usable_tools
+from corral.core.util.units import format_bytes
 from corral.gguf.header import Header
 from corral.gguf.traits import Mode, mode_of
 

@@ -19,14 +19,14 @@ from pathlib import Path
 import PIL.Image
 import PIL.ImageOps
 
-from corral.core import limits
+from corral.core.checks import limits
+from corral.core.configuration.settings import Settings
 from corral.core.errors import DownloadFailed, InvalidRequest, Unsupported
-from corral.core.messages import Image
-from corral.core.progress import Progress, Step, silent
-from corral.core.request import Chat
-from corral.core.settings import Settings
-from corral.core.tasks import in_thread, in_turn, watched
-from corral.core.units import MIB, format_bytes
+from corral.core.types.messages import Image
+from corral.core.types.request import Chat
+from corral.core.util.progress import Progress, Update, silent
+from corral.core.util.tasks import in_named_thread, in_thread, run_cancellable
+from corral.core.util.units import MIB, format_bytes
 
 # Not all that Pillow has: for some formats it runs other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
@@ -44,13 +44,13 @@ async def with_plain_images(chat: Chat, settings: Settings) -> Chat:
     # A fault in the last image's header should not wait for the others' pixels.
     for image in (image for message in chat.messages for image in message.images):
         content = await _content(image.source, settings)
-        files.append((content, await in_turn("small-images", partial(_pixels, content))))
+        files.append((content, await in_named_thread("small-images", partial(_pixels, content))))
         _check_total(content for content, _ in files)
     pngs: list[bytes] = []
     while files:
         content, pixels = files.popleft()
         queue = "large-images" if pixels > _LONGEST_SIDE**2 else "small-images"
-        pngs.append(await in_turn(queue, partial(_to_png, content)))
+        pngs.append(await in_named_thread(queue, partial(_to_png, content)))
         _check_total(pngs)
     plain = map(Image, pngs)
     messages = (
@@ -78,11 +78,11 @@ async def _content(source: bytes | Path | str, settings: Settings) -> bytes:
     elif isinstance(source, Path):
         content = await in_thread(partial(_read, source.expanduser(), str(source)))
     elif (scheme := source[:8].lower().partition(":")[0]) in ("http", "https"):
-        content = await watched(partial(_fetch, source, settings), silent)
+        content = await run_cancellable(partial(_fetch, source, settings), silent)
     elif scheme == "file":
         content = await in_thread(partial(_read_allowed, source, settings))
     else:
-        content = await in_turn("small-images", partial(_decode, source))
+        content = await in_named_thread("small-images", partial(_decode, source))
     if len(content) > limits.IMAGE_BYTES:
         raise _refusal(f"An image is over {format_bytes(limits.IMAGE_BYTES)}.")
     return content
@@ -135,7 +135,7 @@ def _fetch(url: str, settings: Settings, progress: Progress) -> bytes:
             "Corral fetches an image's URL only with the setting `fetch_images`. Send a data URL.",
             "images",
         )
-    from corral.store.network import CONNECTION_ERRORS, open_client
+    from corral.store.downloads.network import CONNECTION_ERRORS, open_client
 
     content, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     try:
@@ -147,7 +147,7 @@ def _fetch(url: str, settings: Settings, progress: Progress) -> bytes:
                 raise _refusal(f"The image's server answered {response.status_code}.")
             for block in response.iter_bytes():
                 content += block
-                progress(Step("Fetching an image", len(content), None))
+                progress(Update("Fetching an image", len(content), None))
                 if time.monotonic() > deadline:
                     raise _refusal(f"An image took over {_FETCH_SECONDS} seconds to fetch.")
                 if len(content) > limits.IMAGE_BYTES:

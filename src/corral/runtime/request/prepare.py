@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from corral.core import notices
-from corral.core.callers import caching_for
+from corral.core.checks import notices
+from corral.core.configuration.settings import Settings
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.messages import Image, Message, Role, with_whole_calls, without_images
-from corral.core.reasoning import Reasoning
-from corral.core.request import Chat, Request
-from corral.core.sampling import Sampling
-from corral.core.settings import Settings
+from corral.core.types.callers import caching_for
+from corral.core.types.messages import Image, Message, Role, with_whole_calls, without_images
+from corral.core.types.reasoning import Reasoning
+from corral.core.types.request import Chat, Request
+from corral.core.types.sampling import Sampling
 from corral.engine.process.launch import Files
+from corral.runtime.models.spec import Spec
 from corral.runtime.request.checks import check_mode
 from corral.runtime.request.length_check import LengthCheck
-from corral.runtime.spec import Spec
-from corral.store.package import Package
+from corral.store.local.package import Package
 
 if TYPE_CHECKING:
     from corral.grammar import Binding, Parameters

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import InvalidRequest
-from corral.core.request import Tool
+from corral.core.types.request import Tool
 from corral.engine.chat.tool_schemas import native_parameters
 from corral.grammar import Parameters, read_parameters
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from corral.core.callers import Caller
+from corral.core.types.callers import Caller
 from corral.engine.client import slot_files, vectors
 from corral.engine.client.worker import Worker
 

@@ -12,7 +12,7 @@ from corral.planner.plan import Plan
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
+class Resident:
     key: str
     ram_bytes: int
     vram_bytes: tuple[int, ...]
@@ -22,20 +22,20 @@ class Tenant:
 
 def make_room(
     machine: Machine,
-    tenants: Sequence[Tenant],
+    residents: Sequence[Resident],
     most: int | None,
     fit: Callable[[Machine], Plan],
     context: int = 0,
-) -> tuple[list[Tenant], Machine, Plan]:
-    """The tenants to evict, what the others leave, and the plan for that. `machine` is as if it
-    had no tenants.
+) -> tuple[list[Resident], Machine, Plan]:
+    """The residents to evict, what the others leave, and the plan for that. `machine` is as if it
+    had no residents.
 
     Sharing may cost the newcomer slots and spare tokens, but not the `context` that it needs, nor
-    a GPU that an idle tenant holds.
+    a GPU that an idle resident holds.
     """
     alone = fit(machine)
     least = min(alone.context, max(context, defaults.CONTEXT))
-    order = sorted(tenants, key=lambda tenant: (tenant.busy, tenant.last_used))
+    order = sorted(residents, key=lambda resident: (resident.busy, resident.last_used))
     for count, following in enumerate(order):
         if most is not None and len(order) - count >= most:
             continue
@@ -49,14 +49,14 @@ def make_room(
     return order, machine, alone
 
 
-def _without(machine: Machine, tenants: Sequence[Tenant]) -> Machine:
+def _without(machine: Machine, residents: Sequence[Resident]) -> Machine:
     gpus = tuple(
-        replace(gpu, free_bytes=max(gpu.free_bytes - _held_on(at, tenants), 0))
+        replace(gpu, free_bytes=max(gpu.free_bytes - _held_on(at, residents), 0))
         for at, gpu in enumerate(machine.gpus)
     )
-    ram_bytes = machine.ram_bytes - sum(tenant.ram_bytes for tenant in tenants)
+    ram_bytes = machine.ram_bytes - sum(resident.ram_bytes for resident in residents)
     return replace(machine, ram_bytes=max(ram_bytes, 0), gpus=gpus)
 
 
-def _held_on(gpu: int, tenants: Sequence[Tenant]) -> int:
-    return sum(sum(tenant.vram_bytes[gpu : gpu + 1]) for tenant in tenants)
+def _held_on(gpu: int, residents: Sequence[Resident]) -> int:
+    return sum(sum(resident.vram_bytes[gpu : gpu + 1]) for resident in residents)

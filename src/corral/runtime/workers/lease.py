@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Self, TypeVar
 
 from corral.engine.process.process import WorkerDied
-from corral.runtime.spec import Spec
+from corral.runtime.models.spec import Spec
 from corral.runtime.workers.loaded_model import LoadedModel
 from corral.runtime.workers.pool import Pool
 

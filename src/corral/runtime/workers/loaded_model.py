@@ -13,10 +13,10 @@ from corral.engine.client.worker import Worker
 from corral.engine.process import usage
 from corral.runtime.cache.kv_cache import KvCache
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.spec import Spec
+from corral.runtime.models.spec import Spec
 from corral.runtime.workers import status_files
 from corral.runtime.workers.batches import Batches
-from corral.runtime.workers.eviction import Tenant
+from corral.runtime.workers.eviction import Resident
 from corral.runtime.workers.location import Location
 from corral.runtime.workers.needs import Needs
 from corral.runtime.workers.status import ModelStatus
@@ -124,12 +124,12 @@ class LoadedModel:
         return found
 
     @property
-    def tenant(self) -> Tenant:
+    def resident(self) -> Resident:
         plan = self.worker.plan
         # One that is leaving anyway is the first to wait for.
         is_leaving = self.retiring or all(user.dismissed for user in self.users.values())
         busy, used = (False, -math.inf) if is_leaving else (self.leases > 0, self.last_used)
-        return Tenant(self.spec.key, plan.ram_bytes, plan.vram_bytes, busy, used)
+        return Resident(self.spec.key, plan.ram_bytes, plan.vram_bytes, busy, used)
 
     @property
     def status(self) -> status_files.Status:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 
+from corral.core.configuration.settings import LoadSettings, Settings
 from corral.core.errors import DoesNotFit, EngineError, Unsupported
-from corral.core.progress import Progress
-from corral.core.settings import LoadSettings, Settings
-from corral.core.tasks import run_all, watched
-from corral.core.units import format_bytes
+from corral.core.util.progress import Progress
+from corral.core.util.tasks import run_all, run_cancellable
+from corral.core.util.units import format_bytes
+from corral.engine.builds import forecast, setup
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
-from corral.engine.client.worker import Worker
+from corral.engine.builds.starting import blame, blame_hooks, is_engines_fault, start_worker
+from corral.engine.builds.status import unused_gpu
 from corral.engine.process.launch import Files, Launch
 from corral.engine.process.process import Interrupted, OutOfMemory
 from corral.planner import defaults
@@ -24,12 +27,12 @@ from corral.planner.hardware import free_ram_bytes, this_machine
 from corral.planner.machine import Machine
 from corral.planner.plan import Plan
 from corral.runtime.cache.prefix_cache import PrefixCache
-from corral.runtime.gpu_hints import within_reach
-from corral.runtime.spec import Spec
+from corral.runtime.models.gpu_hints import within_reach
+from corral.runtime.models.spec import Spec
 from corral.runtime.workers.loaded_model import LoadedModel
 from corral.runtime.workers.location import Location, device_of, shortfall
+from corral.runtime.workers.memory_claims import LoadRequest, MemoryClaims
 from corral.runtime.workers.needs import Needs
-from corral.runtime.workers.room import Demand, Room
 from corral.store.store import Store
 
 log = logging.getLogger("corral")
@@ -40,6 +43,15 @@ _SMALLER = 0.75
 
 class _HeadFailed(Exception):
     """A load failed with a draft head that nobody had asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Load:
+    claims: MemoryClaims
+    spec: Spec
+    files: Files
+    parts: Parts
+    request: LoadRequest
 
 
 class Loader:
@@ -59,8 +71,8 @@ class Loader:
         """Start on native kernels and the GPU's engine, if never tried. Loads wait for both."""
 
         async def prepare() -> None:
-            jobs = (self._engines.tune, self._engines.get_gpu_engine)
-            await run_all([watched(job, progress) for job in jobs])
+            jobs = (partial(job, self._engines) for job in (setup.tune, setup.get_gpu_engine))
+            await run_all([run_cancellable(job, progress) for job in jobs])
 
         self._preparing = self._preparing or asyncio.create_task(prepare())
 
@@ -69,22 +81,23 @@ class Loader:
             self._preparing.cancel()
             await asyncio.wait([self._preparing])
 
-    async def __call__(self, room: Room, spec: Spec, demand: Demand) -> LoadedModel:
+    async def __call__(self, claims: MemoryClaims, spec: Spec, request: LoadRequest) -> LoadedModel:
         hold = spec.hold()
         try:
-            loaded = await self._load(room, spec, demand)
+            loaded = await self._load(claims, spec, request)
         except BaseException:
             hold.close()
             raise
         loaded.worker.process.ended.add_done_callback(lambda _: hold.close())
         return loaded
 
-    async def _load(self, room: Room, spec: Spec, demand: Demand) -> LoadedModel:
+    async def _load(self, claims: MemoryClaims, spec: Spec, request: LoadRequest) -> LoadedModel:
         await asyncio.to_thread(self._store.require_intact, spec.model)
         files = await asyncio.to_thread(spec.files)
         parts = await asyncio.to_thread(spec.parts, files)
         if self._preparing:
             await asyncio.shield(self._preparing)
+        load = _Load(claims, spec, files, parts, request)
         failures: list[tuple[Engine, EngineError]] = []
         for engine in await asyncio.to_thread(self._engines.chain):
             if failures:
@@ -92,9 +105,9 @@ class Loader:
                     "%s: %s Trying the %s engine.", spec.name, failures[-1][1].cause, engine.name
                 )
             try:
-                if engine.may_use_gpus and demand.gpu_crash:
-                    raise EngineError(f"It crashed twice in a row. {demand.gpu_crash}")
-                loaded = await self._start_somehow(room, engine, spec, files, parts, demand)
+                if engine.may_use_gpus and request.gpu_crash:
+                    raise EngineError(f"It crashed twice in a row. {request.gpu_crash}")
+                loaded = await self._start_with_any_hooks(engine, load)
             except EngineError as error:
                 await asyncio.to_thread(self._engines.devices.forget, engine)
                 failures.append((engine, error))
@@ -110,53 +123,68 @@ class Loader:
                     cause = f"The engine `{failed.name}` failed, so no GPU is used. {failure.cause}"
                     loaded.location = replace(loaded.location, slowdown=cause)
                 elif not isinstance(failure, OutOfMemory):
-                    self._engines.blame(failed, failure)
+                    blame(self._engines, failed, failure)
             _announce(spec.name, loaded.location)
             return loaded
         raise failures[0][1]
 
-    async def _start_somehow(
-        self, room: Room, engine: Engine, spec: Spec, files: Files, parts: Parts, demand: Demand
-    ) -> LoadedModel:
-        """A draft head only adds speed, so an engine that cannot run it does without."""
-        pair, headless = (engine.identity, spec.key), replace(parts, head=None)
+    async def _start_with_any_hooks(self, engine: Engine, load: _Load) -> LoadedModel:
+        """The hooks only add speed, and their faults must not pass for the kernels'."""
         try:
-            tried = headless if pair in self._headless else parts
-            return await self._start(room, engine, spec, files, tried, demand)
+            return await self._start_with_any_head(engine, load)
+        except EngineError as error:
+            if not (engine.hooks and is_engines_fault(error)):
+                raise
+            try:
+                loaded = await self._start_with_any_head(replace(engine, hooks=()), load)
+            except (DoesNotFit, Unsupported):
+                raise error from None
+            blame_hooks(self._engines, engine, error)
+            return loaded
+
+    async def _start_with_any_head(self, engine: Engine, load: _Load) -> LoadedModel:
+        """A draft head only adds speed, so an engine that cannot run it does without."""
+        spec, headless = load.spec, replace(load, parts=replace(load.parts, head=None))
+        pair = engine.identity, spec.key
+        try:
+            return await self._start(engine, headless if pair in self._headless else load)
         except _HeadFailed as failure:
-            loaded = await self._start(room, engine, spec, files, headless, demand)
+            loaded = await self._start(engine, headless)
             if not isinstance(failure.__cause__, OutOfMemory):
                 self._headless.add(pair)
             log.warning("%s runs without its draft head. With it: %s", spec.name, failure)
             return loaded
 
-    async def _start(
-        self, room: Room, engine: Engine, spec: Spec, files: Files, parts: Parts, demand: Demand
-    ) -> LoadedModel:
+    async def _start(self, engine: Engine, load: _Load) -> LoadedModel:
+        spec, files, parts, request = load.spec, load.files, load.parts, load.request
         settings = spec.load.model_copy(update=spec.preferences)
-        if files.projector and not (engine.hooks or settings.draft or settings.speculate):
+        if files.projector and not (
+            engine.has_hook("drafts") or settings.draft or settings.speculate
+        ):
             # Drafts could not be kept from a request for logprobs, nor be scored after an image.
             settings = settings.model_copy(update={"speculate": False})
-        kernels = await asyncio.to_thread(self._engines.describe_cpu, engine, parts, settings)
+        kernels = await asyncio.to_thread(
+            forecast.describe_cpu, self._engines, engine, parts, settings
+        )
         stall_seconds = self._settings.stall_timeout
 
-        def settings_for(machine: Machine, context: int = demand.context) -> LoadSettings:
+        def settings_for(machine: Machine, context: int = request.context) -> LoadSettings:
             return within_reach(parts, settings, spec.gpu_hints, context, machine)
 
-        def plan_for(machine: Machine, context: int = demand.context) -> Plan:
+        def plan_for(machine: Machine, context: int = request.context) -> Plan:
             return fit(parts, settings_for(machine, context), context, machine)
 
         async def capacity() -> Machine:
-            free = await self._capacity(room, engine)
-            return replace(free, kernels=kernels, has_hooks=engine.hooks is not None)
+            free = await self._capacity(load.claims, engine)
+            return forecast.with_engine(free, engine, kernels)
 
-        async with room.claim(demand, capacity, plan_for) as (machine, plan):
+        async with load.claims.claim(request, capacity, plan_for) as (machine, plan):
             tries, started = _SMALLER_TRIES, time.monotonic()
             while True:
                 log.info("Loading %s: %s.", spec.name, _describe(plan))
                 try:
                     launch = Launch(_in_use(files, parts, plan), settings, plan, stall_seconds)
-                    worker = await self._launch(engine, launch)
+                    worker = await start_worker(self._engines, engine, launch)
                     break
                 except EngineError as error:
                     if plan.draft_head and not (settings.draft or isinstance(error, Interrupted)):
@@ -175,7 +203,7 @@ class Loader:
                         "%s ran out of memory as it loaded. Trying a smaller plan.", spec.name
                     )
         packaged = spec.model.package.context
-        has_grown = demand.context > max(packaged, defaults.CONTEXT)
+        has_grown = request.context > max(packaged, defaults.CONTEXT)
         usual = plan_for(machine, packaged) if has_grown else plan
         needs = Needs(plan, usual, spec.preferences, time.monotonic() - started)
         try:
@@ -192,31 +220,20 @@ class Loader:
     ) -> Location:
         if machine.gpus:
             return Location(device_of(plan, machine.gpus), shortfall(plan, settings))
-        installer, unused = self._engines.gpu, self._engines.unused_gpu(engine)
+        installer, unused = self._engines.gpu, unused_gpu(self._engines, engine)
         if unused and not (engine.program or installer.record.build):
             return Location("CPU", unused, lambda: installer.record.build is not None)
         return Location("CPU", unused)
 
-    async def _launch(self, engine: Engine, launch: Launch) -> Worker:
-        worker = await self._engines.start(engine, launch)
-        # Only a running worker shows whether the hooks have taken hold.
-        if launch.plan.drafts_alone and not worker.process.is_hooked:
-            await worker.process.stop()
-            raise EngineError(
-                "This engine runs without Corral's hooks, so a draft head for a recurrent model "
-                f"needs slots={defaults.ROLLBACK_SLOTS} or fewer."
-            )
-        return worker
-
-    async def _capacity(self, room: Room, engine: Engine) -> Machine:
+    async def _capacity(self, claims: MemoryClaims, engine: Engine) -> Machine:
         """What would be free if the pool held nothing."""
         # Nobody can say how much of its memory a worker has taken in the middle of its load.
-        if room.is_loading and engine.identity in self._capacities:
+        if claims.is_loading and engine.identity in self._capacities:
             return self._capacities[engine.identity]
-        plans = [loaded.worker.plan for loaded in room.models.values()]
+        plans = [loaded.worker.plan for loaded in claims.models.values()]
         held = [*map(sum, zip_longest(*(plan.vram_bytes for plan in plans), fillvalue=0))]
         gpus = await asyncio.to_thread(self._engines.devices.gpus, engine, held)
-        held_bytes = sum(loaded.private_bytes() for loaded in room.models.values())
+        held_bytes = sum(loaded.private_bytes() for loaded in claims.models.values())
         self._capacities[engine.identity] = machine = replace(
             this_machine(free_ram_bytes() + held_bytes, self._settings), gpus=gpus
         )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from corral.core.settings import LoadSettings
+from corral.core.configuration.settings import LoadSettings
 from corral.planner.machine import Gpu
 from corral.planner.plan import Plan
 

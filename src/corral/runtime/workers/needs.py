@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.planner.plan import Plan
-from corral.runtime import gpu_hints
-from corral.runtime.spec import Spec
+from corral.runtime.models import gpu_hints
+from corral.runtime.models.spec import Spec
 
 # A need lapses after this long, or this many times the load's own time, so reloads stay rare.
 _LAPSE_SECONDS = 60

@@ -14,11 +14,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from corral.core.errors import Unavailable
-from corral.core.tasks import Signal
+from corral.core.util.tasks import Signal
 from corral.engine.process.launch import Files
-from corral.runtime.spec import Spec
+from corral.runtime.models.spec import Spec
 from corral.runtime.workers.loaded_model import LoadedModel, User
-from corral.runtime.workers.room import CalledOff, Demand, Room
+from corral.runtime.workers.memory_claims import CalledOff, LoadRequest, MemoryClaims
 from corral.runtime.workers.status import PoolStatus
 
 log = logging.getLogger("corral")
@@ -45,14 +45,16 @@ class Crash:
 
 class Pool:
     def __init__(
-        self, load: Callable[[Room, Spec, Demand], Awaitable[LoadedModel]], most: int | None
+        self,
+        load: Callable[[MemoryClaims, Spec, LoadRequest], Awaitable[LoadedModel]],
+        most: int | None,
     ) -> None:
         self._load = load
         self.models: dict[str, LoadedModel] = {}
         self.crashes: dict[str, Crash] = {}
         self.loads = self.crash_count = 0
         self._changed = Signal()
-        self._room = Room(self.models, most, self._changed)
+        self._claims = MemoryClaims(self.models, most, self._changed)
         self._waiting: list[_Waiter] = []
         self._leases: dict[object, User] = {}
         self._providers: dict[str, asyncio.Task[None]] = {}
@@ -192,8 +194,8 @@ class Pool:
         try:
             crash = self.crashes.get(key)
             gpu_crash = crash.cause if crash and crash.on_gpu and crash.streak > 1 else None
-            demand = Demand(key, context, lambda: bool(self._unsuited(key)), gpu_crash)
-            loaded = self.models[key] = await self._load(self._room, spec, demand)
+            request = LoadRequest(key, context, lambda: bool(self._unsuited(key)), gpu_crash)
+            loaded = self.models[key] = await self._load(self._claims, spec, request)
         except CalledOff:
             return
         except Exception as error:

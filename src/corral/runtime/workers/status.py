@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from corral.runtime.spec import Spec
+from corral.runtime.models.spec import Spec
 from corral.runtime.workers.status_files import Status
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from corral.core.util.records import read_record
 from corral.engine.process import usage
 from corral.engine.process.scratch import live_folders
 
@@ -51,7 +52,7 @@ class Status:
 
 
 def publish(folder: Path, status: Status) -> None:
-    # A full disk should not stop a model that is already running.
+    # It changes with each request and ends with the process, so it is not worth a sync.
     with contextlib.suppress(OSError):
         draft = folder / f"{_STATUS}.new"
         draft.write_text(json.dumps({"version": 1, **asdict(status)}))
@@ -59,14 +60,8 @@ def publish(folder: Path, status: Status) -> None:
 
 
 def loaded(home: Path) -> dict[Path, Status]:
-    found = {}
-    for folder in live_folders(home / "run"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            fields = json.loads((folder / _STATUS).read_bytes())
-            found[folder] = Status(
-                **{k: fields[k] for k in Status.__dataclass_fields__ if k in fields}
-            )
-    return found
+    folders = live_folders(home / "run")
+    return {each: status for each in folders if (status := read_record(each / _STATUS, Status))}
 
 
 def ask_to_stop(folder: Path) -> None:

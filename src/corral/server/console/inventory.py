@@ -7,9 +7,10 @@ from typing import Any
 
 from corral.core.errors import CorralError, InvalidModel
 from corral.runtime.workers import status_files
+from corral.server.http.problems import without_paths
 from corral.server.service import Service, shown
+from corral.store.local.summary import Summary
 from corral.store.model import LocalModel
-from corral.store.summary import Summary
 
 # A file that runs by its path has no stored summary, and its header is megabytes long.
 _FILE_SUMMARIES: dict[str, Summary] = {}
@@ -32,12 +33,13 @@ def loaded(service: Service) -> list[dict[str, Any]]:
     return [
         asdict(worker.measured())
         | {"model": shown(name), "shared_with": (), "own": worker.pid in pids}
+        | {"slowdown": worker.slowdown and without_paths(worker.slowdown)}
         for name, worker in own + others
     ]
 
 
 def _describe(service: Service, model: LocalModel) -> dict[str, Any]:
-    summary, problem = Summary(), model.problem
+    summary, problem = model.manifest.summary if model.manifest else Summary(), model.problem
     try:
         if model.weights:
             summary = _summary(model)
@@ -46,6 +48,7 @@ def _describe(service: Service, model: LocalModel) -> dict[str, Any]:
     return asdict(summary) | {
         "name": shown(model.name),
         "size_bytes": model.size_bytes,
+        "modified": model.modified,
         "problem": problem and service.problem(CorralError(problem)).message,
         "can_pull": bool(model.manifest and model.manifest.source),
         "can_remove": shown(model.name) == model.name,

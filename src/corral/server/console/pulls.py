@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from corral.core.errors import Unavailable
-from corral.core.progress import Step
+from corral.core.util.progress import Update
 from corral.runtime.runtime import Runtime
 from corral.server.http.problems import Problem
 from corral.server.progress import paced
@@ -22,7 +22,7 @@ _MOST_ENDED = 8
 class Pull:
     reference: str
     state: Literal["running", "done", "failed", "cancelled"] = "running"
-    step: Step | None = None
+    update: Update | None = None
     model: str | None = None
     """Its name in the store, once it is done."""
     error: str | None = None
@@ -69,8 +69,8 @@ class Pulls:
             self._pulls.pop(reference, None)
 
     async def _run(self, pull: Pull) -> None:
-        def show(step: Step) -> None:
-            pull.step = step
+        def show(update: Update) -> None:
+            pull.update = update
 
         try:
             model = await self._runtime.models.pull(pull.reference, paced(show), paths=False)

@@ -14,21 +14,21 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 import corral
+from corral.core.configuration.settings import Duration
 from corral.core.errors import InvalidRequest, ModelNotFound, Unsupported
-from corral.core.progress import Progress, Step
-from corral.core.sampling import Integer
-from corral.core.settings import Duration
-from corral.core.tasks import threaded
-from corral.core.units import format_bytes
+from corral.core.types.sampling import Integer
+from corral.core.util.progress import Progress, Update
+from corral.core.util.tasks import threaded
+from corral.core.util.units import format_bytes
 from corral.server.dialects.openai import models as openai_models
 from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response
 from corral.server.http.problems import HttpError
 from corral.server.progress import paced
 from corral.server.service import Service, shown, tagged
-from corral.store.files import used_bytes
+from corral.store.local.files import used_bytes
+from corral.store.local.package import Package
 from corral.store.model import LocalModel
-from corral.store.package import Package
 
 _BACKEND = "llama.cpp"
 _MODES = {"generate": "completion", "embed": "embedding", "rerank": "reranking"}
@@ -294,13 +294,13 @@ def _reported(call: Call, mode: str, task: Callable[[Progress], Awaitable[object
         return f"{text if is_json else html.escape(text)}\n".encode()
 
     async def work(write: Write) -> None:
-        def show(step: Step) -> None:
+        def show(update: Update) -> None:
             # Nothing is written before the transfer starts, so an unknown model is still a 404.
-            if step.unit == "bytes" and step.total:
-                totals[step.label] = step.total
-                own_id = f"sha256:{step.sha256}" if step.sha256 else step.label
-                layer = {"id": own_id, "size": step.total, "current": step.done}
-                write(encode("progress", step.label, total=sum(totals.values()), layer=layer))
+            if update.unit == "bytes" and update.total:
+                totals[update.label] = update.total
+                own_id = f"sha256:{update.sha256}" if update.sha256 else update.label
+                layer = {"id": own_id, "size": update.total, "current": update.done}
+                write(encode("progress", update.label, total=sum(totals.values()), layer=layer))
 
         await task(paced(show))
         write(encode("success", f"Model {mode}ed successfully"))

@@ -12,23 +12,24 @@ from starlette.responses import Response
 
 import corral
 from corral.core.errors import PromptTooLong, Unavailable
-from corral.core.events import Chunk, Event, Prefilled, Token
-from corral.core.reply import Reply, collect
-from corral.core.request import Completion, Request
-from corral.core.sampling import Integer, llama_name
-from corral.core.tasks import in_thread, run_all
-from corral.runtime.spec import Spec
+from corral.core.types.events import Chunk, Event, Prefilled, Token
+from corral.core.types.reply import Reply, collect
+from corral.core.types.request import Completion, Request
+from corral.core.types.sampling import Integer, llama_name
+from corral.core.util.tasks import in_thread, run_all
+from corral.runtime.models.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.vectors import RERANK_PATHS, Inputs, InputTypeBody, as_batch
 from corral.server.dialects.openai.wire import logprobs_of
 from corral.server.dialects.options import (
+    ModelChoice,
     Options,
     check_batch,
     progress_of,
     read_prompts,
     timings_of,
 )
-from corral.server.http.bodies import Body, Caching, Neutral
+from corral.server.http.bodies import Body, Neutral
 from corral.server.http.dialect import Call, Dialect, Stream, Write, json_response, sse
 from corral.server.http.problems import Problem
 from corral.server.service import shown
@@ -91,28 +92,24 @@ class InfillBody(WritingBody):
     prompt: str = ""
 
 
-class ModelBody(Body):
-    model: str | None = None
-
-
-class TokenizeBody(ModelBody):
+class TokenizeBody(ModelChoice):
     content: str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class DetokenizeBody(ModelBody):
+class DetokenizeBody(ModelChoice):
     tokens: list[StrictInt]
 
 
-class EmbeddingBody(ModelBody, InputTypeBody):
+class EmbeddingBody(InputTypeBody):
     content: Inputs | None = None
     input: Inputs | None = None
     embd_normalize: Literal[-1, 2] = 2
 
 
-class TextsBody(ModelBody, Caching):
+class TextsBody(ModelChoice):
     query: str
     texts: list[str]
     top_n: Integer | None = Field(default=None, ge=1)
@@ -195,7 +192,7 @@ async def _answer(call: Call, spec: Spec, body: WritingBody, prompts: list[Compl
 @dialect.route("POST", "/tokenize", right="use")
 async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     """The token ids of `content`."""
-    runtime, spec = call.service.runtime, call.service.find(body.model)
+    runtime, spec = call.service.runtime, body.spec(call.service)
     ids = await runtime.tokens.tokenize(
         spec,
         body.content,
@@ -215,7 +212,7 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
 @dialect.route("POST", "/detokenize", right="use")
 async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, str]:
     """The text of token ids, under llama-server's name for it and under vLLM's."""
-    text = await call.service.runtime.tokens.detokenize(call.service.find(body.model), body.tokens)
+    text = await call.service.runtime.tokens.detokenize(body.spec(call.service), body.tokens)
     return {"content": text, "prompt": text}
 
 
@@ -235,7 +232,7 @@ async def apply_template(call: Call, body: ChatBody) -> dict[str, str]:
 @dialect.route("POST", "/embedding", "/embeddings", right="use")
 async def embedding(call: Call, body: EmbeddingBody) -> Iterator[dict[str, Any]]:
     """A vector for each text."""
-    spec, batch = call.service.find(body.model), as_batch(body.content or body.input or "")
+    spec, batch = body.spec(call.service), as_batch(body.content or body.input or "")
     found = await call.service.runtime.vectors.embed(
         spec, batch, input_type=body.kind, normalize=body.embd_normalize == 2
     )
@@ -245,7 +242,7 @@ async def embedding(call: Call, body: EmbeddingBody) -> Iterator[dict[str, Any]]
 @dialect.route("POST", *RERANK_PATHS, right="use", having="texts")
 async def rerank_texts(call: Call, body: TextsBody) -> list[dict[str, Any]]:
     """Sort `texts` by their relevance to a query."""
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     found = await call.service.runtime.vectors.rerank(
         spec, body.query, body.texts, truncate=body.truncate
     )
@@ -295,14 +292,14 @@ async def lora_adapters(call: Call) -> list[dict[str, Any]]:
 
 
 @dialect.route("POST", "/models/load", right="use", local=True)
-async def load(call: Call, body: ModelBody) -> dict[str, bool]:
+async def load(call: Call, body: ModelChoice) -> dict[str, bool]:
     """Load a model."""
-    await call.service.runtime.load(call.service.find(body.model))
+    await call.service.runtime.load(body.spec(call.service))
     return {"success": True}
 
 
 @dialect.route("POST", "/models/unload", right="manage", local=True)
-async def unload(call: Call, body: ModelBody) -> dict[str, bool]:
+async def unload(call: Call, body: ModelChoice) -> dict[str, bool]:
     """Unload a model, once its requests have finished."""
     await call.service.runtime.unload(call.service.model(body.model).name)
     return {"success": True}

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from corral.core import limits, notices
+from corral.core.checks import limits, notices
+from corral.core.configuration.settings import Duration
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.events import Prefilled, Timings, Usage
-from corral.core.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
-from corral.core.sampling import (
+from corral.core.types.events import Prefilled, Timings, Usage
+from corral.core.types.request import Chat, Completion, Constraint, Gbnf, JsonSchema, Request
+from corral.core.types.sampling import (
     UNBOUNDED,
     BiasedText,
     Integer,
@@ -19,8 +20,7 @@ from corral.core.sampling import (
     llama_name,
     sampler_named,
 )
-from corral.core.settings import Duration
-from corral.runtime.spec import Spec
+from corral.runtime.models.spec import Spec
 from corral.server.http.bodies import Body, Caching, Neutral, read_sampling
 from corral.server.service import Service
 

@@ -14,15 +14,15 @@ from pydantic import Field, model_validator
 from starlette.responses import Response
 
 import corral
-from corral.core import limits
+from corral.core.checks import limits
+from corral.core.checks.json_size import check_json
 from corral.core.errors import InvalidRequest
-from corral.core.events import Chunk, Event, Token
-from corral.core.json_size import check_json
-from corral.core.reply import Reply, collect
-from corral.core.request import Completion, Constraint, JsonSchema, Regex, Request
-from corral.core.sampling import Integer, Number, Sampling
-from corral.core.tasks import threaded
-from corral.runtime.spec import Spec
+from corral.core.types.events import Chunk, Event, Token
+from corral.core.types.reply import Reply, collect
+from corral.core.types.request import Completion, Constraint, JsonSchema, Regex, Request
+from corral.core.types.sampling import Integer, Number, Sampling
+from corral.core.util.tasks import threaded
+from corral.runtime.models.spec import Spec
 from corral.server.dialects.openai.chat import ChatBody
 from corral.server.dialects.openai.wire import logprob_of
 from corral.server.http.bodies import Body, Caching, Neutral, lifted, read_sampling

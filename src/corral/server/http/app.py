@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from corral.core.notices import Notices, collecting
-from corral.runtime.streams import batches
+from corral.core.checks.notices import Notices, collecting
+from corral.core.util.streams import batches
 from corral.server.http import routes
 from corral.server.http.bodies import Body, Caching
 from corral.server.http.dialect import Call, Route, Stream, Write
@@ -61,7 +61,7 @@ class App:
         except ClientDisconnect:
             return
         except Exception as error:
-            dialect = route.dialect if route else routes.dialect_of(call.http)
+            dialect = routes.dialect_of(call.http, route)
             await dialect.refuse(self._service.problem(error))(scope, receive, counted)
             return
         if body and isinstance(wishes := body[0], Caching):
@@ -84,7 +84,8 @@ class App:
         except ClientDisconnect:
             return
         except Exception as error:
-            response = route.dialect.refuse(await self._service.problem_with_hint(error))
+            problem = await self._service.problem_with_hint(error)
+            response = routes.dialect_of(call.http, route).refuse(problem)
         response.headers.update(call.headers)
         await response(call.http.scope, call.http.receive, send)
 

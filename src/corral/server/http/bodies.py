@@ -10,11 +10,11 @@ from typing import Any, ClassVar, TypeAlias
 
 from pydantic import ConfigDict, Field, model_validator
 
-from corral.core import limits, notices
+from corral.core.checks import limits, notices
+from corral.core.checks.unknown_fields import pass_over
+from corral.core.checks.validation import FailFast, validated
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.sampling import Sampling
-from corral.core.unknown_fields import pass_over
-from corral.core.validation import FailFast, validated
+from corral.core.types.sampling import Sampling
 
 Neutral: TypeAlias = dict[str, tuple[object, ...]]
 

@@ -1,4 +1,8 @@
-"""Accepts connections, and drops those whose clients stall or take the room of others."""
+"""Accepts connections, and drops those whose clients stall or take the room of others.
+
+uvicorn has no timeout for headers or for a client that stops reading, and no way to shed idle
+connections, so its protocol is extended here.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from corral.core import limits
-from corral.core.units import format_bytes
+from corral.core.checks import limits
+from corral.core.util.units import format_bytes
 
 log = logging.getLogger("corral.server")
 

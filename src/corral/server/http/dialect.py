@@ -11,7 +11,7 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from corral.core.tasks import in_turn
+from corral.core.util.tasks import in_named_thread
 from corral.server.http.bodies import Body
 from corral.server.http.problems import Problem
 from corral.server.rights import Right
@@ -40,7 +40,7 @@ class Call:
         """For work that grows with the body, which leaves the event loop unless that is small."""
         length = self.http.headers.get("content-length", "")
         is_small = length.isdecimal() and int(length) < SMALL_BYTES
-        return build() if is_small else await in_turn("bodies", build)
+        return build() if is_small else await in_named_thread("bodies", build)
 
 
 @dataclass(frozen=True, slots=True)

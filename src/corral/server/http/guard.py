@@ -23,8 +23,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.core.callers import Caller, id_of
-from corral.core.settings import Settings
+from corral.core.configuration.settings import Settings
+from corral.core.types.callers import Caller, id_of
 from corral.server.http import routes
 from corral.server.http.problems import HttpError, Problem
 from corral.server.rights import require

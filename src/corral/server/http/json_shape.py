@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from corral.core import limits
+from corral.core.checks import limits
 from corral.core.errors import InvalidRequest
 
 _CONTAINERS = frozenset({dict, list})

@@ -7,8 +7,8 @@ import ipaddress
 import socket
 import ssl
 
+from corral.core.configuration.settings import Settings
 from corral.core.errors import InvalidSetting
-from corral.core.settings import Settings
 
 
 def bind(settings: Settings) -> socket.socket:

@@ -13,11 +13,11 @@ from typing import Any
 import orjson
 from starlette.requests import Request
 
-from corral.core.json_size import JsonCounter
-from corral.core.settings import Settings
-from corral.core.tasks import in_turn
-from corral.core.units import format_bytes
-from corral.core.validation import validated
+from corral.core.checks.json_size import JsonCounter
+from corral.core.checks.validation import validated
+from corral.core.configuration.settings import Settings
+from corral.core.util.tasks import in_named_thread
+from corral.core.util.units import format_bytes
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import SMALL_BYTES, Route
 from corral.server.http.json_shape import check_shape
@@ -42,7 +42,7 @@ async def read_fields(http: Request, settings: Settings) -> dict[str, Any]:
 async def as_body(route: Route, fields: dict[str, Any]) -> Body:
     assert route.shape
     validate = partial(validated, route.shape, fields)
-    return validate() if _is_small(fields) else await in_turn("bodies", validate)
+    return validate() if _is_small(fields) else await in_named_thread("bodies", validate)
 
 
 async def blocks(http: Request, seconds: float) -> AsyncIterator[bytes]:
@@ -77,7 +77,7 @@ async def read_body(http: Request, settings: Settings) -> bytearray:
 
 async def parse_json(content: bytearray) -> dict[str, Any]:
     parse = partial(_parsed, content)
-    return parse() if len(content) < SMALL_BYTES else await in_turn("bodies", parse)
+    return parse() if len(content) < SMALL_BYTES else await in_named_thread("bodies", parse)
 
 
 def _parsed(content: bytearray) -> dict[str, Any]:

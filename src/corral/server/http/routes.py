@@ -9,24 +9,23 @@ from starlette.routing import compile_path
 
 from corral.server.dialects import (
     anthropic,
-    client,
-    console,
     docker,
     llama,
     ollama,
     openai,
-    own,
+    operations,
     private,
     tgi,
 )
 from corral.server.http.dialect import Dialect, Route
 from corral.server.http.problems import HttpError
 
-DIALECTS = [module.dialect for module in (openai, anthropic, ollama, tgi, docker, llama, own)]
-_PRIVATE = [module.dialect for module in (private, console, client)]
+DIALECTS = [
+    module.dialect for module in (openai, anthropic, ollama, tgi, docker, llama, operations)
+]
 # Where routes collide, the one with a test is asked first.
 ROUTES = sorted(
-    (route for dialect in (*DIALECTS, *_PRIVATE) for route in dialect.routes),
+    (route for dialect in (*DIALECTS, private.dialect) for route in dialect.routes),
     key=lambda route: not (route.when or route.having),
 )
 
@@ -59,10 +58,13 @@ def match(http: Request) -> list[Route]:
     raise HttpError(405, f"{path[:200]} takes {', '.join(sorted(methods))}, not {http.method}.")
 
 
-def dialect_of(http: Request) -> Dialect:
+def dialect_of(http: Request, route: Route | None = None) -> Dialect:
     """Whose shape an error should have, even where no route matches."""
+    # Corral's own client uses public routes too.
+    if "x-corral-client" in http.headers:
+        return private.dialect
     try:
-        return match(http)[-1].dialect
+        return (route or match(http)[-1]).dialect
     except HttpError:
         path = http.scope["path"]
         if "anthropic-version" in http.headers or "/v1/messages" in path:

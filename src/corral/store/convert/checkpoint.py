@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from corral.core.errors import InvalidModel
-from corral.core.units import MIB
-from corral.store.source import Source, data_files
+from corral.core.util.units import MIB
+from corral.store.sources.file_sets import Source, data_files
 
 T = TypeVar("T")
 

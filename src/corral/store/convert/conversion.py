@@ -13,15 +13,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from corral.core.errors import InvalidModel, ModelNotFound
-from corral.core.progress import Progress
+from corral.core.util.progress import Progress
 from corral.gguf.header import Header
-from corral.store.convert import upstream
-from corral.store.convert.builtin import ARCHITECTURES, BuiltinConverter
+from corral.store.convert.builtin.converter import ARCHITECTURES, BuiltinConverter
 from corral.store.convert.checkpoint import Checkpoint, Unconvertible, Unknown
-from corral.store.convert.upstream import UpstreamConverter
+from corral.store.convert.upstream import converter as upstream
+from corral.store.convert.upstream.converter import UpstreamConverter
 from corral.store.convert.variants import VARIANTS
-from corral.store.manifest import Role
-from corral.store.source import Source, conversion_recipes
+from corral.store.local.manifest import Role
+from corral.store.sources.file_sets import Source, conversion_recipes
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 from corral.store.convert.weights import Floats, Shape, Weights
-from corral.store.manifest import Role
+from corral.store.local.manifest import Role
 
 # An integer is stored as uint32, a float as float32, and a list of integers as int32.
 Value: TypeAlias = bool | int | float | str | bytes | list[str] | list[int] | list[float]
@@ -50,7 +50,7 @@ class FilePlan:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ConversionPlan:
     files: Sequence[FilePlan]
     unused: re.Pattern[str]
     """Tensors that inference does not need. Any other that the plan leaves out is an error."""

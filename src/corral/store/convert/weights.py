@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from corral.core.errors import InvalidModel
-from corral.core.units import MIB
+from corral.core.util.units import MIB
 from corral.gguf.cursor import ReadRange
 from corral.store.convert.checkpoint import Unconvertible
-from corral.store.source import read_part
+from corral.store.sources.file_sets import read_part
 
 Floats: TypeAlias = NDArray[np.float32]
 Shape: TypeAlias = tuple[int, ...]

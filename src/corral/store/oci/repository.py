@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Self
 
 from corral.core.errors import DownloadFailed, ModelNotFound
-from corral.core.progress import Progress, Step, silent
+from corral.core.util.progress import Progress, Update, silent
+from corral.store.downloads.retries import retrying
+from corral.store.downloads.transfer import Remote, Transfers
 from corral.store.oci.manifests import ACCEPTED, MANIFEST, Descriptor, Manifest, Platform
 from corral.store.oci.names import Digest, Reference
 from corral.store.oci.session import Session, read_bounded
-from corral.store.transfer import Remote, Transfers, retrying
 
 MAX_DOCUMENT_BYTES = 4 << 20
 _MAX_NESTING = 4
@@ -92,7 +93,7 @@ class Repository:
                 while block := file.read(1 << 20):
                     yield block
                     label = f"Sending {blob.digest.hex[:12]}"
-                    progress(Step(label, file.tell(), blob.size, sha256=blob.digest.hex))
+                    progress(Update(label, file.tell(), blob.size, sha256=blob.digest.hex))
 
         with self._session.request("POST", "blobs/uploads/") as response:
             place = response.url.join(response.headers.get("Location", ""))

@@ -13,10 +13,10 @@ from typing import TypeAlias
 import httpx2
 
 from corral.core.errors import AccessDenied, DownloadFailed, ModelNotFound
-from corral.store.network import CONNECTION_ERRORS, open_client
+from corral.store.downloads.network import CONNECTION_ERRORS, open_client
+from corral.store.downloads.retries import Transient
 from corral.store.oci.credentials import IDENTITY_TOKEN, Credentials, find_credentials
 from corral.store.oci.names import DOCKER_HUB, Reference
-from corral.store.transfer import Transient
 
 # A function, since a challenge or a redirect has it sent again.
 Body: TypeAlias = Callable[[], bytes | Iterable[bytes]]

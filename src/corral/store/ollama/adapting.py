@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from corral.gguf.header import Header
-from corral.store.manifest import Role
+from corral.store.local.manifest import Role
+from corral.store.local.package import Package
 from corral.store.ollama.layouts.families import lacks_pre_tokenizer
 from corral.store.ollama.layouts.rewriting import Rewrite
 from corral.store.ollama.refusals import advice, architecture_problem
 from corral.store.ollama.templates.choice import NoTemplate, Prompting, choose
-from corral.store.package import Package
 
 _NO_PRE_TOKENIZER = "Its GGUF file does not say how to split text, which can make replies worse."
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from corral.core import text
+from corral.core.checks.validation import suggest
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.units import MIB
-from corral.core.validation import suggest
+from corral.core.util import text
+from corral.core.util.units import MIB
+from corral.store.local.package import Package
 from corral.store.ollama.options import as_options, read_options
 from corral.store.ollama.templates.choice import Prompting, is_jinja
-from corral.store.package import Package
 
 _INSTRUCTIONS = (
     *("FROM", "PARAMETER", "SYSTEM", "ADAPTER", "MESSAGE", "LICENSE"),

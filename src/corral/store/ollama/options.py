@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from corral.core import notices
-from corral.core.config import fault_in
+from corral.core.checks import notices
+from corral.core.checks.unknown_fields import pass_over
+from corral.core.checks.validation import suggest
+from corral.core.configuration.config import fault_in
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.sampling import UNBOUNDED, llama_name
-from corral.core.unknown_fields import pass_over
-from corral.core.validation import suggest
-from corral.store.package import Package
+from corral.core.types.sampling import UNBOUNDED, llama_name
+from corral.store.local.package import Package
 
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from corral.core.units import format_bytes
+from corral.core.util.units import format_bytes
 
 NVIDIA, AMD, INTEL = "NVIDIA", "AMD", "Intel"
 PCI_VENDORS = {0x10DE: NVIDIA, 0x1002: AMD, 0x8086: INTEL}

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 
-from corral.core.units import GIB
+from corral.core.util.units import GIB
 from corral.engine.gpu.hardware.card import NO_NVIDIA_DRIVER, NVIDIA, PCI_VENDORS, Card
 
 _ADAPTERS = r"HKLM\SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"

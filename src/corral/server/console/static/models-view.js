@@ -33,7 +33,7 @@ function row(model) {
   ];
   const remove = async () => confirm(`Remove ${name}?`) && call("api/delete", { model: name }, { method: "DELETE" });
   const actions = [
-    canRun && !worker?.own && action("Load", name, () => call("_corral/load", { model: name })),
+    canRun && !worker?.own && action("Load", name, () => call("models/load", { model: name })),
     mayManage() && worker?.own && action("Unload", name, () => call("api/generate", { model: name, keep_alive: 0 })),
     mayManage() && model.problem && model.can_pull && action("Pull again", name, () => startPull(name), { key: "pull" }),
     mayManage() && model.can_remove && action("Remove", name, remove, { key: "remove" }),

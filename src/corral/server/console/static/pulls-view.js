@@ -7,7 +7,7 @@ import { action, button, bytes, card, problem, quiet } from "./widgets.js";
 
 const JOBS = { chat: "Chat", code: "Code", quick: "Quick answers", embed: "Embeddings", rerank: "Reranking" };
 
-export const startPull = (model) => call("_corral/pull", { model });
+export const startPull = (model) => call("_corral/pulls", { model });
 const isStored = (name) => state.models.some((model) => model.name.toLowerCase() === name.toLowerCase());
 const about = (name, ...parts) => [h("strong", null, name), parts];
 
@@ -19,7 +19,7 @@ export function pulls() {
 }
 
 function pull({ reference, state: stage, step, model, error }) {
-  const ask = (verb) => () => call(`_corral/pull/${verb}`, { model: reference });
+  const ask = (verb) => () => call(`_corral/pulls/${verb}`, { model: reference });
   if (stage === "running") {
     return card(reference, about(reference, progress(reference, step)), action("Cancel", reference, ask("cancel")));
   }

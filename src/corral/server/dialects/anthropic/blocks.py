@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.messages import Unreadable
+from corral.core.types.messages import Unreadable
 
 # Claude Code opens its system prompt with this, and changes it on every request.
 _BILLING_STAMP = re.compile(r"\A\s*x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*")

@@ -13,11 +13,11 @@ from starlette.requests import Request as Http
 from starlette.responses import Response
 
 from corral.core.errors import InvalidRequest, PromptTooLong
-from corral.core.events import Accepted, Chunk, Event, Usage
-from corral.core.messages import read_messages
-from corral.core.reasoning import Reasoning, read_effort
-from corral.core.reply import Reply
-from corral.core.request import (
+from corral.core.types.events import Accepted, Chunk, Event, Usage
+from corral.core.types.messages import read_messages
+from corral.core.types.reasoning import Reasoning, read_effort
+from corral.core.types.reply import Reply
+from corral.core.types.request import (
     Chat,
     JsonSchema,
     NamedTool,
@@ -28,9 +28,9 @@ from corral.core.request import (
     read_tool,
     usable_tools,
 )
-from corral.core.sampling import Integer, Number
-from corral.core.tasks import threaded
-from corral.runtime.spec import Spec
+from corral.core.types.sampling import Integer, Number
+from corral.core.util.tasks import threaded
+from corral.runtime.models.spec import Spec
 from corral.server.dialects.anthropic.blocks import as_messages
 from corral.server.dialects.options import ModelChoice, Templated
 from corral.server.http.bodies import Body, Neutral, read_sampling

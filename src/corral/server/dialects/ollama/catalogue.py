@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import CorralError, InvalidRequest
-from corral.core.tasks import threaded
+from corral.core.util.tasks import threaded
 from corral.gguf.header import Header, read_header
 from corral.gguf.keys import TOKENIZER_JSON
 from corral.gguf.traits import sampling_defaults
@@ -20,9 +20,9 @@ from corral.server.dialects.ollama.wire import dialect
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import Call
 from corral.server.service import tagged
+from corral.store.local.package import Package
 from corral.store.model import LocalModel
 from corral.store.ollama.modelfile import format_modelfile, parameters
-from corral.store.package import Package
 
 # The release whose API this follows. Clients turn features off below certain ones.
 API_VERSION = "0.24.0"

@@ -5,12 +5,12 @@ from __future__ import annotations
 import secrets
 from dataclasses import replace
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import ModelNotFound, Unavailable, Unsupported
-from corral.core.messages import Message
-from corral.core.request import Chat, Completion, Request
+from corral.core.types.messages import Message
+from corral.core.types.request import Chat, Completion, Request
+from corral.runtime.models.spec import Spec
 from corral.runtime.runtime import Runtime
-from corral.runtime.spec import Spec
 
 _LINGER_SECONDS = 2
 

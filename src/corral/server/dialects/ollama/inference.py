@@ -10,15 +10,15 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, model_validator
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.events import Chunk, Event
-from corral.core.messages import Message, read_messages
-from corral.core.reasoning import read_effort
-from corral.core.reply import Reply, collect
-from corral.core.request import Chat, Completion, JsonSchema, Request, read_tools
-from corral.core.sampling import Integer
-from corral.runtime.spec import Spec
+from corral.core.types.events import Chunk, Event
+from corral.core.types.messages import Message, read_messages
+from corral.core.types.reasoning import read_effort
+from corral.core.types.reply import Reply, collect
+from corral.core.types.request import Chat, Completion, JsonSchema, Request, read_tools
+from corral.core.types.sampling import Integer
+from corral.runtime.models.spec import Spec
 from corral.server.dialects.ollama import context
 from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.dialects.openai.vectors import InputTypeBody

@@ -11,8 +11,8 @@ from pydantic import Field
 from starlette.responses import Response
 
 from corral.core.errors import InvalidRequest
-from corral.core.progress import Progress, Step, silent
-from corral.core.tasks import entered_in_thread, watched
+from corral.core.util.progress import Progress, Update, silent
+from corral.core.util.tasks import entered_in_thread, run_cancellable
 from corral.server.dialects.ollama.catalogue import NamedBody
 from corral.server.dialects.ollama.wire import dialect, lines
 from corral.server.http.bodies import Body, Neutral
@@ -20,13 +20,13 @@ from corral.server.http.dialect import Call, Stream, Write, line
 from corral.server.http.problems import HttpError
 from corral.server.http.reading import blocks
 from corral.server.progress import paced
-from corral.store import making
-from corral.store.files import require_space
+from corral.store.local import creation
+from corral.store.local.files import require_space
+from corral.store.local.package import Package
 from corral.store.oci.names import Digest
 from corral.store.ollama.modelfile import check_role
 from corral.store.ollama.options import read_request_options
 from corral.store.ollama.templates.choice import Prompting, is_jinja
-from corral.store.package import Package
 
 
 class TransferBody(NamedBody):
@@ -107,7 +107,7 @@ async def push(call: Call, body: TransferBody) -> dict[str, str] | Stream:
 async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
     """Make a model from another, or from uploaded files."""
     runtime, store, name = call.service.runtime, call.service.runtime.store, body.reference
-    making.check_name(name)
+    creation.check_name(name)
     call.service.check_overwrite(name)
     package, files = body.package(), {file: Digest(text) for file, text in body.files.items()}
     prompting = body.prompting()
@@ -120,7 +120,9 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
     async def from_files(progress: Progress) -> None:
         variant = body.quantize.upper() or None
         arguments = (store, name, files, package, adapters, variant)
-        await watched(lambda rep: making.create_from_blobs(*arguments, rep, prompting), progress)
+        await run_cancellable(
+            lambda rep: creation.create_from_blobs(*arguments, rep, prompting), progress
+        )
 
     async def from_model(progress: Progress) -> None:
         base = store.find(body.base, paths=False) or await runtime.models.pull(
@@ -130,7 +132,7 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
         if not all(path.exists() for path in extras):
             raise InvalidRequest("One of adapters has not been uploaded.", "adapters")
         arguments = (store, name, base, package, extras)
-        await watched(lambda rep: making.create(*arguments, rep, prompting), progress)
+        await run_cancellable(lambda rep: creation.create(*arguments, rep, prompting), progress)
 
     return await _reported("writing manifest", from_files if files else from_model, body.stream)
 
@@ -139,21 +141,21 @@ async def create(call: Call, body: CreateBody) -> dict[str, str] | Stream:
 async def has_blob(call: Call) -> Response:
     """Whether a file is here already."""
     store, digest = call.service.runtime.store, Digest(call.http.path_params["digest"])
-    return Response(status_code=200 if making.has_upload(store, digest) else 404)
+    return Response(status_code=200 if creation.has_upload(store, digest) else 404)
 
 
 @dialect.route("POST", "/api/blobs/{digest}", right="manage", local=True, uploads=True)
 async def upload_blob(call: Call) -> Response:
     """Upload a file for `/api/create`, as the raw body."""
     store, digest = call.service.runtime.store, Digest(call.http.path_params["digest"])
-    was_here = making.has_upload(store, digest)
+    was_here = creation.has_upload(store, digest)
     body = blocks(call.http, call.service.settings.client_timeout)
     if was_here:
         # A client that is still sending would see a broken pipe instead of the answer.
         async for _ in body:
             pass
         return Response()
-    async with entered_in_thread(making.receiving(store, digest)) as write:
+    async with entered_in_thread(creation.receiving(store, digest)) as write:
         size = call.http.headers.get("content-length", "0")
         if not size.isdecimal():
             raise HttpError(400, "Content-Length should be a number.")
@@ -186,13 +188,13 @@ async def _reported(
     latest: dict[str, Any] = {"status": opening}
 
     async def work(write: Write) -> None:
-        def show(step: Step) -> None:
+        def show(update: Update) -> None:
             nonlocal latest
-            latest = {"status": step.label}
-            if step.unit == "bytes" and step.total:
-                latest |= {"total": step.total, "completed": step.done}
-            if step.sha256:
-                latest["digest"] = f"sha256:{step.sha256}"
+            latest = {"status": update.label}
+            if update.unit == "bytes" and update.total:
+                latest |= {"total": update.total, "completed": update.done}
+            if update.sha256:
+                latest["digest"] = f"sha256:{update.sha256}"
             write(line(latest))
 
         write(line(latest))

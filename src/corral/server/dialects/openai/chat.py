@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from corral.core.errors import InvalidRequest
-from corral.core.events import Accepted, Chunk, Event, Prefilled, Usage
-from corral.core.messages import read_messages
-from corral.core.reasoning import read_effort
-from corral.core.reply import Reply, total_usage
-from corral.core.request import (
+from corral.core.types.events import Accepted, Chunk, Event, Prefilled, Usage
+from corral.core.types.messages import read_messages
+from corral.core.types.reasoning import read_effort
+from corral.core.types.reply import Reply, total_usage
+from corral.core.types.request import (
     Chat,
     Constraint,
     JsonSchema,
@@ -22,8 +22,8 @@ from corral.core.request import (
     ToolChoice,
     read_tools,
 )
-from corral.core.sampling import Integer
-from corral.runtime.spec import Spec
+from corral.core.types.sampling import Integer
+from corral.runtime.models.spec import Spec
 from corral.server.dialects.openai import wire
 from corral.server.dialects.options import Options, Templated, logprobs_for, progress_of, timings_of
 from corral.server.http.bodies import Body, Neutral

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import Unsupported
-from corral.core.events import Chunk, Event, Prefilled, Token, Usage
-from corral.core.reply import total_usage
-from corral.core.request import Completion
-from corral.core.sampling import Integer
-from corral.core.tasks import run_all
+from corral.core.types.events import Chunk, Event, Prefilled, Token, Usage
+from corral.core.types.reply import total_usage
+from corral.core.types.request import Completion
+from corral.core.types.sampling import Integer
+from corral.core.util.tasks import run_all
 from corral.server.dialects.openai import wire
 from corral.server.dialects.options import Options, check_batch, progress_of, read_prompts
 from corral.server.http.bodies import Neutral

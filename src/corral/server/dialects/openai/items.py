@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.messages import Unreadable
-from corral.core.request import Tool, is_foreign, read_tool
+from corral.core.types.messages import Unreadable
+from corral.core.types.request import Tool, is_foreign, read_tool
 
 # OpenAI runs these on its own machines. Agents offer them unasked, so they are left out, and a
 # header says so.

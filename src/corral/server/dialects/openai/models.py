@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from corral.core.tasks import threaded
+from corral.core.util.tasks import threaded
 from corral.server.dialects.openai.wire import dialect
 from corral.server.http.dialect import Call
 from corral.server.service import shown

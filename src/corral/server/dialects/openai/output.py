@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corral.core.errors import InvalidReply
-from corral.core.events import Chunk, ToolCallDelta
+from corral.core.types.events import Chunk, ToolCallDelta
 from corral.server.dialects.openai import wire
 from corral.server.dialects.openai.items import Offered
 

@@ -11,15 +11,15 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.core import notices
+from corral.core.checks import notices
 from corral.core.errors import InvalidRequest, PromptTooLong, StorageError, Unsupported
-from corral.core.events import Accepted, Chunk, Event
-from corral.core.messages import read_messages
-from corral.core.reasoning import read_effort
-from corral.core.request import Chat, JsonSchema, NamedTool, Request, ToolChoice, usable_tools
-from corral.core.sampling import Integer, Number
-from corral.core.tasks import in_turn
-from corral.runtime.spec import Spec
+from corral.core.types.events import Accepted, Chunk, Event
+from corral.core.types.messages import read_messages
+from corral.core.types.reasoning import read_effort
+from corral.core.types.request import Chat, JsonSchema, NamedTool, Request, ToolChoice, usable_tools
+from corral.core.types.sampling import Integer, Number
+from corral.core.util.tasks import in_named_thread
+from corral.runtime.models.spec import Spec
 from corral.server.dialects.openai import items, wire
 from corral.server.dialects.openai.output import Output
 from corral.server.dialects.options import ModelChoice, Templated, logprobs_for
@@ -92,7 +92,7 @@ class _Exchange:
         given = [{"role": "user", "content": given}] if isinstance(given, str) else given
         whole = history + await _resolved(call.service, given)
         build = partial(cls, call, body, spec, whole)
-        return await (call.work(build) if whole == given else in_turn("bodies", build))
+        return await (call.work(build) if whole == given else in_named_thread("bodies", build))
 
     def __init__(self, call: Call, body: ResponseBody, spec: Spec, whole: list[Item]) -> None:
         self._service, self._body, self.spec, self._input = call.service, body, spec, whole

@@ -8,9 +8,10 @@ from typing import Any, Literal
 from pydantic import Field, StrictInt
 
 from corral.core.errors import InvalidRequest
-from corral.core.sampling import Integer
+from corral.core.types.sampling import Integer
 from corral.server.dialects.openai import wire
-from corral.server.http.bodies import Body, Caching
+from corral.server.dialects.options import ModelChoice
+from corral.server.http.bodies import Body
 from corral.server.http.dialect import Call
 from corral.server.service import shown
 
@@ -24,7 +25,7 @@ def as_batch(inputs: Inputs) -> list[Any]:
     return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
 
 
-class InputTypeBody(Caching):
+class InputTypeBody(ModelChoice):
     """Cohere and Voyage have the first name, and sentence-transformers the second."""
 
     input_type: str | None = None
@@ -38,9 +39,9 @@ class InputTypeBody(Caching):
 class EmbeddingsBody(InputTypeBody):
     IGNORED = wire.BOOKKEEPING
 
-    model: str | None = None
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
+    prefix: str | None = None
     dimensions: Integer | None = None
     truncate: bool = False
 
@@ -48,11 +49,12 @@ class EmbeddingsBody(InputTypeBody):
 @wire.dialect.route("POST", "/v1/embeddings", right="use")
 async def embeddings(call: Call, body: EmbeddingsBody) -> dict[str, Any]:
     """A unit vector for each text."""
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     found = await call.service.runtime.vectors.embed(
         spec,
         as_batch(body.input),
         input_type=body.kind,
+        prefix=body.prefix,
         dimensions=body.dimensions,
         truncate=body.truncate,
     )
@@ -75,8 +77,7 @@ class Document(Body):
     text: str
 
 
-class RerankBody(Caching):
-    model: str | None = None
+class RerankBody(ModelChoice):
     query: str
     documents: list[str | Document]
     top_n: Integer | None = Field(default=None, ge=1)
@@ -91,7 +92,7 @@ async def rerank(call: Call, body: RerankBody) -> dict[str, Any]:
 
 
 async def _ranked(call: Call, body: RerankBody, *, as_chances: bool = False) -> dict[str, Any]:
-    spec = call.service.find(body.model)
+    spec = body.spec(call.service)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     found = await call.service.runtime.vectors.rerank(
         spec, body.query, texts, truncate=body.truncate, as_chances=as_chances

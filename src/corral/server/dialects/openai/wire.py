@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from corral.core.errors import ModelNotFound, PromptTooLong
-from corral.core.events import Token, Usage
+from corral.core.types.events import Token, Usage
 from corral.server.http.bodies import Body
 from corral.server.http.dialect import Dialect, json_response, sse
 from corral.server.http.problems import Problem

@@ -12,7 +12,7 @@ from functools import partial
 
 from corral.gguf.header import Header
 from corral.store.ollama.layouts import tensors, towers
-from corral.store.ollama.layouts.plan import Layout, Plan, has_tensor, key, size
+from corral.store.ollama.layouts.plan import Layout, RewritePlan, has_tensor, key, size
 
 _PRE, _TOKENS, _TYPES = (f"tokenizer.ggml.{name}" for name in ("pre", "tokens", "token_type"))
 _CHARSMAP = "tokenizer.ggml.precompiled_charsmap"
@@ -48,7 +48,7 @@ def _sections(header: Header, default: Sequence[int] = ()) -> list[int]:
     return [first, second, third, 0]
 
 
-def _fit_gemma_vocabulary(plan: Plan) -> None:
+def _fit_gemma_vocabulary(plan: RewritePlan) -> None:
     """Ollama lists tokens for images that have no embedding, and leaves some types unmarked."""
     tables = plan.named(r"^(per_layer_)?token_embd\.weight|^output\.weight")
     count = min(plan.tensors[name].count for name in tables)
@@ -66,7 +66,7 @@ def _fit_gemma_vocabulary(plan: Plan) -> None:
     plan.set("tokenizer.ggml.add_space_prefix", False)
 
 
-def _correct_gemma3(plan: Plan) -> None:
+def _correct_gemma3(plan: RewritePlan) -> None:
     """Files were published with wrong values here, which Ollama corrects by their size."""
     layers = plan.get("block_count")
     if layers == _GEMMA3_SMALL:
@@ -76,7 +76,7 @@ def _correct_gemma3(plan: Plan) -> None:
         plan.set("rope.scaling.factor", 8.0)
 
 
-def _split_experts(plan: Plan) -> None:
+def _split_experts(plan: RewritePlan) -> None:
     """The first gpt-oss files keep each expert's gate and up projections interleaved."""
 
     def half(values: tensors.Floats, first: int) -> tensors.Floats:
@@ -92,7 +92,7 @@ def _split_experts(plan: Plan) -> None:
             )
 
 
-def _unlist_heads(plan: Plan) -> None:
+def _unlist_heads(plan: RewritePlan) -> None:
     """Ollama marks a recurrent layer with no KV heads, and the engine goes by an interval."""
     if isinstance(heads := plan.get("attention.head_count_kv"), Sequence):
         plan.set("attention.head_count_kv", max(heads))
@@ -100,12 +100,12 @@ def _unlist_heads(plan: Plan) -> None:
             plan.set("full_attention_interval", [bool(count) for count in heads].index(True) + 1)
 
 
-def _require_reordered_heads(plan: Plan) -> None:
+def _require_reordered_heads(plan: RewritePlan) -> None:
     if plan.get("ssm.v_head_reordered") is False:
         raise ValueError("its value heads are in an order that llama.cpp does not take")
 
 
-def _name_glm_ends(plan: Plan) -> None:
+def _name_glm_ends(plan: RewritePlan) -> None:
     ends = plan.get("tokenizer.ggml.eos_token_ids") or ()
     for name, token in zip(("eot", "eom"), ends[1:], strict=False):
         plan.set(f"tokenizer.ggml.{name}_token_id", token)

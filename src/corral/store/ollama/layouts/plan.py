@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, TypeAlias
 
-from corral.core.units import MIB
+from corral.core.util.units import MIB
 from corral.gguf.encoding import encode_header, encode_value, padded_bytes, padding
 from corral.gguf.header import Header, Tensor
 from corral.store.ollama.layouts.tensors import Rows
 
 # A constant, or a function of the source's header. None stands for no key.
 Value: TypeAlias = Any
-Edit: TypeAlias = Callable[["Plan"], None]
+Edit: TypeAlias = Callable[["RewritePlan"], None]
 
 _BLOCK_BYTES = 16 * MIB
 _WHOLE_KEYS = ("general.", "tokenizer.")
@@ -28,7 +28,7 @@ class Copied:
 
 
 @dataclass(slots=True)
-class Plan:
+class RewritePlan:
     source: Header
     architecture: str
     values: dict[str, Any] = field(default_factory=dict)

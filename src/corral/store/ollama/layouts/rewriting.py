@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from corral.core.errors import InvalidModel
-from corral.core.progress import Step
+from corral.core.util.progress import Update
 from corral.gguf.header import Header, read_header
-from corral.store.disk import Disk, Workspace
-from corral.store.files import require_space, sha256_of
-from corral.store.manifest import Layer, Manifest, Role, fingerprint
+from corral.store.local.disk import Disk, Workspace
+from corral.store.local.files import require_space, sha256_of
+from corral.store.local.manifest import Layer, Manifest, Role, fingerprint
 from corral.store.ollama.layouts import tensors, towers
 from corral.store.ollama.layouts.families import LAYOUTS
-from corral.store.ollama.layouts.plan import Copied, Layout, Plan, Tower, has_tensor
+from corral.store.ollama.layouts.plan import Copied, Layout, RewritePlan, Tower, has_tensor
 
 # Raise this when the output changes, so that a pull redoes older rewrites.
 VERSION = 1
@@ -42,7 +42,7 @@ class Rewrite:
 
     def __init__(self, name: str, headers: Sequence[tuple[Role, Header]]) -> None:
         self._name, self._headers = name, headers
-        self._plans: dict[int, list[tuple[Role, Plan]]] = {}
+        self._plans: dict[int, list[tuple[Role, RewritePlan]]] = {}
         self.notes: list[str] = []
         self.problem: str | None = None
         """Why a file that needs rewriting cannot have it, worded to follow the model's name."""
@@ -96,7 +96,7 @@ class Rewrite:
 
     def _unbundle(
         self, layout: Layout, header: Header, has_projector: bool
-    ) -> list[tuple[Role, Plan]]:
+    ) -> list[tuple[Role, RewritePlan]]:
         self.notes += [note for names, note in _LEFT_OUT.items() if has_tensor(names)(header)]
         if has_projector or not has_tensor(r"^(v|model\.vision_tower)\.")(header):
             return []
@@ -115,20 +115,20 @@ class Rewrite:
             if f"sha256:{found}" != layer.digest:
                 raise InvalidModel(f"{layer.path} is damaged: it does not match its digest.")
 
-    def _content(self, plan: Plan, source: BinaryIO) -> Iterator[bytes]:
+    def _content(self, plan: RewritePlan, source: BinaryIO) -> Iterator[bytes]:
         try:
             yield from plan.content(source)
         except (*_SURPRISES, NotImplementedError) as error:
             raise InvalidModel(f"{self._name} is damaged ({error!s:.200}).") from None
 
-    def _write(self, work: Workspace, original: Path, role: Role, plan: Plan) -> Layer:
+    def _write(self, work: Workspace, original: Path, role: Role, plan: RewritePlan) -> Layer:
         path, digest = work.folder / f"rewritten-{role}", hashlib.sha256()
         label, total = f"Rewriting the {role} of {self._name}", plan.header().file_bytes
         with original.open("rb") as source, path.open("wb") as file:
             for block in self._content(plan, source):
                 digest.update(block)
                 file.write(block)
-                work.progress(Step(label, min(file.tell(), total), total))
+                work.progress(Update(label, min(file.tell(), total), total))
         layer = Layer(role, f"sha256:{digest.hexdigest()}", path.stat().st_size)
         return layer if work.keep(layer) else work.stage(role, path, digest.hexdigest())
 
@@ -159,8 +159,11 @@ def _layout_of(role: Role, header: Header) -> Layout | None:
     return knowing[-1] if knowing and is_bundled else None
 
 
-def _plan(layout: Layout, header: Header, role: Role) -> Plan:
-    plan, start = Plan(header, layout.becomes or header.architecture), f"{header.architecture}."
+def _plan(layout: Layout, header: Header, role: Role) -> RewritePlan:
+    plan, start = (
+        RewritePlan(header, layout.becomes or header.architecture),
+        f"{header.architecture}.",
+    )
     is_weights = role == "weights"
     for key in header.metadata:
         own = key.removeprefix(start)
@@ -185,8 +188,10 @@ def _plan(layout: Layout, header: Header, role: Role) -> Plan:
     return _finished(plan, layout)
 
 
-def _projector(tower: Tower, header: Header) -> Plan:
-    plan = Plan(header, "clip", {"general.type": "mmproj", "clip.projector_type": tower.kind})
+def _projector(tower: Tower, header: Header) -> RewritePlan:
+    plan = RewritePlan(
+        header, "clip", {"general.type": "mmproj", "clip.projector_type": tower.kind}
+    )
     for key, value in (towers.KEYS | dict(tower.keys)).items():
         plan.set(key, value)
         if not plan.get(key):
@@ -196,7 +201,7 @@ def _projector(tower: Tower, header: Header) -> Plan:
     return _finished(plan, tower)
 
 
-def _finished(plan: Plan, row: Layout | Tower) -> Plan:
+def _finished(plan: RewritePlan, row: Layout | Tower) -> RewritePlan:
     for edit in row.edits:
         edit(plan)
     for name, rows in plan.tensors.items():

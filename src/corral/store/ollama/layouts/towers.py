@@ -6,7 +6,7 @@ import math
 
 from corral.gguf.header import Header
 from corral.store.ollama.layouts import tensors
-from corral.store.ollama.layouts.plan import Plan, Tower, key, size
+from corral.store.ollama.layouts.plan import RewritePlan, Tower, key, size
 
 _HALVES = (0.5, 0.5, 0.5)
 _CLIP_COLOURS = {
@@ -43,13 +43,13 @@ RENAMES = {
 }
 
 
-def _fuse_attention(plan: Plan) -> None:
+def _fuse_attention(plan: RewritePlan) -> None:
     for name in plan.named(r"\.attn_q\."):
         parts = [plan.tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
         plan.tensors[name.replace("attn_q", "attn_qkv")] = tensors.stacked(parts)
 
 
-def _split_frames(plan: Plan) -> None:
+def _split_frames(plan: RewritePlan) -> None:
     """One convolution over two frames of a video becomes one for each frame."""
     whole = plan.tensors["v.patch_embd.weight"]
     width, height, frames, planes = whole.shape
@@ -60,7 +60,7 @@ def _split_frames(plan: Plan) -> None:
     plan.tensors["v.patch_embd.weight.1"] = tensors.computed(whole, shape, lambda v: v[:, 1])
 
 
-def _place_deepstack(plan: Plan) -> None:
+def _place_deepstack(plan: RewritePlan) -> None:
     """Ollama counts these mergers from 0, and the engine names each by the layer that it reads."""
     layers = plan.source.get("vision.deepstack_visual_indexes", ())
     plan.rename(
@@ -73,13 +73,13 @@ def _place_deepstack(plan: Plan) -> None:
     plan.set("vision.is_deepstack_layers", [block in layers for block in range(blocks)])
 
 
-def _pair_for_rope(plan: Plan) -> None:
+def _pair_for_rope(plan: RewritePlan) -> None:
     heads = plan.get("vision.attention.head_count")
     for name in plan.named(r"\.attn_[qk]\.weight"):
         plan.tensors[name] = tensors.paired_for_rope(plan.tensors[name], heads)
 
 
-def _add_row_break(plan: Plan) -> None:
+def _add_row_break(plan: RewritePlan) -> None:
     """The projector puts the embedding of this token between an image's rows."""
     (embeddings,) = (t for t in plan.source.tensors if t.name == "token_embd.weight")
     token = plan.source.metadata["tokenizer.ggml.tokens"].index("[IMG_BREAK]")

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from corral.core.errors import InvalidRequest
 from corral.gguf.header import Header
 from corral.gguf.traits import mode_of
+from corral.store.local.package import Package
 from corral.store.ollama.templates.renderers import find_renderer
 from corral.store.ollama.templates.syntax import GoSyntaxError, Untranslatable
 from corral.store.ollama.templates.translation import translate
-from corral.store.package import Package
 
 # Ollama's stand-in where a model has no template, or a renderer.
 _BARE = "{{ .Prompt }}"

@@ -1,6 +1,6 @@
 // Attention for many rows, which is bound by arithmetic: prompts, drafts and encoders.
 //
-// Each lane has a row, so the softmax never crosses lanes. Both products are in 16-bit integers.
+// Each lane has a row, so the softmax never crosses lanes. Both matmuls are in 16-bit integers.
 // A block of the cache is converted once, and every panel of ROWS rows then meets it.
 
 #include "attention.h"

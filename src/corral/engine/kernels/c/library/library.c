@@ -31,26 +31,26 @@ static Kernel kernels[] = {
     {"convolution F32", &CONVOLUTION, GGML_TYPE_F32},
 // llama.cpp multiplies faster with AMX.
 #ifndef __AMX_INT8__
-    {"product Q2_K", &PRODUCT, GGML_TYPE_Q2_K, &Q2_K},
-    {"product Q3_K", &PRODUCT, GGML_TYPE_Q3_K, &Q3_K},
-    {"product Q4_K", &PRODUCT, GGML_TYPE_Q4_K, &Q4_K},
-    {"product Q5_K", &PRODUCT, GGML_TYPE_Q5_K, &Q5_K},
-    {"product Q6_K", &PRODUCT, GGML_TYPE_Q6_K, &Q6_K},
-    {"product IQ2_XXS", &PRODUCT, GGML_TYPE_IQ2_XXS, &IQ2_XXS},
-    {"product IQ2_XS", &PRODUCT, GGML_TYPE_IQ2_XS, &IQ2_XS},
-    {"product IQ2_S", &PRODUCT, GGML_TYPE_IQ2_S, &IQ2_S},
-    {"product IQ3_XXS", &PRODUCT, GGML_TYPE_IQ3_XXS, &IQ3_XXS},
-    {"product IQ3_S", &PRODUCT, GGML_TYPE_IQ3_S, &IQ3_S},
-    {"product IQ4_XS", &PRODUCT, GGML_TYPE_IQ4_XS, &IQ4_XS},
-    {"product IQ4_NL", &PRODUCT, GGML_TYPE_IQ4_NL, &IQ4_NL},
-    {"product Q4_0", &PRODUCT, GGML_TYPE_Q4_0, &Q4_0},
-    {"product Q4_1", &PRODUCT, GGML_TYPE_Q4_1, &Q4_1},
-    {"product Q5_0", &PRODUCT, GGML_TYPE_Q5_0, &Q5_0},
-    {"product Q5_1", &PRODUCT, GGML_TYPE_Q5_1, &Q5_1},
-    {"product Q8_0", &PRODUCT, GGML_TYPE_Q8_0, &Q8_0},
-    {"product MXFP4", &PRODUCT, GGML_TYPE_MXFP4, &MXFP4},
-    {"product F16", &PRODUCT, GGML_TYPE_F16, &F16},
-    {"product BF16", &PRODUCT, GGML_TYPE_BF16, &BF16},
+    {"matmul Q2_K", &MATMUL, GGML_TYPE_Q2_K, &Q2_K},
+    {"matmul Q3_K", &MATMUL, GGML_TYPE_Q3_K, &Q3_K},
+    {"matmul Q4_K", &MATMUL, GGML_TYPE_Q4_K, &Q4_K},
+    {"matmul Q5_K", &MATMUL, GGML_TYPE_Q5_K, &Q5_K},
+    {"matmul Q6_K", &MATMUL, GGML_TYPE_Q6_K, &Q6_K},
+    {"matmul IQ2_XXS", &MATMUL, GGML_TYPE_IQ2_XXS, &IQ2_XXS},
+    {"matmul IQ2_XS", &MATMUL, GGML_TYPE_IQ2_XS, &IQ2_XS},
+    {"matmul IQ2_S", &MATMUL, GGML_TYPE_IQ2_S, &IQ2_S},
+    {"matmul IQ3_XXS", &MATMUL, GGML_TYPE_IQ3_XXS, &IQ3_XXS},
+    {"matmul IQ3_S", &MATMUL, GGML_TYPE_IQ3_S, &IQ3_S},
+    {"matmul IQ4_XS", &MATMUL, GGML_TYPE_IQ4_XS, &IQ4_XS},
+    {"matmul IQ4_NL", &MATMUL, GGML_TYPE_IQ4_NL, &IQ4_NL},
+    {"matmul Q4_0", &MATMUL, GGML_TYPE_Q4_0, &Q4_0},
+    {"matmul Q4_1", &MATMUL, GGML_TYPE_Q4_1, &Q4_1},
+    {"matmul Q5_0", &MATMUL, GGML_TYPE_Q5_0, &Q5_0},
+    {"matmul Q5_1", &MATMUL, GGML_TYPE_Q5_1, &Q5_1},
+    {"matmul Q8_0", &MATMUL, GGML_TYPE_Q8_0, &Q8_0},
+    {"matmul MXFP4", &MATMUL, GGML_TYPE_MXFP4, &MXFP4},
+    {"matmul F16", &MATMUL, GGML_TYPE_F16, &F16},
+    {"matmul BF16", &MATMUL, GGML_TYPE_BF16, &BF16},
 #endif
 };
 
@@ -70,7 +70,7 @@ EXPORT void corral_enable_kernel(const char *name, bool enabled) {
 static const Operation *operation_of(const struct ggml_tensor *node) {
     switch (node->op) {
         case GGML_OP_MUL_MAT:
-        case GGML_OP_MUL_MAT_ID: return &PRODUCT;
+        case GGML_OP_MUL_MAT_ID: return &MATMUL;
         case GGML_OP_FLASH_ATTN_EXT: return &ATTENTION;
         case GGML_OP_GATED_DELTA_NET: return &DELTA_NET;
         case GGML_OP_SSM_CONV: return &CONVOLUTION;

@@ -48,7 +48,7 @@ typedef struct {
     size_t fusion_bytes;
 } Operation;
 
-extern const Operation PRODUCT, ATTENTION, DELTA_NET, CONVOLUTION;
+extern const Operation MATMUL, ATTENTION, DELTA_NET, CONVOLUTION;
 extern const Format Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS;
 extern const Format Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, F16, BF16;
 

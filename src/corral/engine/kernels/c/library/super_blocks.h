@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 void quantise_super_block(const Format *format, Input *input, const float *column, int values);
 void multiply_super_block(const Format *format, const Panel *panel, const Columns *columns,

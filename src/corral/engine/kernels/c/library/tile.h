@@ -1,4 +1,4 @@
-// The inner loop of every product, attention's included.
+// The inner loop of every matmul, attention's included.
 //
 // One side has a row in each lane of a vector. Four bytes of a column, copied to all lanes, then
 // advance a dot product in each, and nothing is ever summed across lanes.

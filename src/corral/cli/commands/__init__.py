@@ -1,0 +1,1 @@
+"""The commands, a few related ones to a file."""

@@ -1,0 +1,1 @@
+"""JSON Schema: read into one dialect, split into variants, compiled and validated."""

@@ -1,0 +1,1 @@
+"""The engine's two notations: llguidance's Lark, and GBNF."""

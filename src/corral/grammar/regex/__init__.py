@@ -1,0 +1,1 @@
+"""Regular expressions, parsed and restated for llguidance."""

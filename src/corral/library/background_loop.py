@@ -1,0 +1,79 @@
+"""The thread on which the library's runtimes live.
+
+All models of a process share it, so they share one queue and one memory budget whichever thread
+or event loop calls them. That is also why the blocking API works inside a running loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import os
+import threading
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from corral.core.configuration.config import Config
+from corral.core.errors import Unavailable
+
+if TYPE_CHECKING:
+    from corral.runtime.runtime import Runtime
+
+T = TypeVar("T")
+
+
+class BackgroundLoop:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._pid = os.getpid()
+        self._runtimes: dict[tuple[tuple[str, str], ...], Runtime] = {}
+        threading.Thread(target=self.loop.run_forever, name="corral", daemon=True).start()
+        atexit.register(self._close)
+
+    def runtime(self) -> Runtime:
+        """The runtime for the `CORRAL_*` variables as they stand. Call it on the loop."""
+        # A client of a server has no need of this long import.
+        from corral.runtime.runtime import Runtime
+
+        key = tuple(sorted(item for item in os.environ.items() if item[0].startswith("CORRAL_")))
+        if key not in self._runtimes:
+            self._runtimes[key] = Runtime(Config())
+        return self._runtimes[key]
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        if os.getpid() != self._pid:
+            work.close()
+            raise Unavailable("A model does not survive a fork. Load it again in the new process.")
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def block_on(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for `work` in this thread. Ctrl-C cancels it."""
+        future = self.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` from any loop."""
+        if asyncio.get_running_loop() is self.loop:
+            return await work
+        return await asyncio.wrap_future(self.submit(work))
+
+    def _close(self) -> None:
+        if os.getpid() == self._pid:
+            for runtime in list(self._runtimes.values()):
+                self.block_on(runtime.close())
+
+
+_loops: dict[int, BackgroundLoop] = {}
+_lock = threading.Lock()
+
+
+def background_loop() -> BackgroundLoop:
+    """This process's portal. A forked child starts its own."""
+    with _lock:
+        if os.getpid() not in _loops:
+            _loops[os.getpid()] = BackgroundLoop()
+        return _loops[os.getpid()]

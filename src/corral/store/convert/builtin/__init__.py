@@ -1,0 +1,1 @@
+"""Corral's own converter, which needs no torch."""

@@ -1,0 +1,1 @@
+"""Runs llama.cpp's converter, for all other architectures."""

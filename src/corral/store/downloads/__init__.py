@@ -1,0 +1,1 @@
+"""Fetches files over HTTP: resumed, retried and verified."""
