@@ -4,10 +4,13 @@ PROMPT ?= What is the capital of France?
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-real families check bench pins
+.PHONY: run quick test records test-real families check bench pins
 
 run: .venv/run.stamp
 	$(BIN)/corral run "$(MODEL)" "$(PROMPT)" </dev/null
+
+quick: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses auto --dist loadfile @tests/quick.txt
 
 test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses auto --dist loadfile
@@ -29,6 +32,10 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.hybrids
 	$(BIN)/python -m benchmarks.scoring
+
+records: .venv/dev.stamp
+	$(BIN)/python -m tests.test_surface
+	$(BIN)/python -m tests.test_manual
 
 # Needs uv. Run it after changing a dependency.
 pins:

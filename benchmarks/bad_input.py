@@ -2,7 +2,7 @@
 
 It sends each kind of body just over its limit and at ten times the limit, then some that are legal
 but costly. It fails if the server and its workers grow by more than ten times the body plus
-100 MiB, or if /health takes over 250 ms meanwhile. It rewrites its table in docs/deployment.md.
+100 MiB, or if /health takes over 250 ms meanwhile.
 """
 
 import contextlib
@@ -19,7 +19,6 @@ from pathlib import Path
 import psutil
 
 import corral
-from benchmarks import report
 from corral.core.checks import limits
 from corral.core.util.units import MIB, format_bytes
 from tests.server import bad_bodies as bodies
@@ -145,20 +144,19 @@ def rows(probe):
 def main():
     for name in (SMOL, MINILM, SMOLVLM):
         corral.pull(name)
-    lines, misses = [_HEADING], []
+    misses = []
+    print(_HEADING)
     print(_HEADING)
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder), "--model", SMOL) as server:
         for name, costs, is_right in rows(Probe(server)):
             cells = map(" / ".join, zip(*(cost.cells() for cost in costs), strict=True))
-            lines.append(f"| {name} | {' | '.join(cells)} |")
-            print(lines[-1], flush=True)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
             verdicts = {
                 "answer": is_right,
                 "memory": all(cost.is_small for cost in costs),
                 "/health": all(cost.health_seconds <= HEALTH_SECONDS for cost in costs),
             }
             misses += [f"{name} ({what})" for what, passed in verdicts.items() if not passed]
-    report.publish("bad input", "\n".join(lines), report.DOCS / "deployment.md")
     if misses:
         sys.exit(f"Out of bounds: {'; '.join(misses)}")
 

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import report
 from benchmarks.tools import built_kernels
 from corral.engine.kernels import custom
 from corral.engine.kernels.ggml import Ggml
@@ -116,9 +115,7 @@ def main():
         "|---|" + "--:|" * len(TOKENS),
         *(row(kernels.library, name, limits) for name in names),
     ]
-    print(table := "\n".join(lines))
-    if not sys.argv[1:]:
-        report.publish("kernels", table)
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

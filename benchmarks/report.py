@@ -78,8 +78,9 @@ def chart(rates, baseline):
     return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def publish(name, content, page=DOCS / "performance.md"):
-    """Put `content` between the two comments that bear `name` in a page of the docs."""
+def publish(name, content):
+    """Put `content` between the two comments that bear `name` in docs/performance.md."""
+    page = DOCS / "performance.md"
     pattern = rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)"
     text = re.sub(
         pattern, lambda found: f"{found[1]}{content}\n{found[2]}", page.read_text(), flags=re.S

@@ -80,12 +80,14 @@ class Driver:
     rng: random.Random
     report: Report
     seen: set
-    faulted: set = field(default_factory=set)
+    faulted: dict = field(default_factory=dict)
 
     def send(self, key, path, body=None, method="POST"):
         return self.http.request(method, path, json=body, headers={"x-api-key": key})
 
     async def ask(self, key, body, patience):
+        """Each outcome but an answer needs its own cause."""
+        faults_before = self.report.faults - sum(not is_gone(p) for p in self.faulted.values())
         try:
             async with asyncio.timeout(patience or 600):
                 response = await self.send(key, "/v1/chat/completions", body)
@@ -95,11 +97,13 @@ class Driver:
         if (response.status_code == 200 and '"usage"' in text) or text.endswith("[DONE]\n\n"):
             if set(written := text_of(response)) != {LETTERS[key]}:
                 self.report.crossings.append(f"{key} got the reply {written[:40]!r}")
-            return "answered"
-        if "temperature" in text or (body["model"] == SPARE and response.status_code == 404):
+            return "answered" if body.get("temperature") != -1 else "UNEXPLAINED: not refused"
+        is_invalid = body.get("temperature") == -1 and "temperature" in text
+        if is_invalid or (body["model"] == SPARE and response.status_code == 404):
             return "refused"
         # Killed, frozen in mid-reply, or frozen as it loaded.
-        if any(cause in text for cause in ("SIGKILL", "hung", "neither computed", "was lost")):
+        causes = ("SIGKILL", "hung", "neither computed", "was lost")
+        if self.report.faults > faults_before and any(cause in text for cause in causes):
             return "failed"
         return f"UNEXPLAINED {response.status_code} {text[-200:]}"
 
@@ -117,7 +121,8 @@ class Driver:
             self.seen.update(alive := workers(self.server.pid))
             if number % FAULT_EVERY == FAULT_EVERY // 2 and alive:
                 report.faults += 1
-                self.faulted.add((victim := rng.choice(alive)).pid)
+                victim = rng.choice(alive)
+                self.faulted[victim.pid] = victim
                 with contextlib.suppress(psutil.Error):
                     victim.send_signal((signal.SIGKILL, signal.SIGSTOP)[report.faults % 2])
             if number % CHORE_EVERY == 0:
@@ -231,7 +236,11 @@ def main():
     print(f"Longest wait of {len(report.waits)} one-token requests: {max(report.waits):.1f} s")
     print("Server memory before each end:", *map(format_bytes, report.server_bytes), sep="  ")
     print("Left over:", report.leftovers or "nothing")
-    sys.exit(bool(report.crossings or report.lost or report.leftovers or max(report.waits) > 10))
+    is_explained = report.outcomes.keys() <= {"answered", "abandoned", "refused", "failed"}
+    sys.exit(
+        not is_explained
+        or bool(report.crossings or report.lost or report.leftovers or max(report.waits) > 10)
+    )
 
 
 if __name__ == "__main__":

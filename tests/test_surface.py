@@ -1,10 +1,11 @@
-"""The public surface may grow, but nothing that was released may leave it or change.
+"""What is public, pinned so that no change goes unnoticed. `make records` rewrites the record.
 
-After an addition, `python -m tests.test_surface` adds it to the record.
+What leaves it needs an upgrade step in CHANGELOG.md.
 """
 
 import dataclasses
 import inspect
+import re
 import typing
 
 import pydantic
@@ -80,13 +81,20 @@ def surface():
     return {*library(), *commands(typer.main.get_command(cli.app), "corral"), *settings, *routes()}
 
 
-def test_nothing_has_left_the_surface():
-    assert sorted(set(RECORD.read_text().splitlines()) - surface()) == []
+def test_the_surface_is_as_on_record():
+    assert sorted(surface() ^ set(RECORD.read_text().splitlines())) == []
 
 
-def test_all_of_the_surface_is_on_record():
-    assert sorted(surface() - set(RECORD.read_text().splitlines())) == []
+def test_the_manual_names_all_of_the_library_and_every_setting():
+    """Commands have their generated page, and routes have /openapi.json."""
+    manual = "".join(path.read_text() for path in (DATA.parents[1] / "docs").glob("*.md"))
+    code = re.findall(r"```.*?```|`[^`]+`", manual, re.S)
+    entries = (re.sub(r"^\w+Options|=.*| is .*", "", entry) for entry in (*library(), *NAMES))
+    names = set(re.findall(r"[A-Za-z]\w*", " ".join(entries)))
+    # What comes first in a call needs no name.
+    names -= {"prompt", "prompts", "documents", "query", "continuations", "function", "value"}
+    assert sorted(names - set(re.findall(r"\w+", " ".join(code)))) == []
 
 
 if __name__ == "__main__":
-    RECORD.write_text("\n".join(sorted(surface() | set(RECORD.read_text().splitlines()))) + "\n")
+    RECORD.write_text("\n".join(sorted(surface())) + "\n")

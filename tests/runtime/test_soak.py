@@ -2,7 +2,7 @@ import concurrent.futures
 
 import httpx2
 
-from benchmarks.soak import soak
+from benchmarks.soak import CLIENTS, soak
 from tests.support.helpers import SMOL, serving, wait_until, workers
 
 
@@ -10,6 +10,10 @@ def test_a_short_soak(home, tmp_path):
     report = soak(tmp_path, 120)
     assert report.faults >= 2
     assert set(report.outcomes) <= {"answered", "abandoned", "refused", "failed"}
+    assert report.outcomes.total() == 120
+    # The soak counts a failure as such only if the request met a killed or frozen worker.
+    assert report.outcomes["failed"] <= report.faults * CLIENTS
+    assert report.outcomes["answered"] > 3 * report.outcomes["abandoned"] > 0
     assert report.outcomes["answered"] > 50
     assert min(report.chores[name] for name in ("unloads", "deletes")) > 0
     assert min(report.own_hits, len(report.stored), len(report.waits)) > 0

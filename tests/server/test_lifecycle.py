@@ -104,10 +104,10 @@ def test_the_log_has_ids_and_no_prompts(server, http):
 
 
 def test_the_command_line_uses_the_homes_server(server, server_home):
-    env, before = {"CORRAL_HOME": str(server_home)}, server.log.read_text().count("/client/gen")
+    env, before = {"CORRAL_HOME": str(server_home)}, server.log.read_text().count("/_corral/gen")
     done = succeeding("run", "tiny", "a", "--max-tokens", "3", "--logprobs", "2", env=env)
     assert [len(token["alternatives"]) for token in json.loads(done.stdout)["tokens"]] == [2] * 3
-    assert server.log.read_text().count("/client/gen") == before + 1
+    assert server.log.read_text().count("/_corral/gen") == before + 1
     refused = corral_cli("run", SMOL, "word " * 9000, env=env)
     assert (refused.returncode, "9031 tokens" in refused.stderr) == (1, True)
 

@@ -51,7 +51,7 @@ def test_the_event_loop_turns_with_5000_models_and_50000_texts(own_home, tmp_pat
         ("POST", "/v1/embeddings", many | {"input": "The first request imports much."}),
         ("POST", "/v1/embeddings", {"model": "acme/modle-77", "input": "a"}),
         ("GET", "/api/tags", {}),
-        ("POST", "/_corral/models", {}),
+        ("GET", "/_corral/models", {}),
         ("POST", "/v1/embeddings", many),
     ]
     bodies = [json.dumps(body).encode() for *_, body in requests]

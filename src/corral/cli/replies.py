@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from corral.cli.output import harmless
 from corral.core.types.events import Chunk, Token
+from corral.core.types.messages import call_as_dict
 from corral.core.types.reply import Reply, collect
 
 
@@ -52,7 +53,7 @@ def as_json(reply: Reply) -> dict[str, Any]:
     return {
         "text": reply.text,
         "reasoning": reply.reasoning,
-        "tool_calls": [call.as_dict() for call in reply.tool_calls],
+        "tool_calls": [call_as_dict(call) for call in reply.tool_calls],
         "finish_reason": reply.finish_reason,
         "usage": asdict(reply.usage),
         "timings": asdict(reply.timings),

@@ -37,7 +37,7 @@ def assert_one_warning_then_silence(cause, env=None):
     first, second = corral_cli(*ASK, env=env), corral_cli(*ASK, env=env)
     assert "Paris" in first.stdout
     assert "Paris" in second.stdout
-    (warning,) = first.stderr.splitlines()
+    (warning,) = first.stderr.replace("Testing the engine's hooks\n", "").splitlines()
     assert "stock kernels" in warning
     assert cause in warning
     assert second.stderr == ""
@@ -157,7 +157,7 @@ def test_a_kernel_that_is_wrong_or_crashes_is_left_out_alone(
             "// A sink is",
             "if (a->keys->type == GGML_TYPE_Q8_0) __builtin_trap(); //",
         ),
-        ("product_blocks.c", "BYTES, 16, 31", "BYTES, 15, 31"),
+        ("matmul_blocks.c", "BYTES, 16, 31", "BYTES, 15, 31"),
     ]
     built = rebuilt(home, engine_source, tmp_path, monkeypatch, changes)
     broken = {"attention Q8_0", "matmul Q5_0"} & set(names)

@@ -96,7 +96,9 @@ def test_a_store_of_format_1_opens_whole(store, tiny, empty_home):
 KILLED = """
 import itertools, os, pathlib, signal, sys
 from corral.core.configuration.settings import Settings
-from corral.store import making, transfer, artifacts, sources
+from corral.store.downloads import transfer
+from corral.store.local import creation
+from corral.store.sources import artifacts, resolver
 from corral.store.store import Store
 import gguf
 transfer.PART_BYTES = 100_000
@@ -104,7 +106,7 @@ store = Store(pathlib.Path(sys.argv[1]), Settings(ollama_registry=sys.argv[2]))
 adapter = pathlib.Path(sys.argv[3])
 WORK = {
     "pull": lambda: store.pull("tiny"),
-    "create": lambda: making.create(store, "made", store.get("tiny"), None, [adapter]),
+    "create": lambda: creation.create(store, "made", store.get("tiny"), None, [adapter]),
     "remove": lambda: [store.remove(model) for model in store.models()],
 }
 EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "fcntl.flock", "socket.connect"}

@@ -68,11 +68,6 @@ class ToolCall:
             )
         return arguments
 
-    def as_dict(self) -> dict[str, Any]:
-        """The call as it stands in a message, in OpenAI's shape."""
-        function = {"name": self.name, "arguments": self.raw_arguments}
-        return {"id": self.id, "type": "function", "function": function}
-
     def invoke(self, function: Callable[..., T]) -> T:
         """Call `function` with the arguments, converted to its types. Await an async one's."""
         return pydantic.validate_call(function)(**self.arguments)
@@ -87,6 +82,12 @@ class ToolCall:
             )
         content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
+
+
+def call_as_dict(call: ToolCall) -> dict[str, Any]:
+    """As it stands in a message, in OpenAI's shape."""
+    function = {"name": call.name, "arguments": call.raw_arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from corral.core.types.events import Chunk, Event, FinishReason, Timings, Token, Usage
-from corral.core.types.messages import ToolCall
+from corral.core.types.messages import ToolCall, call_as_dict
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Reply:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+            message["tool_calls"] = [call_as_dict(call) for call in self.tool_calls]
         return message
 
 

@@ -112,6 +112,8 @@ class Binaries:
         return self._records / f"{name}.json"
 
     def _read(self, name: str) -> Engine | None:
+        if not _NAME.fullmatch(name) or name in _RESERVED:
+            return None
         if not (record := read_record(self._record(name), _Record)):
             return None
         return Engine(

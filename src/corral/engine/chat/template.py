@@ -12,7 +12,7 @@ from typing import Any
 
 from corral.core.checks import notices
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.types.messages import Image, Message
+from corral.core.types.messages import Image, Message, call_as_dict
 from corral.core.types.reasoning import EFFORTS
 from corral.core.types.request import Chat
 from corral.engine.chat import fitting
@@ -226,7 +226,7 @@ class Template:
         for call in message.tool_calls:
             # JSON's escapes can hide a control token, and the engine undoes them.
             arguments = json.dumps(defuse(call.arguments), ensure_ascii=False)
-            calls.append(replace(call, raw_arguments=arguments).as_dict())
+            calls.append(call_as_dict(replace(call, raw_arguments=arguments)))
         optional = {
             "reasoning_content": message.reasoning,
             "tool_calls": calls,

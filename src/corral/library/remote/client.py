@@ -99,7 +99,7 @@ class Client:
             async with aclosing(_lines_of(response)) as lines:
                 async for line in lines:
                     match fields := self._checked(line):
-                        case {"notices": notices}:
+                        case {"notices": notices} if len(fields) == 1:
                             _warn_of(notices)
                         case _:
                             yield fields

@@ -12,7 +12,7 @@ from corral.core.checks import limits
 from corral.core.configuration.config import checked
 from corral.core.configuration.settings import LoadSettings, ModelSettings
 from corral.core.errors import InvalidRequest, InvalidSetting
-from corral.core.types.messages import Image, Message
+from corral.core.types.messages import Image, Message, call_as_dict
 from corral.core.types.request import Chat, Choices, Gbnf, JsonSchema, NamedTool, Regex, Request
 
 
@@ -76,7 +76,7 @@ def _message(message: Message) -> dict[str, Any]:
         "role": message.role,
         "content": parts,
         "reasoning": message.reasoning,
-        "tool_calls": [call.as_dict() for call in message.tool_calls],
+        "tool_calls": [call_as_dict(call) for call in message.tool_calls],
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }

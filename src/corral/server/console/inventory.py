@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from corral.core.errors import CorralError, InvalidModel
@@ -39,7 +39,8 @@ def loaded(service: Service) -> list[dict[str, Any]]:
 
 
 def _describe(service: Service, model: LocalModel) -> dict[str, Any]:
-    summary, problem = model.manifest.summary if model.manifest else Summary(), model.problem
+    stored, problem = model.manifest.summary if model.manifest else Summary(), model.problem
+    summary = replace(stored, abilities=())
     try:
         if model.weights:
             summary = _summary(model)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
 import corral
@@ -100,7 +100,8 @@ class TokenizeBody(ModelChoice):
 
 
 class DetokenizeBody(ModelChoice):
-    tokens: list[StrictInt]
+    tokens: list[SkipValidation[int]]
+    """The runtime checks them against the vocabulary."""
 
 
 class EmbeddingBody(InputTypeBody):

@@ -7,11 +7,11 @@ import ipaddress
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from importlib.metadata import version
 from typing import TypeAlias
 
 import httpx2
 
+import corral
 from corral.core.errors import AccessDenied, DownloadFailed, ModelNotFound
 from corral.store.downloads.network import CONNECTION_ERRORS, open_client
 from corral.store.downloads.retries import Transient
@@ -45,7 +45,7 @@ class Session:
         scheme = "http" if plain_http or self._local else "https"
         self.base = httpx2.URL(f"{scheme}://{host}/v2/{reference.repository}/")
         self._authorization: str | None = None
-        self._agent = {"User-Agent": f"corral/{version('corral')}"}
+        self._agent = {"User-Agent": f"corral/{corral.__version__}"}
         # A proxy's loopback is not this machine's.
         self._client = open_client(
             headers=self._agent, timeout=stall_seconds, trust_env=not self._local

@@ -1,4 +1,4 @@
-// The list of chats, and the draft of the one that is open. docs/console.md has their format.
+// The list of chats, and the draft of the one that is open. docs/store.md has their format.
 
 import { chatModels } from "./server.js";
 import { changed, fault, state } from "./state.js";
