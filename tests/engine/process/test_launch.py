@@ -12,7 +12,7 @@ from corral.engine.builds.engines import Engines
 from corral.engine.builds.probe import read_flags
 from corral.engine.builds.starting import start_worker
 from corral.engine.gpu.devices import Devices
-from corral.engine.process import process
+from corral.engine.process import launch, process
 from corral.engine.process.launch import Endpoint, Files, Launch, binary_command, wheel_params
 from corral.gguf.header import read_header
 from corral.planner.plan import Plan
@@ -47,8 +47,8 @@ def run(home, engine, files, plan=PLAN, **settings):
     """The engine's reply to one prompt, and the context that it gives a slot."""
 
     async def ask():
-        launch = Launch(files, LoadSettings(**settings), plan)
-        worker = await start_worker(Engines(home, Settings()), engine, launch)
+        wanted = Launch(files, LoadSettings(**settings), plan)
+        worker = await start_worker(Engines(home, Settings()), engine, wanted)
         try:
             body = {"prompt": COPY, "n_predict": 12, "temperature": 0, "n_probs": 1}
             reply, props = await worker.call("/completion", body), await worker.call("/props")
@@ -182,3 +182,14 @@ def test_a_binarys_gpus(binary, wrapper, tmp_path):
     program = wrapper(f"echo '{listing}'; exit")
     (gpu,) = Devices(tmp_path).gpus(replace(binary, program=program, may_use_gpus=True))
     assert (gpu.name, gpu.free_bytes, gpu.unified) == ("CUDA0", 7000 << 20, False)
+
+
+def test_a_parameter_that_the_wheel_lacks_is_named(home, files, monkeypatch):
+    options = launch._options
+
+    def with_a_renamed_one(*arguments):
+        return [*options(*arguments), launch.Option({"sampling.gone": 1}, {})]
+
+    monkeypatch.setattr(launch, "_options", with_a_renamed_one)
+    with pytest.raises(EngineError, match=r"does not take the parameter sampling\.gone"):
+        run(home, Engines(home, Settings()).chain()[0], files)

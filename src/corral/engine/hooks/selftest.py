@@ -77,7 +77,8 @@ async def _failures(
         except TimeoutError:
             failures[library.stem] = "the engine hung with it"
         except (EngineError, InvalidRequest) as error:
-            failures[library.stem] = getattr(error, "cause", str(error))
+            cause = getattr(error, "cause", str(error))
+            failures[library.stem] = cause.removeprefix("The model failed to load: ")
     return failures
 
 

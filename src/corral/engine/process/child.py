@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import math
 import mmap
@@ -174,13 +175,15 @@ def _serve(values: dict[str, Any]) -> Any:
     params = xllamacpp.CommonParams()
     for dotted, value in values.items():
         *owners, name = dotted.split(".")
-        target = params
-        for owner in owners:
-            target = getattr(target, owner)
         try:
-            setattr(target, name, native(value))
+            setattr(functools.reduce(getattr, owners, params), name, native(value))
         except ValueError as error:
             sys.exit(f"E start: {error}.")
+        except (AttributeError, KeyError, TypeError):
+            sys.exit(
+                f"E start: xllamacpp {xllamacpp.__version__} does not take the parameter {dotted} "
+                "as Corral gives it. Reinstall Corral, which names the release that it needs."
+            )
     try:
         return xllamacpp.Server(params)
     except RuntimeError:

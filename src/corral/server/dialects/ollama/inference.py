@@ -13,7 +13,7 @@ from pydantic import Field, StrictInt, model_validator
 from corral.core.checks import notices
 from corral.core.errors import InvalidRequest, Unsupported
 from corral.core.types.events import Chunk, Event
-from corral.core.types.messages import Message, read_messages
+from corral.core.types.messages import read_messages
 from corral.core.types.reasoning import read_effort
 from corral.core.types.reply import Reply, collect
 from corral.core.types.request import Chat, Completion, JsonSchema, Request, read_tools
@@ -200,7 +200,7 @@ async def chat(call: Call, body: ChatBody) -> dict[str, Any] | Stream:
     def read() -> Request:
         prompt = body.chat([_renamed(message) for message in body.messages])
         tools = read_tools(body.tools)
-        return body.request(replace(prompt, messages=_with_call_ids(prompt.messages), tools=tools))
+        return body.request(replace(prompt, tools=tools))
 
     return await exchange.answer(await call.work(read))
 
@@ -261,18 +261,6 @@ def _renamed(message: dict[str, Any]) -> dict[str, Any]:
     names = {"thinking": "reasoning", "tool_name": "name"}
     given = {names.get(key, key): value for key, value in message.items() if value is not None}
     return {"content": ""} | given
-
-
-def _with_call_ids(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """Here a result need not name its call, but templates want that. They pair up in order."""
-    paired, unanswered = [], []
-    for message in messages:
-        if message.tool_calls:
-            unanswered = [call.id for call in message.tool_calls]
-        elif message.role == "tool" and unanswered and not message.tool_call_id:
-            message = replace(message, tool_call_id=unanswered.pop(0))
-        paired.append(message)
-    return tuple(paired)
 
 
 def _with_calls(piece: dict[str, Any], reply: Reply) -> dict[str, Any]:
