@@ -21,23 +21,28 @@ from corral.core.errors import (
     InvalidReply,
     InvalidRequest,
     InvalidSetting,
+    McpError,
     ModelNotFound,
     PromptTooLong,
     StorageError,
+    TooManySteps,
     Unavailable,
     Unsupported,
 )
 
 if TYPE_CHECKING:
     from corral.core.types.events import Chunk, Timings, Token, ToolCallDelta, Usage
-    from corral.core.types.messages import ToolCall
+    from corral.core.types.messages import ToolCall, ToolResult
     from corral.core.types.reply import Ranked, Reply, Scored
     from corral.library.api import StoredModel, aload, fit, load, models, pull
     from corral.library.async_model import AsyncModel
     from corral.library.model import Model
+    from corral.library.tools.mcp_servers import mcp_tools
+    from corral.library.tools.mcp_tool import McpTool
     from corral.planner.plan import DeviceMemory
     from corral.runtime.models.info import ModelInfo
     from corral.runtime.models.sizing import Fit
+    from corral.server.in_process import async_openai_client, openai_client
 
 __version__ = "0.2.0"
 
@@ -55,6 +60,8 @@ __all__ = [
     "InvalidReply",
     "InvalidRequest",
     "InvalidSetting",
+    "McpError",
+    "McpTool",
     "Model",
     "ModelInfo",
     "ModelNotFound",
@@ -66,15 +73,20 @@ __all__ = [
     "StoredModel",
     "Timings",
     "Token",
+    "TooManySteps",
     "ToolCall",
     "ToolCallDelta",
+    "ToolResult",
     "Unavailable",
     "Unsupported",
     "Usage",
     "aload",
+    "async_openai_client",
     "fit",
     "load",
+    "mcp_tools",
     "models",
+    "openai_client",
     "pull",
 ]
 
@@ -87,6 +99,8 @@ _HOMES = (
     "runtime.models.info",
     "planner.plan",
     "runtime.models.sizing",
+    "library.tools.mcp_servers",
+    "server.in_process",
 )
 
 

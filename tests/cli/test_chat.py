@@ -11,7 +11,6 @@ from rich.console import Console
 import corral
 from corral.cli.chat import view
 from corral.cli.chat.conversation import Conversation
-from corral.cli.inputs import split_images
 from corral.core.types.events import Chunk
 from tests.cli.terminal import Terminal
 from tests.library.test_vision import circle
@@ -91,12 +90,6 @@ def test_markdown_looks_the_same_wherever_the_stream_is_cut(cuts):
     edges = [0, *sorted(cuts), len(MARKDOWN)]
     lines = drawn(MARKDOWN[start:end] for start, end in itertools.pairwise(edges))
     assert lines == ["Title", "Some bold", "and <div>.", "1 one", "2 two", "a = 1", "b", "End"]
-
-
-def test_only_image_files_that_exist_leave_a_message(tmp_path):
-    (image := tmp_path / "my cat.PNG").touch()
-    escaped = str(image).replace(" ", "\\ ")
-    assert split_images(f"Is {escaped} like dog.png?") == ("Is  like dog.png?", [image])
 
 
 def test_a_saved_chat_never_replaces_another_file(tmp_path):

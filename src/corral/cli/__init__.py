@@ -13,6 +13,7 @@ from typer.core import TyperGroup
 import corral
 from corral.cli import target
 from corral.cli.commands import (
+    batch,
     bench,
     catalogue,
     engine,
@@ -50,6 +51,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.RunCommand)(run.run)
+app.command()(batch.batch)
 app.command()(search.search)
 app.command()(serve.serve)
 app.command()(launch.launch)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import io
 import json
 import os
-import re
 import select
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,12 +20,7 @@ from corral.core.errors import InvalidRequest
 from corral.core.util import text
 from corral.core.util.units import format_bytes
 
-# As a terminal writes a file that is dropped on it: in quotes, or with its spaces escaped.
-_ENDING = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
-_IMAGE = re.compile(
-    rf"""(["'])([^"'\n]+{_ENDING})\1|(?<!\S)((?:\\ |\S)+{_ENDING})(?!\w)""", re.IGNORECASE
-)
-
+JSON_LINES = (".jsonl", ".ndjson")
 # How much of a file of records tells its encoding.
 _SAMPLE_BYTES = 1 << 22
 
@@ -40,45 +33,30 @@ class Record:
 
 
 def piped(*, required: bool) -> str:
+    return as_text(piped_bytes(required=required))
+
+
+def as_text(content: bytes) -> str:
+    if len(content) > limits.PROMPT_BYTES:
+        raise InvalidRequest(f"Standard input is over {format_bytes(limits.PROMPT_BYTES)}.")
+    return _decoded(content, "Standard input").strip("\n") if content else ""
+
+
+def piped_bytes(*, required: bool) -> bytes:
+    """At most one more than a file may have."""
     if sys.stdin is None or sys.stdin.isatty():
-        return ""
+        return b""
     if not required and sys.platform != "win32" and not select.select([sys.stdin], [], [], 0)[0]:
         # Process launchers often leave a socket open here that nobody will ever write to.
         if not stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode):
-            return ""
+            return b""
         if not select.select([sys.stdin], [], [], 3)[0]:
             tell("Waiting for standard input. If none is coming, add </dev/null.")
-    content = sys.stdin.buffer.read(limits.PROMPT_BYTES + 1)
-    if len(content) > limits.PROMPT_BYTES:
-        raise InvalidRequest(f"Standard input is over {format_bytes(limits.PROMPT_BYTES)}.")
-    return _decoded(content, "Standard input").strip("\n")
+    return sys.stdin.buffer.read(limits.FILE_BYTES + 1)
 
 
 def read_text(path: Path) -> str:
     return _decoded(path.read_bytes(), str(path))
-
-
-def read_image(path: Path) -> str:
-    """As a data URL, which a server or a saved chat can take."""
-    if not path.is_file():
-        raise InvalidRequest(f"Cannot read the image {path}: there is no such file.")
-    if path.stat().st_size > limits.IMAGE_BYTES:
-        raise InvalidRequest(f"The image {path} is over {format_bytes(limits.IMAGE_BYTES)}.")
-    return f"data:;base64,{base64.b64encode(path.read_bytes()).decode()}"
-
-
-def split_images(text: str) -> tuple[str, list[Path]]:
-    """`text` without the image files that it names, and those."""
-    paths: list[Path] = []
-
-    def take(found: re.Match[str]) -> str:
-        with contextlib.suppress(OSError, RuntimeError):
-            if (path := Path(found[2] or found[3].replace("\\ ", " ")).expanduser()).is_file():
-                paths.append(path)
-                return ""
-        return found[0]
-
-    return _IMAGE.sub(take, text).strip(), paths
 
 
 def read_json(given: str) -> Any:
@@ -96,38 +74,42 @@ def records(path: Path | None, field: str | None) -> Iterator[Record]:
 
     They are JSON Lines if `field` is given, the file's name says so, or the first is an object.
     """
-    name = str(path or "Standard input")
-    is_json = True if field or (path and path.suffix.lower() in (".jsonl", ".ndjson")) else None
+    is_json = True if field or (path and path.suffix.lower() in JSON_LINES) else None
+    for number, line in enumerate(lines(path), 1):
+        if not (line := line.strip()):
+            continue
+        is_json = is_object(line) if is_json is None else is_json
+        try:
+            yield _from_json(number, line, field or "text") if is_json else Record(number, line)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"{path or 'Standard input'}, line {number}: {error}.") from None
+
+
+def lines(path: Path | None) -> Generator[str, None, None]:
+    """Those of a file or of standard input, one at a time, each with a plain line end."""
     with (
         path.open("rb", _SAMPLE_BYTES) if path else contextlib.nullcontext(sys.stdin.buffer) as file
     ):
         assert isinstance(file, io.BufferedReader)
         encoding = text.encoding_of(file.peek(_SAMPLE_BYTES))
         # Bad bytes are let through here so that their own line can be named.
-        lines = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        decoded = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         number = 0
         try:
-            for number, line in enumerate(iter(lambda: lines.readline(limits.PROMPT_BYTES), ""), 1):
+            while line := decoded.readline(limits.PROMPT_BYTES):
+                number += 1
                 if len(line) == limits.PROMPT_BYTES:
                     raise ValueError(f"it is over {format_bytes(limits.PROMPT_BYTES)}")
+                line.encode()
                 # Files joined with `cat` have a byte-order mark at each seam.
-                if line := line.lstrip("\ufeff").strip():
-                    line.encode()
-                    is_json = _is_object(line) if is_json is None else is_json
-                    yield (
-                        _from_json(number, line, field or "text")
-                        if is_json
-                        else Record(number, line)
-                    )
-        except UnicodeError:
-            raise InvalidRequest(
-                f"{name}, line {number}: it is not {encoding} text. Save it as UTF-8."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"{name}, line {number}: {error}.") from None
+                yield line.lstrip("\ufeff")
+        except ValueError as error:
+            is_binary = isinstance(error, UnicodeError)
+            cause = f"it is not {encoding} text. Save it as UTF-8" if is_binary else error
+            raise InvalidRequest(f"{path or 'Standard input'}, line {number}: {cause}.") from None
 
 
-def _is_object(line: str) -> bool:
+def is_object(line: str) -> bool:
     return line.startswith("{") and line[1:].lstrip().startswith('"')
 
 

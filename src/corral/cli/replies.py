@@ -26,7 +26,7 @@ def without_reasoning(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
 
 
 def print_stream(chunks: Iterable[Chunk]) -> Reply:
-    """The answer and any tool calls go to standard output, and the reasoning to standard error."""
+    """The answer goes to standard output, and the reasoning to standard error."""
     seen: list[Chunk] = []
     open_line: TextIO | None = None
     try:
@@ -42,11 +42,12 @@ def print_stream(chunks: Iterable[Chunk]) -> Reply:
     finally:
         if open_line:
             print(file=open_line, flush=True)
-    (reply,) = collect(seen)
-    for call in reply.tool_calls:
-        if reply.finish_reason == "tool_calls":
-            print(json.dumps({"name": call.name, "arguments": call.arguments}))
-    return reply
+    return collect(seen)[0]
+
+
+def print_calls(reply: Reply) -> None:
+    for call in reply.tool_calls if reply.finish_reason == "tool_calls" else ():
+        print(json.dumps({"name": call.name, "arguments": call.arguments}))
 
 
 def as_json(reply: Reply) -> dict[str, Any]:

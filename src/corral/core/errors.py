@@ -13,6 +13,8 @@ class CorralError(Exception):
     """Which prompt of `chat_many`, or which text of `embed`, it is about."""
     replies: Sequence[Any] = ()
     """From `chat_many`: the reply or the error for each prompt."""
+    messages: Sequence[dict[str, Any]] = ()
+    """From `act`: the conversation so far, with the result of each call that was run."""
 
 
 class InvalidRequest(CorralError, ValueError):
@@ -83,3 +85,11 @@ class DoesNotFit(CorralError):
 
 class Unavailable(CorralError):
     """Corral takes no work now: the queue is full, or it is shutting down."""
+
+
+class TooManySteps(CorralError):
+    """The model still called tools after `max_steps` turns. `messages` has all that it did."""
+
+
+class McpError(CorralError):
+    """An MCP server did not start, or did not answer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import os
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Sequence
@@ -32,6 +33,7 @@ from corral.library.options import (
     with_parsed,
 )
 from corral.library.scores import score_all
+from corral.library.tools.loop import ActOptions, ToolLoop
 
 if TYPE_CHECKING:
     import numpy as np
@@ -132,6 +134,19 @@ class AsyncModel:
         """`chat`, a chunk at a time. Leaving the loop stops the work."""
         return _iterate(partial(self._feed, chat_request(prompt, options), options))
 
+    async def act(self, prompt: Conversation, **options: Unpack[ActOptions]) -> Reply:
+        """`chat`, running the model's calls until it answers. Plain functions run in a thread."""
+        loop = ToolLoop(prompt, options, self.info)
+        async for _ in self._act(loop, options):
+            pass
+        return loop.reply
+
+    def stream_act(
+        self, prompt: Conversation, **options: Unpack[ActOptions]
+    ) -> AsyncGenerator[Chunk, None]:
+        """`act`, a chunk at a time. A call runs only once the chunks before it have been read."""
+        return self._act(ToolLoop(prompt, options, self.info), options)
+
     async def complete(
         self, prompt: str | Sequence[int], **options: Unpack[CompleteOptions]
     ) -> Reply:
@@ -218,6 +233,21 @@ class AsyncModel:
         await self._do(partial(self._handle.generate, request, events.append), reader)
         return as_one([with_parsed(reply, options) for reply in collect(events)])
 
+    async def _act(self, loop: ToolLoop, options: ChatOptions) -> AsyncGenerator[Chunk, None]:
+        with loop.keeping_messages():
+            for request in loop.requests():
+                async with aclosing(_iterate(partial(self._feed, request, options))) as chunks:
+                    async for chunk in chunks:
+                        for shown in loop.read(chunk):
+                            yield shown
+                for call in loop.calls:
+                    work = loop.work_for(call, await _outcome(partial(loop.approve, call)))
+                    try:
+                        outcome = await _outcome(work)
+                    except Exception as error:
+                        outcome = error
+                    yield loop.record(call, outcome)
+
     async def _answer_each(
         self,
         requests: Sequence[Request | CorralError],
@@ -263,6 +293,12 @@ async def _iterate(feed: Feed[T]) -> AsyncGenerator[T, None]:
         async for batch in stream:
             for item in batch:
                 yield item
+
+
+async def _outcome(work: Callable[[], object]) -> object:
+    """An async function only makes its coroutine in the thread, and then runs on this loop."""
+    result = await asyncio.to_thread(work)
+    return await result if inspect.isawaitable(result) else result
 
 
 def _let_go(handle: Handle, pid: int) -> None:

@@ -24,11 +24,12 @@ T = TypeVar("T")
 
 
 class BackgroundLoop:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.loop = asyncio.new_event_loop()
         self._pid = os.getpid()
         self._runtimes: dict[tuple[tuple[str, str], ...], Runtime] = {}
-        threading.Thread(target=self.loop.run_forever, name="corral", daemon=True).start()
+        self._thread = threading.Thread(target=self.loop.run_forever, name=name, daemon=True)
+        self._thread.start()
         atexit.register(self._close)
 
     def runtime(self) -> Runtime:
@@ -49,6 +50,9 @@ class BackgroundLoop:
 
     def block_on(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for `work` in this thread. Ctrl-C cancels it."""
+        if threading.current_thread() is self._thread:
+            work.close()
+            raise Unavailable("This call would block the async tool that makes it. Use `aload`.")
         future = self.submit(work)
         try:
             return future.result()
@@ -67,13 +71,18 @@ class BackgroundLoop:
                 self.block_on(runtime.close())
 
 
-_loops: dict[int, BackgroundLoop] = {}
+_loops: dict[tuple[int, str], BackgroundLoop] = {}
 _lock = threading.Lock()
 
 
-def background_loop() -> BackgroundLoop:
-    """This process's portal. A forked child starts its own."""
+def background_loop(name: str = "corral") -> BackgroundLoop:
+    """This process's. A forked child starts its own."""
     with _lock:
-        if os.getpid() not in _loops:
-            _loops[os.getpid()] = BackgroundLoop()
-        return _loops[os.getpid()]
+        if (key := (os.getpid(), name)) not in _loops:
+            _loops[key] = BackgroundLoop(name)
+        return _loops[key]
+
+
+def tools_loop() -> BackgroundLoop:
+    """For MCP's connections and for async tools, which must not hold up a model."""
+    return background_loop("corral-tools")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import queue
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -12,6 +14,7 @@ from corral.core.errors import CorralError
 from corral.core.types.events import Chunk
 from corral.core.types.reply import Ranked, Reply, Scored
 from corral.library.async_model import AsyncModel, Feed
+from corral.library.background_loop import tools_loop
 from corral.library.batches import chat_requests
 from corral.library.options import (
     ChatOptions,
@@ -21,6 +24,7 @@ from corral.library.options import (
     completion_request,
     listed,
 )
+from corral.library.tools.loop import ActOptions, ToolLoop
 
 if TYPE_CHECKING:
     import numpy as np
@@ -120,6 +124,19 @@ class Model:
         """`chat`, a chunk at a time. Leaving the loop stops the work."""
         return self._iterate(partial(self._async._feed, chat_request(prompt, options), options))
 
+    def act(self, prompt: Conversation, **options: Unpack[ActOptions]) -> Reply:
+        """`chat`, running the model's calls until it answers. They run in the caller's thread."""
+        loop = ToolLoop(prompt, options, self.info)
+        for _ in self._act(loop, options):
+            pass
+        return loop.reply
+
+    def stream_act(
+        self, prompt: Conversation, **options: Unpack[ActOptions]
+    ) -> Generator[Chunk, None, None]:
+        """`act`, a chunk at a time. A call runs only once the chunks before it have been read."""
+        return self._act(ToolLoop(prompt, options, self.info), options)
+
     def complete(self, prompt: str | Sequence[int], **options: Unpack[CompleteOptions]) -> Reply:
         """The continuation of raw text or token ids, with no chat template."""
         return self._wait(self._async.complete(prompt, **options))
@@ -188,6 +205,20 @@ class Model:
         """Refuse new calls, let running ones finish within `drain_timeout`, and unload."""
         self.__exit__(None)
 
+    def _act(self, loop: ToolLoop, options: ChatOptions) -> Generator[Chunk, None, None]:
+        with loop.keeping_messages():
+            for request in loop.requests():
+                with closing(self._iterate(partial(self._async._feed, request, options))) as chunks:
+                    for chunk in chunks:
+                        yield from loop.read(chunk)
+                for call in loop.calls:
+                    work = loop.work_for(call, _outcome(partial(loop.approve, call)))
+                    try:
+                        outcome = _outcome(work)
+                    except Exception as error:
+                        outcome = error
+                    yield loop.record(call, outcome)
+
     def _iterate(self, feed: Feed[T]) -> Generator[T, None, None]:
         items: queue.SimpleQueue[T | None] = queue.SimpleQueue()
         work = self._loop.submit(feed(items.put, threading.get_ident()))
@@ -198,3 +229,12 @@ class Model:
             work.result()
         finally:
             work.cancel()
+
+
+def _outcome(work: Callable[[], object]) -> object:
+    result = work()
+    return tools_loop().block_on(_awaited(result)) if inspect.isawaitable(result) else result
+
+
+async def _awaited(result: Awaitable[T]) -> T:
+    return await result

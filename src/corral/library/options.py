@@ -6,14 +6,15 @@ import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, cast
 
 import pydantic
 
 from corral.core.checks.validation import explain, suggest, validated
 from corral.core.errors import InvalidReply, InvalidRequest
-from corral.core.types.messages import read_image, read_messages
+from corral.core.types.messages import Part, read_file, read_image, read_messages
 from corral.core.types.reasoning import read_reasoning
 from corral.core.types.reply import Reply
 from corral.core.types.request import (
@@ -30,6 +31,7 @@ from corral.core.types.request import (
     read_tool,
 )
 from corral.core.types.sampling import Sampling
+from corral.library.tools.mcp_tool import McpTool
 
 Conversation: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -111,7 +113,8 @@ class CompleteOptions(_ReplyOptions, total=False):
 class ChatOptions(_ReplyOptions, total=False):
     system: str | None
     images: Sequence[str | Path | bytes] | None
-    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    files: Sequence[str | Path | bytes] | None
+    tools: Sequence[Callable[..., Any] | McpTool | Mapping[str, Any]] | None
     tool_choice: str | Callable[..., Any] | None
     parallel_tool_calls: bool | None
     reasoning: bool | int | str | None
@@ -124,15 +127,18 @@ def chat_request(prompt: Conversation, options: ChatOptions, *, paths: bool = Tr
     turns = list(read_messages(messages, paths=paths))
     if system := given.get("system"):
         turns[:0] = read_messages([{"role": "system", "content": system}], paths=False)
-    if sources := listed(given.get("images", ()), "images"):
+    images, files = (listed(given.get(name, ()), name) for name in ("images", "files"))
+    if images or files:
+        name = "images" if images else "files"
         at = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=None)
         if at is None:
-            raise InvalidRequest("images need a user message to belong to.", "images")
-        images = [read_image(source, "images", paths=paths) for source in sources]
-        turns[at] = replace(turns[at], parts=(*images, *turns[at].parts))
+            raise InvalidRequest(f"{name} need a user message to belong to.", name)
+        parts: list[Part] = [read_file(source, "files", paths=paths) for source in files]
+        parts += (read_image(source, "images", paths=paths) for source in images)
+        turns[at] = replace(turns[at], parts=(*parts, *turns[at].parts))
     choice = given.get("tool_choice", "auto")
     if choice not in ("auto", "none", "required"):
-        choice = NamedTool(getattr(choice, "__name__", str(choice)))
+        choice = NamedTool(choice if isinstance(choice, str) else name_of(choice))
     tools = tuple(map(_tool, listed(given.get("tools", ()), "tools")))
     parallel = given.get("parallel_tool_calls", True)
     if isinstance(reasoning := given.get("reasoning"), str):
@@ -234,13 +240,33 @@ def _schema(typed: Any, name: str) -> dict[str, Any]:
     raise InvalidRequest(f"{name} should be a class or a dictionary, not text.", name)
 
 
+def name_of(tool: object) -> str:
+    if isinstance(tool, McpTool):
+        return tool.name
+    named = tool.func if isinstance(tool, partial) else tool
+    return str(getattr(named, "__name__", type(named).__name__))
+
+
+def function_of(tool: Any) -> Callable[..., Any]:
+    """An object's signature is that of its `__call__`."""
+    is_plain = inspect.isroutine(tool) or isinstance(tool, type | partial)
+    return cast(Callable[..., Any], tool if is_plain else tool.__call__)
+
+
 def _tool(tool: Any) -> Tool:
+    if isinstance(tool, McpTool):
+        return Tool(tool.name, tool.description, tool.parameters, lenient=True)
     if not callable(tool):
         return read_tool(tool)
-    name = getattr(tool, "__name__", type(tool).__name__)
-    parameters = _schema(tool, "tools")
+    parameters = _schema(function_of(tool), "tools")
     parameters.pop("description", None)
-    return Tool(name, inspect.cleandoc(tool.__doc__ or ""), parameters)
+    about = tool.__doc__
+    if isinstance(tool, partial):
+        about = tool.func.__doc__
+        # What the program has bound is not the model's to see, or to change.
+        for name in tool.keywords:
+            parameters["properties"].pop(name, None)
+    return Tool(name_of(tool), inspect.cleandoc(about or ""), parameters)
 
 
 def _known(options: Mapping[str, Any], shape: type) -> dict[str, Any]:

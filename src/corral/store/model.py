@@ -95,6 +95,7 @@ class Preview:
     variants: Mapping[str, int] = field(default_factory=dict)
     """The bytes of weights under each tag that its source can give, `variant` among them."""
     draft_head: Header | None = None
+    download_bytes: int = 0
 
     @classmethod
     def of(cls, model: LocalModel) -> Preview:

@@ -26,6 +26,17 @@ def picker(page):
     return page.get_by_label("Model", exact=True)
 
 
+def enter(field, text):
+    """In place of what it holds, key by key. A long text is pasted."""
+    field.click()
+    field.press("ControlOrMeta+a")
+    field.press("Delete")
+    if len(text) > 100 or "\n" in text:
+        field.page.keyboard.insert_text(text)
+    else:
+        field.press_sequentially(text)
+
+
 def visit(page, view):
     page.get_by_role("navigation").get_by_role("link", name=view).click()
 
@@ -36,14 +47,14 @@ def chat(page, server, model, **settings):
     if settings:
         button(page, "Settings").click()
         for name, value in settings.items():
-            page.locator(f"[name={name}]").fill(str(value))
+            enter(page.locator(f"[name={name}]"), str(value))
         button(page, "Settings").click()
 
 
 def send(page, text):
     """The reply, which may still be running."""
     count = page.locator(".assistant").count()
-    box(page).fill(text)
+    enter(box(page), text)
     box(page).press("Enter")
     return page.locator(".assistant").nth(count)
 

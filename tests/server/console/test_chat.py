@@ -14,6 +14,7 @@ from tests.server.console.driving import (
     chat,
     copied,
     dictate,
+    enter,
     hold,
     picker,
     ramble,
@@ -133,14 +134,14 @@ def test_a_selected_block_that_changes_shape_waits_for_the_selection(page, serve
 def test_a_double_click_sends_once_and_an_early_stop_gives_the_message_back(page, server):
     chat(page, server, "tiny")
     sent = dictate(page, "Hello")
-    box(page).fill("One")
+    enter(box(page), "One")
     button(page, "Send").dblclick()
     expect(page.locator(".assistant")).to_contain_text("tokens")
     assert [said(request) for request in sent] == [["One"]]
 
     hold(page, "**/_corral/chat")
     send(page, "Two")
-    box(page).fill("Three")
+    enter(box(page), "Three")
     button(page, "Stop").dblclick()
     expect(box(page)).to_have_value("Two\n\nThree")
     expect(page.locator(".user p")).to_have_text(["One"])
@@ -202,7 +203,7 @@ def test_a_long_reply_is_followed_under_the_settings_until_escape(page, server, 
     page.set_viewport_size({"width": size[0], "height": size[1]})
     chat(page, server, endless)
     ramble(page, "A long reply.\n\n" * 12)
-    box(page).fill("a")
+    enter(box(page), "a")
     button(page, "Send").click()
     wait_for_more(page)
     button(page, "Settings").click()
@@ -253,7 +254,7 @@ def test_edit_and_regenerate_replace_nothing_until_the_model_answers(page, serve
     steer(page, temperature=-1)
     expect(button(page, "Regenerate")).to_be_visible()
     button(page, "Edit").first.click()
-    page.get_by_label("Edited message").fill("Uno")
+    enter(page.get_by_label("Edited message"), "Uno")
     page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("temperature")
     expect(replies).to_have_text(["First", "Second"])

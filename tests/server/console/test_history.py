@@ -6,7 +6,7 @@ import re
 from playwright.sync_api import expect
 
 from corral.cli.chat.conversation import Conversation
-from tests.server.console.driving import ask, box, button, chat, dictate, picker, said, send
+from tests.server.console.driving import ask, box, button, chat, dictate, enter, picker, said, send
 
 DESKTOP = {"width": 1100, "height": 700}
 # As the first release stored it. Every later one must open it.
@@ -39,7 +39,7 @@ def titles(page):
 def test_a_reload_keeps_the_chat_its_settings_the_draft_and_a_reply_so_far(page, server, endless):
     chat(page, server, endless, system="Be brief.", temperature=0.5)
     expect(send(page, "One")).to_contain_text(re.compile("[a-z]{20}"))
-    box(page).fill("A draft")
+    enter(box(page), "A draft")
     page.reload()
     expect(page.locator(".assistant")).to_contain_text(re.compile("[a-z].*Unfinished"))
     expect(box(page)).to_have_value("A draft")
@@ -56,7 +56,7 @@ def test_chats_are_listed_renamed_exported_and_deleted_in_every_tab(page, server
     chat(page, server, "tiny", seed=3)
     dictate(page, "Yes")
     ask(page, "First <b>chat</b>")
-    box(page).fill("Its draft")
+    enter(box(page), "Its draft")
     button(page, "New chat").click()
     expect(box(page)).to_have_value("")
     ask(page, "Second chat")
@@ -66,7 +66,7 @@ def test_chats_are_listed_renamed_exported_and_deleted_in_every_tab(page, server
     button(page, "First <b>chat</b>").click()
     expect(box(page)).to_have_value("Its draft")
     button(page, "Rename").click()
-    page.get_by_label("Chat name").fill("Plans")
+    enter(page.get_by_label("Chat name"), "Plans")
     page.keyboard.press("Enter")
     expect(titles(other)).to_have_text(["Second chat", "Plans"])
 

@@ -86,8 +86,6 @@ FENCES = {
     "in a quote": (indented("> ", f"```py\n{CODE}\n```"), "py", CODE),
     "indented": (indented("  ", "```\na\n  b\n```"), "", "a\n  b"),
     "by indentation alone": (indented("    ", CODE), "", CODE),
-    "a formula": ("So:\n$$\na\n=\n- b\n$$\nDone", "latex", "$$\na\n=\n- b\n$$"),
-    "a formula in a list": ("- So:\n  \\[\n  + b\n  \\]\n- c", "latex", "\\[\n+ b\n\\]"),
     "an unclosed formula": ("$$\na\n\nb", "latex", "$$\na"),
     "with CRLF": ("```py\r\na\r\nb\r\n```\r\n", "py", "a\nb"),
 }
@@ -122,8 +120,10 @@ def test_highlighting_never_changes_code(code, language):
         "a**2 + b**2",
         "(a+b)**2 - x[0]**2, 2*3*4",
         "f(*args, **kwargs) in __init__.py of snake_case_name",
-        r"\(a_1 * b_1\), \[ \{x\} \] and $$x^*y^*$$",
-        r"$x^*$ and $y^*$ in $\{a\}$",
+        r"\(\nonesuch a_1 * b_1 * c\), and $$x^*y^*{$$",
+        "__name__ is __main__, self.__hidden__, __custom__(), x**y**z and main.py at example.org",
+        "$$" + "{" * 999 + "x" + "}" * 999 + "$$",
+        "$$" + "x^" * 500 + "x$$ $$" + r"\not" * 490 + "x$$",
         r"C:\Users\me\.config, \\host\share and \d+\.\d+",
         '<img src="x" onerror="alert(1)"><b>bold</b>',
         "[a](javascript:alert(1)) [b](/api/tags) ![c](data:image/png;base64,AA) [d](//host/e)",
@@ -145,6 +145,31 @@ def test_inline_marks():
         "<p><strong>N</strong>ew <em>a</em> <em>b</em> <s>c</s> <code>**d**</code> "
         "这是<strong>重点</strong>啊 <a href=https://example.org/e>e</a></p>"
     )
+
+
+def test_bold_in_both_spellings_and_bare_links():
+    assert shown("__Bold__, __two words__, Un**believ**able (https://example.org/a_b_c).") == (
+        "<p><strong>Bold</strong>, <strong>two words</strong>, Un<strong>believ</strong>able "
+        "(<a href=https://example.org/a_b_c>https://example.org/a_b_c</a>).</p>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "display", "symbols"),
+    [
+        (r"So $x^*y^*$.", None, "x∗y∗"),
+        (r"So \(\frac{a_1}{2} < 50% b\).", None, "a12<50%b"),
+        ("So:\n$$\na\n=\n- b\n$$\nDone", "block", "a=−b"),
+        ("- So:\n  \\[\n  + b\n  \\]\n- c", "block", "+b"),
+    ],
+)
+def test_formulas(text, display, symbols):
+    (math,) = found("math", render(text))
+    assert (math[1].get("display"), text_of([math])) == (display, symbols)
+
+
+def test_a_formulas_lines_stay_apart():
+    assert len(list(found("mtr", render(r"$$a = 1 \\ b = 2$$")))) == 2
 
 
 def test_prices_are_no_formula_and_escapes_still_work():

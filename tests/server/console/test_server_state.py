@@ -20,6 +20,7 @@ from tests.server.console.driving import (
     button,
     dictate,
     endless_model,
+    enter,
     hold,
     picker,
     send,
@@ -72,7 +73,7 @@ def publish(hub, weights, name):
 
 
 def check(page, text):
-    page.get_by_label("Model to add").fill(text)
+    enter(page.get_by_label("Model to add"), text)
     page.keyboard.press("Enter")
     return page.locator("#fit")
 
@@ -219,10 +220,10 @@ def test_a_server_that_stops_and_comes_back_with_a_key(page, place, store, hub, 
 
     hub.flowing.set()
     with serving(folder, "--port", port, "--api-key", "right", env=env):
-        (key := page.get_by_label("API key", exact=True)).fill("wrong")
+        enter((key := page.get_by_label("API key", exact=True)), "wrong")
         key.press("Enter")
         expect(page.get_by_text("That key was refused.")).to_be_visible()
-        key.fill("right")
+        enter(key, "right")
         key.press("Enter")
         expect(banner).to_be_empty()
         expect(page.locator("#pulls")).to_contain_text("The server stopped during this pull")

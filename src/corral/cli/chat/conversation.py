@@ -69,8 +69,8 @@ class Conversation:
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     check_request(chat_request("Hello", cast(ChatOptions, options)))
-    if options.keys() & {"n", "images", "tools"}:
-        raise InvalidRequest("A chat takes none of n, images and tools as a setting.")
+    if options.keys() & {"n", "images", "files", "tools"}:
+        raise InvalidRequest("A chat takes none of n, images, files and tools as a setting.")
     return options
 
 

@@ -10,17 +10,19 @@ from typing import Any
 
 from rich.console import Console
 
-from corral.cli import inputs, replies
+from corral.cli import replies
+from corral.cli.attachments import Attachment, named_in, user_message
 from corral.cli.chat.conversation import SETTINGS, Conversation
 from corral.cli.chat.editor import Editor
 from corral.cli.chat.view import ReplyView
 from corral.cli.commands import catalogue
 from corral.cli.output import harmless
+from corral.cli.tool_calls import show_steps
 from corral.core.checks.validation import suggest
 from corral.core.configuration.home import find_home
-from corral.core.errors import CorralError, InvalidRequest, PromptTooLong, Unsupported
+from corral.core.errors import CorralError, InvalidRequest, PromptTooLong
 from corral.core.types.events import Chunk
-from corral.core.types.reply import collect
+from corral.core.types.reply import Reply, collect
 from corral.library.model import Model
 
 _HELP = """\
@@ -34,7 +36,7 @@ _HELP = """\
 /bye                Leave, as Ctrl-D does
 
 Ctrl-C stops a reply. Alt-Enter breaks a line, and so does Enter between \"\"\" and \"\"\".
-To show the model an image, write its path in your message."""
+To attach an image, a text file or a PDF, write its path in your message."""
 
 
 class Session:
@@ -43,6 +45,8 @@ class Session:
         model: Model,
         reference: str,
         options: dict[str, Any],
+        acting: dict[str, Any],
+        attached: list[Attachment],
         *,
         stats: bool,
         hide_reasoning: bool,
@@ -50,7 +54,7 @@ class Session:
     ) -> None:
         self._model, self._stats, self._hide_reasoning = model, stats, hide_reasoning
         self._reference, self._plain = reference, plain
-        self._images: list[str] = options.pop("images", [])
+        self._acting, self._attached = acting, attached
         self._chat = Conversation(options)
         self._screen, self._aside = Console(), Console(stderr=True)
         self._commands: dict[str, Callable[[str], str]] = {
@@ -94,51 +98,50 @@ class Session:
         self._note(self._commands[name](found[2] or ""))
 
     def _send(self, text: str) -> None:
-        rest, paths = inputs.split_images(text)
-        images, self._images = self._images + [inputs.read_image(path) for path in paths], []
-        try:
-            self._exchange(
-                {"role": "user", "content": rest} | ({"images": images} if images else {})
-            )
-        except Unsupported as error:
-            if not paths or "no projector" not in str(error):
-                raise
-            self._note(f"{error} It gets the path as text.")
-            self._exchange({"role": "user", "content": text})
+        info = self._model.info
+        rest, named = named_in(text, info.name, sees="vision" in info.abilities)
+        attached, self._attached = self._attached + named, []
+        self._exchange(user_message(rest if named else text, attached))
 
     def _exchange(self, message: dict[str, Any]) -> None:
-        """What the model wrote before a Ctrl-C or a failure stays in the chat."""
-        chunks: list[Chunk] = []
+        """What the model wrote and did before a Ctrl-C or a failure stays in the chat."""
+        chat, texts = self._chat, list[str]()
+        asked = [*chat.messages, message]
 
         def noted(stream: Iterable[Chunk]) -> Iterator[Chunk]:
+            nonlocal asked
             for chunk in stream:
-                chunks.append(chunk)
+                texts.append(chunk.text)
+                if chunk.tool_result:
+                    chat.messages = asked = chunk.messages[bool(chat.options.get("system")) :]
+                    texts.clear()
                 yield chunk
 
-        chat = self._chat
+        write = self._model.stream_act if self._acting else self._model.stream
         try:
-            with closing(self._model.stream([*chat.messages, message], **chat.options)) as stream:
-                self._show(noted(stream))
+            with closing(write(asked, **chat.options, **self._acting)) as stream:
+                reply = show_steps(noted(stream), self._show)
         except KeyboardInterrupt:
             self._note("Stopped.")
             return
         finally:
-            if text := "".join(chunk.text for chunk in chunks):
-                chat.messages += [message, {"role": "assistant", "content": text}]
-        (reply,) = collect(chunks)
+            if text := "".join(texts):
+                chat.messages = [*asked, {"role": "assistant", "content": text}]
         if reply.finish_reason == "length":
             self._note(f"The reply was cut after {reply.usage.completion_tokens} tokens.")
         if self._stats:
             self._note(replies.describe_speed(reply))
 
-    def _show(self, chunks: Iterable[Chunk]) -> None:
+    def _show(self, chunks: Iterable[Chunk]) -> Reply:
         chunks = replies.without_reasoning(chunks) if self._hide_reasoning else chunks
         if self._plain or not self._screen.is_terminal or self._screen.is_dumb_terminal:
-            replies.print_stream(chunks)
-            return
+            return replies.print_stream(chunks)
+        seen = []
         with ReplyView(self._screen) as view:
             for chunk in chunks:
+                seen.append(chunk)
                 view.add(chunk)
+        return collect(seen)[0]
 
     def _note(self, text: str, style: str = "dim") -> None:
         self._aside.out(harmless(text), style=style, highlight=False, end="\n\n")

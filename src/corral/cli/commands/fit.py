@@ -42,6 +42,8 @@ def fit(
         print(
             f"\nThat is the ceiling. It starts with {start} of RAM, and grows as its caches fill."
         )
+    if found.download_bytes and found.fits:
+        print(f"A pull fetches about {format_bytes(found.download_bytes)}.")
     if len(found.quantisations) > 1:
         rows = [
             (

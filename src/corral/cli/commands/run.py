@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json as jsonlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
 import corral
-from corral.cli import inputs
+from corral.cli import flags, inputs
 from corral.cli.opening import opened
-from corral.cli.output import MODEL_HELP, stored_names, tell
+from corral.cli.output import MODEL_HELP, stored_names
 from corral.core.types.reasoning import parse_reasoning
 
 
@@ -32,6 +31,7 @@ class RunCommand(TyperCommand):
 
 
 def run(
+    context: Context,
     model: Annotated[
         str | None,
         Argument(help=f"{MODEL_HELP} [default: choose from a list]", autocompletion=stored_names),
@@ -42,22 +42,31 @@ def run(
     ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     image: Annotated[list[Path] | None, Option(help="An image to look at. Repeatable.")] = None,
+    file: Annotated[list[Path] | None, Option(help="A text file or PDF. Repeatable.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     suffix: Annotated[str | None, Option(help="Fill the gap up to this text.")] = None,
-    max_tokens: Annotated[int | None, Option(help="The most tokens to write.")] = None,
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, Option(help="Choose among this many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Choose within this much probability.")] = None,
-    min_p: Annotated[float | None, Option(help="Drop tokens this far below the best.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End at this text. Repeatable.")] = None,
-    format: Annotated[Literal["json"] | None, Option(help="Answer with a JSON object.")] = None,
-    schema: Annotated[
-        str | None, Option(help="Answer under this JSON Schema, or its file.")
+    max_tokens: flags.MaxTokens = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
+    format: flags.Format = None,
+    schema: flags.Schema = None,
+    regex: flags.Regex = None,
+    choice: flags.Choice = None,
+    grammar: flags.Grammar = None,
+    mcp: Annotated[
+        list[Path] | None, Option(help="Use the tools of this file's mcpServers. Repeatable.")
     ] = None,
-    regex: Annotated[str | None, Option(help="Answer with a match of this pattern.")] = None,
-    choice: Annotated[list[str] | None, Option(help="A possible answer. Repeatable.")] = None,
-    grammar: Annotated[Path | None, Option(help="Answer under the GBNF in this file.")] = None,
+    allow: Annotated[
+        list[str] | None, Option(help="Run this tool unasked, or SERVER/*. Repeatable.")
+    ] = None,
+    mcp_timeout: Annotated[float, Option(help="The seconds that a call may take.")] = 60,
+    max_steps: Annotated[
+        int | None, Option(min=1, help="The most turns with --mcp. [default: 20]")
+    ] = None,
     tools: Annotated[
         str | None, Option(help="Tools as JSON, or its file. Calls are printed.")
     ] = None,
@@ -101,38 +110,25 @@ def run(
     truncate: Annotated[bool, Option("--truncate", help="Cut an embedder's text to fit.")] = False,
 ) -> None:
     """Answer a prompt, or start a chat. The model is pulled first if need be."""
-    from corral.cli import replies
+    from corral.cli import attachments, tool_calls
     from corral.cli.commands.search import choose_model
+    from corral.cli.one_shot import Question
     from corral.core.configuration.config import checked
     from corral.core.configuration.settings import ModelSettings
-    from corral.core.types.reply import collect
-    from corral.library.options import chat_request, completion_request
+    from corral.library.options import chat_request
     from corral.runtime.request.checks import check_request
 
-    options: Any = {
-        "system": system,
-        "images": [inputs.read_image(path) for path in image or ()] or None,
+    own = {
         "suffix": suffix,
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "seed": seed,
-        "stop": stop or None,
-        "json": format == "json" or None,
-        "schema": schema and inputs.read_json(schema),
-        "regex": regex,
-        "choices": choice or None,
-        "grammar": grammar and inputs.read_text(grammar),
         "tools": tools and _as_list(inputs.read_json(tools)),
         "tool_choice": tool_choice,
-        "reasoning": reasoning,
         "n": None if n == 1 else n,
         "logprobs": logprobs,
         "prompt_logprobs": prompt_logprobs,
     }
-    options = {name: value for name, value in options.items() if value is not None}
+    options: Any = flags.reply_options(context.params)
+    options |= {name: value for name, value in own.items() if value is not None}
+    attached = attachments.read_all(image or (), file or ())
     if keep_alive is not None:
         checked(ModelSettings, {"keep_alive": keep_alive})
     model = model or choose_model("run", ("chat", "code", "quick"))
@@ -144,56 +140,32 @@ def run(
         "adapters": adapter or None,
     }
     as_json = json or logprobs is not None or prompt_logprobs is not None
-    is_raw = raw or suffix is not None
-    if not prompt and sys.stdin and sys.stdin.isatty():
-        if as_json or is_raw or tools or n != 1:
-            raise corral.InvalidRequest("--json, --raw, --tools, -n and logprobs need a prompt.")
-        from corral.cli.chat.session import Session
+    is_raw, is_chat = raw or suffix is not None, not prompt and sys.stdin and sys.stdin.isatty()
+    if is_chat and (as_json or is_raw or tools or n != 1):
+        raise corral.InvalidRequest("--json, --raw, --tools, -n and logprobs need a prompt.")
+    if mcp and (is_raw or tools or n != 1):
+        raise corral.InvalidRequest("--mcp cannot go with --raw, --tools or -n.")
+    question = None if is_chat else Question.read(" ".join(prompt or ()), attached, is_raw=is_raw)
 
-        check_request(chat_request("Hello", options))
-        with opened(model, 1, **settings) as loaded:
-            Session(
-                loaded, model, options, stats=stats, hide_reasoning=hide_reasoning, plain=no_wrap
-            ).run()
-        return
-
-    typed, piped = " ".join(prompt or ()), inputs.piped(required=not prompt)
-    if not (text := _joined(typed, piped)).strip():
-        raise corral.InvalidRequest("There is no prompt. Give one as an argument, or pipe it in.")
     # A mistake should not cost a download.
-    request = (completion_request if is_raw else chat_request)(text, options)
-    check_request(request)
-    with opened(model, min(n, 8), **settings) as loaded:
-        if "embed" in loaded.info.abilities:
-            vector = loaded.embed(text, dimensions=dimensions, truncate=truncate)
-            print(jsonlib.dumps(vector.tolist()))
-            return
-        if dimensions or truncate:
-            raise corral.InvalidRequest("--dimensions and --truncate are for embedders.")
-        # Piped text is not the user's own, so a path in it opens nothing.
-        rest, paths = (typed, []) if is_raw else inputs.split_images(typed)
-        if paths and "vision" in loaded.info.abilities:
-            options["images"] = [*options.get("images", ()), *map(inputs.read_image, paths)]
-            text = _joined(rest, piped)
-        elif paths:
-            tell(f"{loaded.info.name} cannot see images. It gets the path as text.")
-        stream = (loaded.stream_complete if is_raw else loaded.stream)(text, **options)
-        chunks = replies.without_reasoning(stream) if hide_reasoning else stream
-        if as_json:
-            written = collect(chunks)
-        else:
-            written = [replies.print_stream(own) for own in replies.in_turn(chunks, n)]
-    for reply in written:
-        if as_json:
-            print(jsonlib.dumps(replies.as_json(reply)))
-        if reply.finish_reason == "length" and (max_tokens is None or request.constraint or tools):
-            tell(f"The reply was cut after {reply.usage.completion_tokens} tokens.")
-        if stats:
-            tell(replies.describe_speed(reply))
+    with tool_calls.acting(mcp or (), allow or (), mcp_timeout) as acting:
+        offered = options | ({"tools": acting["tools"]} if acting else {})
+        check_request(question.request(offered) if question else chat_request("Hello", offered))
+        if acting:
+            acting |= {"max_steps": max_steps, "tool_choice": options.pop("tool_choice", None)}
+        with opened(model, min(n, 8), **settings) as loaded:
+            if not question:
+                from corral.cli.chat.session import Session
 
-
-def _joined(typed: str, piped: str) -> str:
-    return "\n\n".join(filter(None, [typed, piped]))
+                style = {"stats": stats, "hide_reasoning": hide_reasoning, "plain": no_wrap}
+                Session(loaded, model, options, acting, attached, **style).run()
+            elif "embed" in loaded.info.abilities:
+                question.embed(loaded, dimensions, truncate)
+            elif dimensions or truncate:
+                raise corral.InvalidRequest("--dimensions and --truncate are for embedders.")
+            else:
+                style = {"stats": stats, "hide_reasoning": hide_reasoning, "as_json": as_json}
+                question.answer(loaded, options, acting, **style)
 
 
 def _as_list(value: Any) -> Any:

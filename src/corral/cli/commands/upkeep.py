@@ -26,14 +26,16 @@ def remove(
 ) -> None:
     """Remove models. Files that Corral does not own stay, and running requests finish."""
     if server := target.server():
-        for name in target.ask("/_corral/remove", {"models": models}):
-            tell(f"Removed {name} from {server.url}.")
+        for name, leftovers in target.ask("/_corral/remove", {"models": models}).items():
+            tell(f"Removed {name} from {server.url}.{leftovers}")
         return
+    from corral.store.sources.leftovers import leftovers_of
+
     store = plain_store()
     for model in [store.entry(name) for name in models]:
         is_gone = store.remove(model)
         later = "" if is_gone else _IN_USE
-        tell(f"Removed {model.name}.{later}")
+        tell(f"Removed {model.name}.{later}{leftovers_of(model)}")
 
 
 def df(json: JsonFlag = False) -> None:

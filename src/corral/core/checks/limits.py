@@ -16,6 +16,9 @@ IMAGES = 64
 IMAGE_BYTES = 64 * MIB
 IMAGE_PIXELS = 64_000_000
 ALL_IMAGE_BYTES = 512 * MIB
+FILES = 64
+FILE_BYTES = 64 * MIB
+PDF_PAGES = 1000
 # Of a text that cannot be cut into parts: the engine's time grows with their square.
 SPECIAL_TOKENS = 20_000
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
+
+from corral.core.types.messages import ToolResult
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -73,6 +75,7 @@ class Chunk:
     """The next piece of reply number `index`. Only its last has the fields from `finish_reason` on.
 
     `stop` is the stop string that ended the reply, if one did. `parsed` is as in a `Reply`.
+    In `stream_act`, each call's `tool_result` is a chunk. Those and the last have `messages`.
     """
 
     text: str = ""
@@ -86,6 +89,8 @@ class Chunk:
     usage: Usage | None = None
     timings: Timings | None = None
     parsed: Any = None
+    tool_result: ToolResult | None = None
+    messages: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import inspect
 import json
 import os
@@ -18,7 +17,6 @@ from pydantic_core import to_json
 from corral.core.checks import limits, notices
 from corral.core.checks.placeholders import newest_question, placeholder
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.util.text import decode
 
 T = TypeVar("T")
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
@@ -32,8 +30,19 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
+class File:
+    """A text file or a PDF: its bytes, its path, or base64 with or without a data URL's start."""
+
+    source: bytes | Path | str
+    name: str = ""
+
+
+Part: TypeAlias = str | Image | File
+
+
+@dataclass(frozen=True, slots=True)
 class Unreadable:
-    """A part of a kind that Corral cannot show to any model, such as audio or a PDF."""
+    """A part of a kind that Corral cannot show to any model, such as audio."""
 
     kind: str
     refusal: Unsupported
@@ -84,6 +93,15 @@ class ToolCall:
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
 
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What the model is told of a call. `is_error` if the tool failed or the call was refused."""
+
+    call: ToolCall
+    text: str
+    is_error: bool = False
+
+
 def call_as_dict(call: ToolCall) -> dict[str, Any]:
     """As it stands in a message, in OpenAI's shape."""
     function = {"name": call.name, "arguments": call.raw_arguments}
@@ -93,7 +111,7 @@ def call_as_dict(call: ToolCall) -> dict[str, Any]:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: Role
-    parts: tuple[str | Image, ...] = ()
+    parts: tuple[Part, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
@@ -107,8 +125,11 @@ class Message:
     def images(self) -> list[Image]:
         return [part for part in self.parts if isinstance(part, Image)]
 
+    @property
+    def files(self) -> list[File]:
+        return [part for part in self.parts if isinstance(part, File)]
 
-_TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))(;[\w=-]+)*?;base64,", re.I)
+
 _READ = {"role", "content", "images", "name", "tool_calls", "tool_call_id"}
 _REASONING = ("reasoning", "reasoning_content")
 # Clients hand back whole reply objects, and these fields of them mean nothing to a model.
@@ -137,8 +158,8 @@ def without_images(
     """With a placeholder for each image that has a refusal, which is otherwise raised."""
     newest = newest_question([message.role for message in messages])
 
-    def shown(at: int, part: str | Image) -> str | Image:
-        if isinstance(part, str) or not (refusal := refusal_of(messages[at], part)):
+    def shown(at: int, part: Part) -> Part:
+        if not isinstance(part, Image) or not (refusal := refusal_of(messages[at], part)):
             return part
         if at == newest:
             raise refusal
@@ -191,14 +212,16 @@ def read_image(source: object, where: str, *, paths: bool) -> Image:
     raise InvalidRequest(f"{where} should be a path, bytes or a data URL.", where)
 
 
-def text_in(data_url: object) -> str | None:
-    """A text file's content, set apart from the text around it. None for any other file."""
-    if not (isinstance(data_url, str) and (start := _TEXT_FILE.match(data_url))):
-        return None
-    try:
-        return f"\n\n{decode(base64.b64decode(data_url[start.end() :]))}\n\n"
-    except ValueError:
-        return None
+def read_file(source: object, where: str, *, paths: bool) -> File:
+    if isinstance(source, File):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return File(bytes(source))
+    if isinstance(source, str) and (source[:5].lower() == "data:" or not paths):
+        return File(source)
+    if isinstance(source, str | os.PathLike):
+        return File(Path(source), Path(source).name)
+    raise InvalidRequest(f"{where} should be a path, bytes or a data URL.", where)
 
 
 def _message(item: object, where: str, paths: bool, is_newest: bool) -> Message:
@@ -212,7 +235,7 @@ def _message(item: object, where: str, paths: bool, is_newest: bool) -> Message:
     if role not in get_args(Role):
         roles = ", ".join(get_args(Role))
         raise InvalidRequest(f"{where}.role should be one of {roles}.", f"{where}.role")
-    parts: list[str | Image] = [
+    parts: list[Part] = [
         read_image(image, f"{where}.images[{i}]", paths=paths)
         for i, image in enumerate(_list(fields.get("images"), f"{where}.images"))
     ]
@@ -237,7 +260,7 @@ def _message(item: object, where: str, paths: bool, is_newest: bool) -> Message:
     )
 
 
-def _readable(part: str | Image | Unreadable, is_newest: bool) -> str | Image:
+def _readable(part: Part | Unreadable, is_newest: bool) -> Part:
     if not isinstance(part, Unreadable):
         return part
     if is_newest:
@@ -245,8 +268,8 @@ def _readable(part: str | Image | Unreadable, is_newest: bool) -> str | Image:
     return placeholder(part.kind, part.refusal, "Corral cannot show it to a model.")
 
 
-def _part(item: object, where: str, paths: bool) -> str | Image | Unreadable:
-    if isinstance(item, str | Unreadable):
+def _part(item: object, where: str, paths: bool) -> Part | Unreadable:
+    if isinstance(item, str | File | Unreadable):
         return item
     part = _mapping(item, where)
     match part.get("type"):
@@ -259,14 +282,12 @@ def _part(item: object, where: str, paths: bool) -> str | Image | Unreadable:
             url = target.get("url") if isinstance(target, Mapping) else target
             return read_image(url, f"{where}.image_url", paths=paths)
         case "file" if isinstance(file := part.get("file"), Mapping):
-            if (text := text_in(file.get("file_data"))) is not None:
-                return text
-            cause = f"{where} is a file that is not text in a data URL, which is not supported."
+            if isinstance(data := file.get("file_data"), str):
+                return File(data, _text(file.get("filename") or "", f"{where}.file.filename"))
+            cause = f"{where} is a file with no file_data. Send its content as a data URL."
             return Unreadable("file", Unsupported(cause, where))
         case other:
-            cause = (
-                f"{where} has type {other!r:.100}; only text, image and image_url are supported."
-            )
+            cause = f"{where} has type {other!r:.100}; only text, image_url and file are supported."
             return Unreadable.of(other, Unsupported(cause, where))
 
 

@@ -24,6 +24,8 @@ class Reply:
     stop: str | None = None
     tokens: tuple[Token, ...] = field(default=(), repr=False)
     prompt_tokens: tuple[Token, ...] = field(default=(), repr=False)
+    messages: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)
+    """From `act`: the whole conversation, ending with this reply."""
     _others: tuple[Reply, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:

@@ -48,19 +48,21 @@ Constraint: TypeAlias = JsonSchema | Regex | Choices | Gbnf
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """With `strict`, its whole schema is enforced or refused, even for a lenient request."""
+    """With `strict`, its whole schema is enforced or refused, even for a lenient request. With
+    `lenient` it is a third party's, and what cannot be enforced is no reason to refuse any."""
 
     name: str
     description: str
     parameters: Mapping[str, Any]
     strict: bool = False
+    lenient: bool = False
     native_parameters: Mapping[str, Any] | None = None
     """Its schema as the engine's own grammars can take it, once the request is prepared."""
 
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _TOOL_KEYS = {
-    *("type", "function", "name", "description", "strict", *_SCHEMA_KEYS),
+    *("type", "function", "name", "description", "strict", "lenient", *_SCHEMA_KEYS),
     # These are for the caller's own program, or for a provider's cache and search.
     *("title", "annotations", "icons", "_meta", "meta", "execution", "cache_control"),
     *("outputSchema", "output_schema", "defer_loading", "eager_input_streaming"),
@@ -119,7 +121,7 @@ def read_tool(item: object) -> Tool:
         )
     parameters = parameters or {"type": "object", "properties": {}}
     strict = bool(function.get("strict") or item.get("strict"))
-    return Tool(function["name"], description, parameters, strict)
+    return Tool(function["name"], description, parameters, strict, bool(function.get("lenient")))
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 
@@ -19,10 +20,10 @@ def encoding_of(content: bytes) -> str:
 
 def decode(content: bytes) -> str:
     """Text with plain line ends. Raises `ValueError` if it is not text."""
-    try:
-        return content.decode(encoding_of(content)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeError:
-        raise ValueError("it is not text") from None
+    with contextlib.suppress(UnicodeError):
+        if "\0" not in (text := content.decode(encoding_of(content))):
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise ValueError("it is not text")
 
 
 def decode_settings(content: bytes) -> str:

@@ -74,6 +74,10 @@ class Client:
             "another program or an earlier Corral."
         )
 
+    def plain(self) -> httpx2.Client:
+        """For the public routes, as any app would ask them."""
+        return httpx2.Client(base_url=self.url, **self._connecting(None))
+
     async def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         answers = [answer async for answer in self.lines(path, body)]
         return answers[-1] if answers else None
@@ -111,14 +115,9 @@ class Client:
         # The library refuses what it cannot honour, wherever the model runs.
         headers = {"Content-Type": "application/json", "X-Corral-Strict": "true"}
         headers["X-Corral-Client"] = corral.__version__
-        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             async with (
-                httpx2.AsyncClient(
-                    verify=self._tls,
-                    trust_env=not (self.is_homes or _is_loopback(self.url)),
-                    timeout=httpx2.Timeout(seconds, connect=_ANSWER_SECONDS),
-                ) as http,
+                httpx2.AsyncClient(**self._connecting(seconds)) as http,
                 http.stream(method, self.url + path, content=content, headers=headers) as response,
             ):
                 yield response
@@ -128,6 +127,14 @@ class Client:
             raise errors.Unavailable(
                 f"The server at {self.url} closed the connection before it had answered."
             ) from None
+
+    def _connecting(self, seconds: float | None) -> dict[str, Any]:
+        return {
+            "headers": {"Authorization": f"Bearer {self.key}"} if self.key else {},
+            "verify": self._tls,
+            "trust_env": not (self.is_homes or _is_loopback(self.url)),
+            "timeout": httpx2.Timeout(seconds, connect=_ANSWER_SECONDS),
+        }
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:

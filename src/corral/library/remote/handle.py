@@ -53,7 +53,7 @@ class RemoteHandle(Handle):
         drain_seconds: float,
     ) -> None:
         super().__init__(background_loop, info.name, drain_seconds)
-        self._client, self._naming, self._info = client, naming, info
+        self.client, self._naming, self._info = client, naming, info
 
     @classmethod
     async def open(
@@ -92,13 +92,13 @@ class RemoteHandle(Handle):
 
     async def generate(self, request: Request, emit: Emit) -> None:
         body = await in_thread(lambda: encode_request(request)) | dict(self._naming)
-        async with aclosing(self._client.lines("/_corral/generate", body)) as lines:
+        async with aclosing(self.client.lines("/_corral/generate", body)) as lines:
             async for fields in lines:
                 emit(from_plain(fields, Chunk))
 
     async def count_tokens(self, request: Request) -> int:
         body = await in_thread(lambda: encode_request(request)) | dict(self._naming)
-        return int(await self._client.ask("/_corral/count", body))
+        return int(await self.client.ask("/_corral/count", body))
 
     async def embed(self, texts: Sequence[str], **options: Any) -> NDArray[np.float32]:
         import numpy as np
@@ -127,6 +127,6 @@ class RemoteHandle(Handle):
     async def _ask(self, path: str, **body: Any) -> Any:
         """Of a public route."""
         lasting = self._naming["settings"].get("keep_alive")
-        return await self._client.ask(
+        return await self.client.ask(
             path, body | {"model": self._naming["model"], "keep_alive": lasting}
         )

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from corral.core.checks import limits
 from corral.core.configuration.config import checked
 from corral.core.configuration.settings import LoadSettings, ModelSettings
-from corral.core.errors import InvalidRequest, InvalidSetting
-from corral.core.types.messages import Image, Message, call_as_dict
+from corral.core.errors import InvalidSetting
+from corral.core.types.attachments import message_as_dict
 from corral.core.types.request import Chat, Choices, Gbnf, JsonSchema, NamedTool, Regex, Request
 
 
@@ -38,7 +35,7 @@ def encode_request(request: Request) -> dict[str, Any]:
         "reasoning": prompt.reasoning,
         "chat_template_kwargs": dict(prompt.template_variables),
     }
-    return {"prompt": [_message(message) for message in prompt.messages], "options": options}
+    return {"prompt": list(map(message_as_dict, prompt.messages)), "options": options}
 
 
 def callers_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,35 +62,3 @@ def _constraint(request: Request) -> dict[str, Any]:
         case Gbnf(grammar):
             return {"grammar": grammar}
     return {}
-
-
-def _message(message: Message) -> dict[str, Any]:
-    parts = [
-        part if isinstance(part, str) else {"type": "image", "image": _as_url(part)}
-        for part in message.parts
-    ]
-    return {
-        "role": message.role,
-        "content": parts,
-        "reasoning": message.reasoning,
-        "tool_calls": [call_as_dict(call) for call in message.tool_calls],
-        "tool_call_id": message.tool_call_id,
-        "name": message.name,
-    }
-
-
-def _as_url(image: Image) -> str:
-    content = image.source
-    if isinstance(content, str):
-        return content
-    if isinstance(content, Path):
-        try:
-            if not (path := content.expanduser()).is_file():
-                raise InvalidRequest(f"Cannot read the image {path}: it is no file.", "images")
-            with path.open("rb") as file:
-                # The server refuses what is over the limit.
-                content = file.read(limits.IMAGE_BYTES + 1)
-        except OSError as error:
-            cause = f"Cannot read the image {image.source!s}: {error.strerror}."
-            raise InvalidRequest(cause, "images") from None
-    return f"data:;base64,{base64.b64encode(content).decode()}"

@@ -48,6 +48,8 @@ class Fit:
     """The kind of head that would draft for it, such as `mtp`."""
     starting_ram_bytes: int = 0
     """What it takes once loaded. `ram_bytes` is the ceiling, with every cache full."""
+    download_bytes: int = 0
+    """About what a pull fetches. 0 for a model that is here, and among `quantisations`."""
 
 
 class Sizing:
@@ -78,11 +80,7 @@ class Sizing:
         )
         drafter = draft.weights[0] if draft else preview.draft_head
         parts = with_drafter(preview.name, parts, settings, drafter)
-        machine = self._with_gpus(self._machine(free_ram_bytes()))
-        engine = forecast.expected_engine(self._engines)
-        machine = forecast.with_engine(
-            machine, engine, forecast.describe_cpu(self._engines, engine, parts, settings)
-        )
+        machine = self._as_loads_see(self._machine(free_ram_bytes()), parts, settings)
         own = [name for name, value in overrides.items() if value is not None]
         hints = hints_among(preview.package.settings, own, self._config.in_force(preview.name))
         settings = within_reach(parts, settings, hints, preview.package.context, machine)
@@ -92,10 +90,10 @@ class Sizing:
         """Refuses a model that could not run even with all of the RAM to itself."""
         parts = Parts(preview.weights, preview.projector, preview.adapters)
         settings, machine = LoadSettings(speculate=False), self._machine(total_ram_bytes())
-        # Asking for the GPUs may start a process, which most pulls can do without.
-        if attempt(parts, settings, 0, machine)[1] is None:
+        # Asking of the engine may start a process, which a model with room to spare can do without.
+        if not attempt(parts, settings, 0, replace(machine, ram_bytes=machine.ram_bytes // 2))[1]:
             return
-        found = _judge(preview, parts, settings, self._with_gpus(machine))
+        found = _judge(preview, parts, settings, self._as_loads_see(machine, parts, settings))
         if not found.fits:
             tags = [tag for tag, other in found.quantisations.items() if other.fits]
             others = f" These would fit: {', '.join(tags)}." if tags else ""
@@ -109,6 +107,12 @@ class Sizing:
 
     def _machine(self, ram_bytes: int) -> Machine:
         return this_machine(ram_bytes, self._config.settings)
+
+    def _as_loads_see(self, machine: Machine, parts: Parts, settings: LoadSettings) -> Machine:
+        """A check, a pull and a load must come to one verdict."""
+        engine = forecast.expected_engine(self._engines)
+        kernels = forecast.describe_cpu(self._engines, engine, parts, settings)
+        return forecast.with_engine(self._with_gpus(machine), engine, kernels)
 
     def _with_gpus(self, machine: Machine) -> Machine:
         return replace(machine, gpus=forecast.expected_gpus(self._engines))
@@ -137,7 +141,7 @@ def _judge(preview: Preview, parts: Parts, settings: LoadSettings, machine: Mach
     own_bytes = preview.variants.get(preview.variant or "", 1)
     by_size = sorted(preview.variants.items(), key=lambda item: item[1])
     others = {tag: judged(_scaled(parts, size / own_bytes)) for tag, size in by_size}
-    return replace(judged(parts), quantisations=others)
+    return replace(judged(parts), quantisations=others, download_bytes=preview.download_bytes)
 
 
 def _later_bytes(plan: Plan, machine: Machine) -> int:

@@ -61,7 +61,7 @@ def _check_completion(completion: Completion) -> None:
 
 
 def _check_chat(request: Request, chat: Chat) -> None:
-    if not any(m.text or m.images or m.tool_calls for m in chat.messages):
+    if not any(m.text or m.images or m.files or m.tool_calls for m in chat.messages):
         raise InvalidRequest("The conversation is empty.", "messages")
     calls = [call for message in chat.messages for call in message.tool_calls]
     texts = sum(len(message.text) + len(message.reasoning) for message in chat.messages)
@@ -70,6 +70,8 @@ def _check_chat(request: Request, chat: Chat) -> None:
     images = sum(len(message.images) for message in chat.messages)
     if images > limits.IMAGES:
         raise InvalidRequest(f"There are {images} images; the limit is {limits.IMAGES}.", "images")
+    if (files := sum(len(message.files) for message in chat.messages)) > limits.FILES:
+        raise InvalidRequest(f"There are {files} files; the limit is {limits.FILES}.", "files")
     if images and request.prompt_logprobs is not None:
         raise Unsupported("prompt_logprobs cannot go with images.", "prompt_logprobs")
     if not isinstance(chat.reasoning, bool | str | None):

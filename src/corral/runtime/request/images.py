@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import io
-import stat
-import string
 import time
 import urllib.request
 import warnings
@@ -22,19 +19,18 @@ import PIL.ImageOps
 from corral.core.checks import limits
 from corral.core.configuration.settings import Settings
 from corral.core.errors import DownloadFailed, InvalidRequest, Unsupported
+from corral.core.types.attachments import content_of
 from corral.core.types.messages import Image
 from corral.core.types.request import Chat
 from corral.core.util.progress import Progress, Update, silent
 from corral.core.util.tasks import in_named_thread, in_thread, run_cancellable
-from corral.core.util.units import MIB, format_bytes
+from corral.core.util.units import format_bytes
 
 # Not all that Pillow has: for some formats it runs other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 # Every projector scales to less than this.
 _LONGEST_SIDE = 4096
 _FETCH_SECONDS = 20
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_NOT_DIGITS = bytes(set(range(128)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 
 async def with_plain_images(chat: Chat, settings: Settings) -> Chat:
@@ -43,7 +39,7 @@ async def with_plain_images(chat: Chat, settings: Settings) -> Chat:
     files: deque[tuple[bytes, int]] = deque()
     # A fault in the last image's header should not wait for the others' pixels.
     for image in (image for message in chat.messages for image in message.images):
-        content = await _content(image.source, settings)
+        content = await _content(image, settings)
         files.append((content, await in_named_thread("small-images", partial(_pixels, content))))
         _check_total(content for content, _ in files)
     pngs: list[bytes] = []
@@ -54,12 +50,19 @@ async def with_plain_images(chat: Chat, settings: Settings) -> Chat:
         _check_total(pngs)
     plain = map(Image, pngs)
     messages = (
-        replace(m, parts=tuple(p if isinstance(p, str) else next(plain) for p in m.parts))
+        replace(m, parts=tuple(next(plain) if isinstance(p, Image) else p for p in m.parts))
         if m.images
         else m
         for m in chat.messages
     )
     return replace(chat, messages=tuple(messages))
+
+
+def is_readable(content: bytes) -> bool:
+    """Blocks."""
+    with contextlib.suppress(InvalidRequest):
+        return bool(_to_png(content_of(Image(content))))
+    return False
 
 
 def _refusal(message: str) -> InvalidRequest:
@@ -72,47 +75,15 @@ def _check_total(files: Iterable[bytes]) -> None:
         raise _refusal(f"The images take over {most} together. Send fewer, or smaller ones.")
 
 
-async def _content(source: bytes | Path | str, settings: Settings) -> bytes:
-    if isinstance(source, bytes):
-        content = source
-    elif isinstance(source, Path):
-        content = await in_thread(partial(_read, source.expanduser(), str(source)))
-    elif (scheme := source[:8].lower().partition(":")[0]) in ("http", "https"):
-        content = await run_cancellable(partial(_fetch, source, settings), silent)
-    elif scheme == "file":
-        content = await in_thread(partial(_read_allowed, source, settings))
-    else:
-        content = await in_named_thread("small-images", partial(_decode, source))
-    if len(content) > limits.IMAGE_BYTES:
-        raise _refusal(f"An image is over {format_bytes(limits.IMAGE_BYTES)}.")
-    return content
-
-
-def _decode(source: str) -> bytes:
-    """A slice at a time, since no other thread runs meanwhile."""
-    start = source.find(",") + 1 if source[:5].lower() == "data:" else 0
-    content, rest = io.BytesIO(), b""
-    try:
-        for at in range(start, len(source), MIB):
-            digits = rest + source[at : at + MIB].encode("ascii").translate(_URL_SAFE, _NOT_DIGITS)
-            whole = len(digits) // 4 * 4
-            content.write(base64.b64decode(digits[:whole]))
-            rest = digits[whole:]
-        content.write(base64.b64decode(rest + b"=="))
-    except ValueError:
-        raise _refusal("An image is neither a data URL nor base64.") from None
-    return content.getvalue()
-
-
-def _read(path: Path, shown: str) -> bytes:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise _refusal(f"The image {shown} is not a file.")
-        with path.open("rb") as file:
-            return file.read(limits.IMAGE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise _refusal(f"Cannot read the image {shown[:200]}: {cause}.") from None
+async def _content(image: Image, settings: Settings) -> bytes:
+    if isinstance(source := image.source, Path):
+        return await in_thread(partial(content_of, image))
+    if isinstance(source, str):
+        if (scheme := source[:8].lower().partition(":")[0]) == "file":
+            return await in_thread(partial(_read_allowed, source, settings))
+        if scheme in ("http", "https"):
+            image = Image(await run_cancellable(partial(_fetch, source, settings), silent))
+    return await in_named_thread("small-images", partial(content_of, image))
 
 
 def _read_allowed(url: str, settings: Settings) -> bytes:
@@ -126,7 +97,7 @@ def _read_allowed(url: str, settings: Settings) -> bytes:
     path = (folder / name).resolve()
     if not path.is_relative_to(folder):
         raise _refusal(f"The image {url[:200]} is outside `image_folder`.")
-    return _read(path, url)
+    return content_of(Image(path), url)
 
 
 def _fetch(url: str, settings: Settings, progress: Progress) -> bytes:

@@ -19,7 +19,7 @@ from corral.core.types.request import Chat, Request
 from corral.core.types.sampling import Sampling
 from corral.engine.process.launch import Files
 from corral.runtime.models.spec import Spec
-from corral.runtime.request.checks import check_mode
+from corral.runtime.request.checks import check_mode, check_request
 from corral.runtime.request.length_check import LengthCheck
 from corral.store.local.package import Package
 
@@ -60,11 +60,17 @@ async def prepare(spec: Spec, files: Files, request: Request, settings: Settings
     if chat and chat.tool_choice == "none":
         # A model that sees tools may write a call whatever it is told.
         chat = replace(chat, tools=())
+    name = Path(spec.name).name if Path(spec.name).is_absolute() else spec.name
+    if chat and any(message.files for message in chat.messages):
+        from corral.runtime.request.documents import Reader
+
+        partition = spec.caller.partition if request.cache and spec.caller.cache else None
+        chat = await Reader(name, bool(files.projector), partition).without_files(chat)
+        check_request(replace(request, prompt=replace(chat, tool_choice="none")))
     if chat and any(message.images for message in chat.messages):
         if files.projector:
             chat = await _with_usable_images(chat, settings)
         else:
-            name = Path(spec.name).name if Path(spec.name).is_absolute() else spec.name
             blind = Unsupported(f"{name} has no projector, so it cannot see images.", "images")
             chat = replace(chat, messages=without_images(chat.messages, lambda *_: blind))
     sampling = request.sampling.over(spec.settings)

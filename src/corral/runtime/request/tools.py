@@ -15,7 +15,7 @@ _NAMED_OMISSIONS = 4
 
 def read_schema(tool: Tool) -> tuple[Tool, Parameters]:
     """The tool with its schema for the engine, and what its calls must satisfy."""
-    strict = tool.strict or not notices.lenient()
+    strict = tool.strict or not (tool.lenient or notices.lenient())
     kinds = tool.parameters.get("type") or "object"
     schema, omissions = {"type": "object", **tool.parameters} | {"type": "object"}, []
     try:

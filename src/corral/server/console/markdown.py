@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from markdown_it.token import Token
 
+from corral.server.console.formulas import formula
 from corral.server.console.highlighting import highlight
 from corral.server.console.parser import Parser
 
@@ -97,6 +98,11 @@ def _leaves(token: Token) -> list[Node]:
         case "fence" | "code_block":
             code, language = token.content.removesuffix("\n"), "".join(token.info.split()[:1])
             return [["pre", {"language": language}, *highlight(code, language)]]
+        case "formula":
+            return [formula(token.content) or token.content]
+        case "formula_block":
+            source = token.content
+            return [formula(source) or ["pre", {"language": "latex"}, *highlight(source, "latex")]]
         case "code_inline":
             return [["code", {}, token.content]]
         case "image":

@@ -1,4 +1,4 @@
-"""CommonMark with GitHub's tables and strikethrough.
+"""CommonMark with GitHub's tables, strikethrough and bare links, and with formulas.
 
 It departs from that only where the standard would change or drop something that a model wrote.
 """
@@ -23,30 +23,39 @@ _FORMULA = re.compile(
 _DISPLAY_ENDS = {"$$": "$$", r"\[": r"\]"}
 _NO_ESCAPE = re.compile(r"\\[A-Za-z]")
 _LONGEST_WORD = 200
+_SYLLABLES = re.compile(r"(?<=[^\W\d])(\*\*)[^\W\d_]{2,40}\1(?![\d(])")
+# Python's special names, or any that is called or is a file's.
+_DUNDER = re.compile(r"(__\w{1,40}?__)(\(|\.\w|/)?")
+_DUNDERS = {
+    *(name for kind in (object, type, int, list, dict, str, property) for name in dir(kind)),
+    *(f"__{name}__" for name in ("main", "all", "file", "future", "slots", "version", "pycache")),
+    *(f"__{name}__" for name in ("enter", "exit", "next", "del", "getattr", "post_init", "proto")),
+}
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
-    """None begins in `a**2 + b**2` or at `__init__`."""
-    start, count = state.pos, len(state.delimiters)
+    """None begins in `a**2 + b**2` or at `__init__`, but one does in `Un**believ**able`."""
+    text, start, count = state.src, state.pos, len(state.delimiters)
     found = emphasis.tokenize(state, silent)
-    if state.src.startswith("__", start) or _OPERAND.match(state.src[start - 1 : start]):
+    is_product = _OPERAND.match(text[start - 1 : start]) and not _SYLLABLES.match(text, start)
+    name = _DUNDER.match(text, start)
+    if is_product or (name and (name[1] in _DUNDERS or name[2] or text[start - 1 : start] == ".")):
         for delimiter in state.delimiters[count:]:
             delimiter.open = False
     return found
 
 
 def _formula(state: StateInline, silent: bool) -> bool:
-    """LaTeX stays as it was written, with its backslashes."""
     if not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
-        state.pending += found[0]
+        state.push("formula", "", 0).content = found[0]
     state.pos = found.end()
     return True
 
 
 def _display_formula(state: StateBlock, first: int, last: int, silent: bool) -> bool:
-    """Shown as code, since its lines would pass for headings and lists. A blank line ends it."""
+    """Its lines would pass for headings and lists. A blank line ends it."""
     closing = _DISPLAY_ENDS.get(getLine(state, first).strip())
     if not closing or state.is_code_block(first):
         return False
@@ -56,8 +65,8 @@ def _display_formula(state: StateBlock, first: int, last: int, silent: bool) -> 
             end += 1
             if closing in getLine(state, end - 1):
                 break
-        token = state.push("fence", "code", 0)
-        token.info, token.map = "latex", [first, end]
+        token = state.push("formula_block", "", 0)
+        token.map = [first, end]
         token.content = state.getLines(first, end, state.sCount[first], False)
         state.line = end
     return True
@@ -95,7 +104,10 @@ def _table(state: StateBlock, first: int, last: int, silent: bool) -> bool:
 
 class Parser(MarkdownIt):
     def __init__(self) -> None:
-        super().__init__("js-default", {"html": False})
+        super().__init__("js-default", {"html": False, "linkify": True})
+        # Only with a scheme, since `main.py` and `run.sh` are domains too.
+        assert self.linkify
+        self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})
         # A link's definition would vanish from the text, and models list their sources so.
         self.disable("reference")
         self.block.ruler.at("table", _table, {"alt": ["paragraph"]})
@@ -104,7 +116,7 @@ class Parser(MarkdownIt):
         self.inline.ruler.before("escape", "formula", _formula)
         self.inline.ruler.before("escape", "backslash", _backslash)
         # The rules are compiled at their first use, which threads must not race for.
-        self.parse("> a\n- b")
+        self.parse("> a\n- http://b.c")
 
     def validateLink(self, url: str) -> bool:
         return bool(_ADDRESS.match(url))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from corral.core.errors import InvalidModel, ModelNotFound
@@ -38,6 +38,8 @@ class Build:
     """What would do in its place, best first, since no quantisation was asked for."""
     fault: Callable[[Preview], str | None] = lambda _: None
     """Why the model would be of little use, and what to pull instead."""
+    source_bytes: int = 0
+    """The size of the files that it is converted from, if it is."""
 
     def preview(self, name: str) -> Preview:
         headers = self.headers()
@@ -55,6 +57,7 @@ class Build:
             self.variant,
             self.variants(),
             next(iter(of("draft")), None),
+            self.source_bytes or sum(t.size_bytes for _, h in headers for t in h.tensors),
         )
 
 
@@ -212,4 +215,6 @@ def _converted(source: Source, disk: Disk, progress: Progress, tag: str | None) 
         return list(conversion.headers().items())
 
     variant, recipe = conversion.variant, conversion.recipe
-    return Build(source.location, variant, recipe, run, headers, conversion.variants)
+    size = sum(f.size_bytes for name, f in source.files.items() if name.endswith(".safetensors"))
+    build = Build(source.location, variant, recipe, run, headers, conversion.variants)
+    return replace(build, source_bytes=size)

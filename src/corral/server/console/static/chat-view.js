@@ -1,19 +1,23 @@
 // What surrounds the messages: the choice of model, the settings and the message box.
 
-import { attachmentsOf, cannotReason, modelOf, runOf, sees, setDraft, update } from "./chats.js";
+import { attach } from "./attachments.js";
+import { attachmentsOf, cannotReason, isImage, modelOf, runOf, sees, update } from "./chats.js";
 import { byId, h, patch } from "./dom.js";
-import { attach } from "./images.js";
+import { setEdit, setText, textOf } from "./drafts.js";
 import * as list from "./list-view.js";
 import * as log from "./log-view.js";
 import { send, stop } from "./replies.js";
 import { chatModels, workerOf } from "./server.js";
-import { changed, fault, state } from "./state.js";
-import { problem, quiet, removableImages } from "./widgets.js";
+import { changed, chatFault, state } from "./state.js";
+import { problem, quiet, removable } from "./widgets.js";
 
 const [input, picker, settings] = ["message", "model", "settings"].map(byId);
 let shownOptions = null;
 // A keyboard on a screen has no Shift-Enter, and covers the reply while the box has the focus.
 const isTouched = () => matchMedia("(pointer: coarse)").matches;
+
+// Where the focus goes when its control has gone. On a phone, the box would bring up the keyboard.
+export const restingPlaces = () => (isTouched() ? [byId("log")] : [input]);
 
 export function draw() {
   const { chat } = state;
@@ -50,31 +54,32 @@ function readSettings() {
   const read = { system: String, reasoning: (value) => value === "true" };
   const given = [...new FormData(settings)].filter(([, value]) => value !== "");
   shownOptions = Object.fromEntries(given.map(([name, value]) => [name, (read[name] ?? Number)(value)]));
-  update(state.chat, { options: shownOptions });
+  update(state.chat, { options: shownOptions, isSetUp: true });
 }
 
 function drawComposer(model) {
   const { chat } = state;
-  const images = attachmentsOf(chat);
-  const remove = (at) => update(chat, { attachments: chat.attachments.toSpliced(at - images.length, 1) });
-  if (input.value !== state.draft) input.value = state.draft;
-  byId("attach").hidden = !sees(model);
+  const attachments = attachmentsOf(chat);
+  const remove = (at) => update(chat, { attachments: chat.attachments.toSpliced(at - attachments.length, 1) });
+  if (input.value !== textOf(chat)) input.value = textOf(chat);
+  byId("attach").title = sees(model) ? "Images, text files and PDFs" : "Text files and PDFs. This model cannot see images.";
   patch(byId("send"), runOf(chat) ? "Stop" : "Send");
-  patch(byId("attachments"), removableImages(images, remove));
+  patch(byId("attachments"), removable(attachments, remove));
   const slowdown = workerOf(model?.name)?.slowdown;
   const unread = [...settings.elements].find(({ validity }) => validity.badInput);
   patch(
     byId("chat-notes"),
-    problem(state.faults.chat),
+    problem(state.chatFaults.get(chat.id)),
+    state.attaching.has(chat.id) && quiet("Reading the file…"),
     state.wantsModel && !model && state.link === "up" && problem("Choose a model first, or add one under Models."),
-    images.length > 0 && model && !sees(model) && quiet("This model cannot see images, so it will get only the text."),
+    attachments.some(isImage) && model && !sees(model) && quiet("This model cannot see images, so it will get only the text."),
     cannotReason(chat, model) && quiet("This model does not reason, so Reasoning has no effect."),
     unread && problem(`${unread.labels[0].textContent.trim()} is no number, so its default is used.`),
     slowdown && quiet(slowdown),
   );
 }
 
-input.oninput = () => setDraft(state.chat, input.value);
+input.oninput = () => setText(state.chat, input.value);
 input.onpaste = ({ clipboardData }) => {
   // Text that is copied from an office program comes with a picture of itself.
   if (clipboardData.files.length && !clipboardData.types.includes("text/plain")) attach([...clipboardData.files]);
@@ -83,16 +88,14 @@ byId("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-byId("send").onclick = ({ detail }) => {
-  // The first click of two has turned Send into Stop, or the reverse.
-  if (detail > 1) return;
+byId("send").onclick = () => {
   if (runOf(state.chat)) stop();
   else send();
   if (!isTouched()) input.focus();
 };
 picker.onchange = () => {
-  fault("chat", null);
-  update(state.chat, { model: picker.value || state.chat.model, start: 0 });
+  chatFault(state.chat, null);
+  update(state.chat, { model: picker.value || state.chat.model, start: 0, isSetUp: true });
 };
 settings.oninput = readSettings;
 settings.onsubmit = (event) => event.preventDefault();
@@ -106,9 +109,12 @@ byId("files").onchange = ({ target }) => {
 addEventListener("keydown", (event) => {
   if (state.view !== "chat" || event.isComposing || byId("key-dialog").open) return;
   if (event.key === "Escape") {
-    if (state.renaming || state.editing || state.showsChats) changed({ renaming: null, editing: null, showsChats: false });
+    const editor = event.target.closest(".editor");
+    if (editor) setEdit(state.chat, editor.dataset.at);
+    else if (state.renaming) changed({ renaming: null });
+    else if (state.showsChats) list.showDrawer(false);
     else stop();
-  } else if (event.key === "Enter" && !event.shiftKey && !isTouched() && event.target.matches("#message, #edited")) {
+  } else if (event.key === "Enter" && !event.shiftKey && !isTouched() && event.target.matches("#message, .editor textarea")) {
     event.preventDefault();
     event.target.form.requestSubmit();
   }

@@ -4,7 +4,7 @@
 export const byId = (id) => document.getElementById(id);
 
 // Besides attributes and handlers, `props` may have `key`, which tells an element from its
-// siblings, and `steady`, with which it puts off any change that would spoil a selection in it.
+// siblings, `isMath`, and `steady`, with which it puts off any change that would spoil a selection.
 export const h = (tag, props, ...children) => ({ tag, props: props ?? {}, children: shown(children) });
 
 const shown = (children) => children.flat(Infinity).filter(Boolean);
@@ -30,7 +30,10 @@ export function patch(parent, ...views) {
   });
 }
 
-const create = (view) => (view.tag ? document.createElement(view.tag) : new Text());
+function create(view) {
+  if (view.props?.isMath) return document.createElementNS("http://www.w3.org/1998/Math/MathML", view.tag);
+  return view.tag ? document.createElement(view.tag) : new Text();
+}
 
 function updateText(node, text) {
   const old = node.data;
@@ -51,9 +54,11 @@ function updateElement(node, view) {
 }
 
 function set(node, name, value) {
-  if (name === "key" || name === "steady") return;
+  if (name === "key" || name === "steady" || name === "isMath") return;
   // The page's policy allows no style attribute, but does allow the property.
-  if (name === "style" || name.startsWith("on")) node[name] = value ?? null;
+  if (name === "style") node.style.cssText = value ?? "";
+  // A handler that returned false would cancel its event.
+  else if (name.startsWith("on")) node[name] = value ? (event) => void value(event) : null;
   else if (name === "value" && node.tagName !== "PROGRESS") node.value = value;
   else if (value === undefined || value === null || value === false) node.removeAttribute(name);
   else node.setAttribute(name, value);

@@ -1,6 +1,7 @@
 // What the server is doing now. With no status, it shows no figures.
 
 import { byId, h, patch } from "./dom.js";
+import { sharing } from "./server.js";
 import { state } from "./state.js";
 import { bar, bytes, count, problem, quiet } from "./widgets.js";
 
@@ -51,6 +52,7 @@ function row({ model, pid, own, used_bytes, ram_bytes, vram_bytes, context, slot
       `${busy_slots} of ${slots} slots busy`,
       `a context of ${count(context, "token")}`,
     ),
+    sharing({ model, pid }) && quiet(sharing({ model, pid })),
     slowdown && h("p", { class: "warning" }, slowdown),
   );
 }

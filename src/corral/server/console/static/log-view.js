@@ -1,14 +1,15 @@
 // The messages of the open chat.
 
-import { messagesOf, modelOf, runOf, sees } from "./chats.js";
+import { attachedTo, messagesOf, modelOf, runOf, sees } from "./chats.js";
 import { byId, h, patch } from "./dom.js";
+import { editsOf, setEdit } from "./drafts.js";
 import { follower } from "./following.js";
 import { fetchMissing, markdown } from "./markdown.js";
 import { pulls, suggestions } from "./pulls-view.js";
 import { regenerate, sendEdit } from "./replies.js";
 import { chatModels, mayManage, workerOf } from "./server.js";
-import { changed, state } from "./state.js";
-import { button, copyButton, count, problem, quiet, removableImages } from "./widgets.js";
+import { state } from "./state.js";
+import { attached, button, copyButton, count, problem, quiet, removable } from "./widgets.js";
 
 const ENDINGS = {
   stopped: "Stopped",
@@ -39,7 +40,7 @@ export function draw() {
 function welcome() {
   if (state.link === "connecting") return null;
   const parts = chatModels().length
-    ? [h("h2", null, "Ask anything"), quiet("The model runs on the server's own hardware, and chats stay in this browser.")]
+    ? [h("h2", null, "Ask anything"), quiet("The model runs on the server's own hardware, and chats stay in this browser."), quiet(attachable())]
     : [
         h("h2", null, "There is no chat model yet"),
         mayManage()
@@ -51,22 +52,23 @@ function welcome() {
   return h("div", { class: "welcome" }, parts);
 }
 
-function question({ content, images }, at, run) {
-  if (state.editing?.at === at) return editor();
-  const model = modelOf(state.chat);
+const attachable = () =>
+  sees(modelOf(state.chat)) ? "Attach images, text files and PDFs." : "Attach text files and PDFs. This model cannot see images.";
+
+function question(message, at, run) {
+  const { chat } = state;
+  if (editsOf(chat)[at] && at < chat.messages.length && at !== run?.edited) return editor(at, run);
+  const [{ content, images }, model] = [message, modelOf(chat)];
   const edit = async () => {
-    await changed({ editing: { at, text: content, images } });
-    byId("edited").focus();
+    await setEdit(chat, at, { text: content, kept: [...attachedTo(message).keys()] });
+    const box = document.querySelector(`.editor[data-at="${at}"] textarea`);
+    box.focus();
+    box.selectionStart = box.value.length;
   };
   return h(
     "article",
-    { key: `${state.chat.id} ${at}`, class: "user", "aria-label": "You" },
-    h(
-      "div",
-      { class: "bubble" },
-      images.map((src) => h("img", { src, alt: "Attached image" })),
-      content && h("p", null, content),
-    ),
+    { key: `${chat.id} ${at}`, class: "user", "aria-label": "You" },
+    h("div", { class: "bubble" }, attachedTo(message).map(attached), content && h("p", { dir: "auto" }, content)),
     images.length > 0 && model && !sees(model) && quiet("This model cannot see images, so it gets only the text."),
     h(
       "footer",
@@ -77,21 +79,23 @@ function question({ content, images }, at, run) {
   );
 }
 
-function editor() {
-  const { editing, chat } = state;
-  const change = (values) => changed({ editing: Object.assign(editing, values) });
-  const onsubmit = (event) => (event.preventDefault(), sendEdit());
-  const oninput = ({ target }) => change({ text: target.value });
+function editor(at, run) {
+  const { chat } = state;
+  const [{ text, kept }, attachments] = [editsOf(chat)[at], attachedTo(chat.messages[at])];
+  const onsubmit = (event) => (event.preventDefault(), sendEdit(at));
+  const oninput = ({ target }) => setEdit(chat, at, { text: target.value, kept });
+  const remove = (place) => setEdit(chat, at, { text, kept: kept.toSpliced(place, 1) });
+  const effect = `Replaces ${count(chat.messages.length - at - 1, "later message")}.`;
   return h(
     "form",
-    { class: "card editor", onsubmit },
-    removableImages(editing.images, (at) => change({ images: editing.images.toSpliced(at, 1) })),
-    h("textarea", { id: "edited", "aria-label": "Edited message", value: editing.text, oninput }),
+    { key: `${chat.id} ${at}`, class: "card editor", "data-at": at, onsubmit },
+    removable(kept.map((place) => attachments[place]).filter(Boolean), remove),
+    h("textarea", { "aria-label": "Edited message", dir: "auto", value: text, oninput }),
     h(
       "div",
       { class: "row" },
-      h("span", { class: "quiet wide" }, `Replaces ${count(chat.messages.length - editing.at - 1, "later message")}.`),
-      button("Cancel", () => changed({ editing: null })),
+      h("span", { class: "quiet wide" }, run ? "It can be sent once the reply has ended." : effect),
+      button("Cancel", () => setEdit(chat, at)),
       h("button", { class: "primary" }, "Send again"),
     ),
   );
@@ -104,7 +108,7 @@ function reply(message, at, run) {
   return h(
     "article",
     { key: `${state.chat.id} ${at}`, class: "assistant", "aria-label": model, "aria-busy": String(isRunning) },
-    reasoning && h("details", { open: !content }, h("summary", null, "Reasoning"), h("p", null, reasoning)),
+    reasoning && h("details", { open: !content }, h("summary", null, "Reasoning"), h("p", { dir: "auto" }, reasoning)),
     h("div", { class: "prose" }, content && markdown(message)),
     isRunning && !content && !reasoning && quiet(waiting(run)),
     notices?.map((notice) => h("p", { class: "quiet warning" }, notice)),

@@ -6,7 +6,17 @@ import { h } from "./dom.js";
 import { changed, state } from "./state.js";
 import { copyButton } from "./widgets.js";
 
-const PLAIN = new Set("p ul li blockquote hr em strong s code thead tbody tr".split(" "));
+const words = (text) => new Set(text.split(" "));
+const PLAIN = words("li hr em strong s code thead tbody tr");
+const DIRECTED = words("p ul blockquote");
+const MATH = words(
+  "mi mn mo ms mtext mspace mrow mfrac msqrt mroot mstyle mpadded mphantom menclose msub msup msubsup " +
+    "munder mover munderover mmultiscripts mprescripts mtable mtr mtd",
+);
+const MATH_ATTRIBUTES = words(
+  "display displaystyle scriptlevel mathvariant form stretchy symmetric largeop movablelimits lspace rspace " +
+    "minsize maxsize accent accentunder linethickness width height depth voffset notation columnspan rowspan style",
+);
 
 const blocksByText = new Map();
 const blocksByReply = new WeakMap();
@@ -42,16 +52,18 @@ export async function fetchMissing(messages) {
 function view(tree) {
   if (typeof tree === "string") return tree;
   const [tag, given, ...parts] = tree;
+  if (tag === "math") return formula(tree);
   const children = parts.map(view);
+  if (DIRECTED.has(tag)) return h(tag, { dir: directionOf(tree) }, children);
   if (PLAIN.has(tag)) return h(tag, null, children);
   // The page has its own first two levels.
-  if (/^h[1-6]$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 2, 6)}`, null, children);
+  if (/^h[1-6]$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 2, 6)}`, { dir: "auto" }, children);
   switch (tag) {
     case "ol":
-      return h(tag, { start: given.start }, children);
+      return h(tag, { start: given.start, dir: directionOf(tree) }, children);
     case "th":
     case "td":
-      return h(tag, { class: given.align }, children);
+      return h(tag, { class: given.align, dir: "auto" }, children);
     case "span":
       return h(tag, { class: `code-${given.class}` }, children);
     case "table":
@@ -63,6 +75,24 @@ function view(tree) {
     default:
       return children;
   }
+}
+
+// With "auto", a browser passes over the children that have a direction of their own.
+function directionOf(tree) {
+  const textOf = (part) => (typeof part === "string" ? part : part.slice(2).map(textOf).join(""));
+  const first = textOf(tree).match(/\p{L}/u)?.[0] ?? "";
+  return /[\p{sc=Arabic}\p{sc=Hebrew}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u.test(first) ? "rtl" : "ltr";
+}
+
+function formula(tree) {
+  const element = (part) => {
+    if (typeof part === "string") return part;
+    const [tag, given, ...parts] = part;
+    const props = Object.fromEntries(Object.entries(given).filter(([name]) => MATH_ATTRIBUTES.has(name)));
+    return h(part === tree || MATH.has(tag) ? tag : "mrow", { ...props, isMath: true }, parts.map(element));
+  };
+  const { display, source } = tree[1];
+  return h("span", { class: `formula ${display ?? ""}`, title: source, dir: "ltr" }, element(tree));
 }
 
 function link(href, children) {

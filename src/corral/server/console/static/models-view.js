@@ -3,9 +3,16 @@
 import { call } from "./api.js";
 import { byId, h, patch } from "./dom.js";
 import { pulls, startPull, suggestions } from "./pulls-view.js";
-import { mayManage, messageOf, refresh, workerOf } from "./server.js";
+import { mayManage, messageOf, refresh, sharing, workerOf } from "./server.js";
 import { changed, state } from "./state.js";
 import { action, bar, bytes, card, count, problem, quiet } from "./widgets.js";
+
+const WAITS = {
+  Load: "Loading. If memory is short, it waits for other models to finish their requests.",
+  Unload: "Unloading, once its running requests have finished.",
+};
+
+export const restingPlaces = () => [byId("reference")];
 
 export function draw() {
   const { models, link } = state;
@@ -27,11 +34,18 @@ function row(model) {
     h("strong", null, name),
     (loaded || !canRun) && h("span", { class: "tag" }, loaded || "damaged"),
     canRun && quiet(size, quantisation, bytes(size_bytes), abilities.join(", ")),
-    worker && quiet(`Runs on: ${worker.device}`),
+    worker && quiet(`Runs on: ${worker.device}`, sharing(worker)),
+    Object.keys(WAITS).map((verb) => state.pending.has(`${verb} ${name}`) && h("p", { class: "quiet", role: "status" }, WAITS[verb])),
     worker?.slowdown && h("p", { class: "warning" }, worker.slowdown),
     model.problem && h("p", { class: "fault" }, model.problem),
   ];
-  const remove = async () => confirm(`Remove ${name}?`) && call("api/delete", { model: name }, { method: "DELETE" });
+  // Its row goes at once, so the banner tells of the rest.
+  const remove = async () => {
+    if (!confirm(`Remove ${name}?`)) return;
+    changed({ outcome: `Removing ${name}. Its files go once its running requests have finished.` });
+    const removed = await call("_corral/remove", { models: [name] }).finally(() => changed({ outcome: null }));
+    changed({ outcome: `Removed ${name}.${Object.values(removed)}` });
+  };
   const actions = [
     canRun && !worker?.own && action("Load", name, () => call("models/load", { model: name })),
     mayManage() && worker?.own && action("Unload", name, () => call("api/generate", { model: name, keep_alive: 0 })),
@@ -42,31 +56,30 @@ function row(model) {
 }
 
 function fitView(check) {
-  const { reference, fit, error, tag = "" } = check;
+  const { reference, fit, error } = check;
   if (error) return problem(error);
-  if (!fit) return quiet(`Reading the header of ${reference}…`);
-  const name = tag ? `${fit.model.replace(/:[^/]*$/, "")}:${tag}` : fit.model;
-  const { fits, reason, slots, context, devices } = tag ? fit.quantisations[tag] : fit;
-  const plan = `${name} fits: ${count(slots, "slot")}, with a context of ${count(context, "token")}.`;
+  const picker = quantisations(check);
   const pull = async () => {
-    await startPull(name);
+    await startPull(fit.model);
     if (state.fit === check) changed({ fit: null });
   };
+  const plan = fit && `${fit.model} fits: ${count(fit.slots, "slot")}, with a context of ${count(fit.context, "token")}.`;
   // What does not fit now may once other programs have closed. The server refuses what never could.
   return h(
     "div",
     { class: "card" },
-    h("p", { class: !fits && "fault" }, reason ?? plan),
-    devices.map(deviceView),
-    h("div", { class: "row" }, quantisations(check), action("Pull", name, pull, { class: fits && "primary" })),
+    h("p", { key: "verdict", class: fit && !fit.fits && "fault" }, fit ? (fit.reason ?? plan) : `Reading the header of ${reference}…`),
+    fit?.download_bytes > 0 && quiet(`A download of about ${bytes(fit.download_bytes)}`),
+    fit?.devices.map(deviceView),
+    h("div", { class: "row" }, picker, fit && action("Pull", fit.model, pull, { class: fit.fits && "primary", key: "pull" })),
   );
 }
 
-function quantisations(check) {
-  const option = ([tag, { fits, ram_bytes, vram_bytes }]) =>
-    h("option", { key: tag, value: tag }, `${tag}: ${fits ? `takes ${bytes(ram_bytes + vram_bytes)}` : "does not fit"}`);
-  const onchange = ({ target }) => changed({ fit: Object.assign(check, { tag: target.value }) });
-  const options = Object.entries(check.fit.quantisations).map(option);
+// The list's figures are scaled from one header, so a choice is checked again with its own.
+function quantisations({ first }) {
+  const option = ([tag, { ram_bytes, vram_bytes }]) => h("option", { key: tag, value: tag }, `${tag}: about ${bytes(ram_bytes + vram_bytes)}`);
+  const onchange = ({ target: { value } }) => check(value ? `${first.model.replace(/:[^/]*$/, "")}:${value}` : first.model, first);
+  const options = Object.entries(first?.quantisations ?? {}).map(option);
   const usual = h("option", { value: "" }, "Default quantisation");
   return options.length > 1 && h("select", { "aria-label": "Quantisation", onchange }, usual, options);
 }
@@ -85,18 +98,24 @@ function deviceView({ name, free_bytes, weights_bytes, kv_bytes, compute_bytes, 
 let checking = null;
 
 // An answer goes into its own check, which is no longer shown if a newer one has begun.
-byId("finder").onsubmit = async (event) => {
-  event.preventDefault();
+async function check(reference, first) {
   checking?.abort();
-  const reference = byId("reference").value.trim();
-  if (!reference) return changed({ fit: { error: "Type a model's name, or paste a link to its page." } });
-  const [check, { signal }] = [{ reference }, (checking = new AbortController())];
-  changed({ fit: check });
+  const [own, { signal }] = [{ reference, first }, (checking = new AbortController())];
+  changed({ fit: own });
   try {
-    check.fit = await call("_corral/fit", { model: reference }, { signal });
+    own.fit = await call("_corral/fit", { model: reference }, { signal });
+    own.first ??= own.fit;
   } catch (error) {
     await refresh();
-    check.error = messageOf(error);
+    own.error = messageOf(error);
   }
   changed();
+}
+
+byId("finder").onsubmit = (event) => {
+  event.preventDefault();
+  const reference = byId("reference").value.trim();
+  if (reference) return void check(reference);
+  checking?.abort();
+  changed({ fit: { error: "Type a model's name, or paste a link to its page." } });
 };

@@ -2,8 +2,8 @@
 
 import { call } from "./api.js";
 import { h } from "./dom.js";
-import { changed, state } from "./state.js";
-import { action, button, bytes, card, problem, quiet } from "./widgets.js";
+import { state } from "./state.js";
+import { action, bytes, card, problem, quiet } from "./widgets.js";
 
 const JOBS = { chat: "Chat", code: "Code", quick: "Quick answers", embed: "Embeddings", rerank: "Reranking" };
 
@@ -14,18 +14,19 @@ const about = (name, ...parts) => [h("strong", null, name), parts];
 export function pulls() {
   if (!state.status) return null;
   const listed = state.status.pulls.filter((each) => each.state !== "done" || isStored(each.model));
-  const rows = [...listed.map(pull), ...state.lostPulls.map(lostPull)];
+  const rows = listed.map(pull);
   return rows.length > 0 && h("ul", { class: "cards pulls", "aria-label": "Pulls" }, rows);
 }
 
-function pull({ reference, state: stage, step, model, error }) {
+function pull({ reference, state: stage, update: step, model, error }) {
   const ask = (verb) => () => call(`_corral/pulls/${verb}`, { model: reference });
   if (stage === "running") {
     return card(reference, about(reference, progress(reference, step)), action("Cancel", reference, ask("cancel")));
   }
   const dismiss = action("Dismiss", reference, ask("dismiss"));
   if (stage === "done") return card(reference, about(model, quiet("It is ready.")), dismiss);
-  const [why, again] = error ? [problem(error), "Retry"] : [quiet("The pull was cancelled."), "Resume"];
+  const cut = stage === "cancelled" ? quiet("The pull was cancelled.") : problem("The server stopped during this pull.");
+  const [why, again] = error ? [problem(error), "Retry"] : [cut, "Resume"];
   return card(reference, about(reference, why), action(again, reference, () => startPull(reference)), dismiss);
 }
 
@@ -37,16 +38,6 @@ function progress(reference, step) {
     quiet(label, isMeasured && `${amount(done)} of ${amount(total)}`),
     h("progress", { "aria-label": `Pulling ${reference}`, value: isMeasured ? done / total : null }),
   ];
-}
-
-function lostPull(reference) {
-  const dismiss = () => changed({ lostPulls: state.lostPulls.filter((other) => other !== reference) });
-  return card(
-    reference,
-    about(reference, problem("The server stopped during this pull.")),
-    action("Resume", reference, () => startPull(reference)),
-    button("Dismiss", dismiss, { "aria-label": `Dismiss ${reference}` }),
-  );
 }
 
 export function suggestions() {

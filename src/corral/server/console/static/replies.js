@@ -2,47 +2,48 @@
 // fails or is stopped before then leaves all as it was, with the message back where it was typed.
 
 import { Unreachable, stream } from "./api.js";
-import { cannotReason, joined, modelOf, runOf, sees, setDraft, update } from "./chats.js";
+import { attachedTo, cannotReason, contentOf, modelOf, runOf, sees, update, withAttachments } from "./chats.js";
+import { editsOf, joined, setEdits, setText, textOf } from "./drafts.js";
 import { noteBlocks } from "./markdown.js";
 import { messageOf, refresh } from "./server.js";
-import { changed, fault, state } from "./state.js";
+import { changed, chatFault, state } from "./state.js";
 
 const SAVE_SECONDS = 1;
 
 export const stop = () => runOf(state.chat)?.controller.abort();
 
-export function send() {
-  const { chat, draft } = state;
-  const message = { role: "user", content: draft.replace(/^\s*\n/, "").trimEnd(), images: chat.attachments };
-  if (message.content || message.images.length) ask(chat, [...chat.messages, message], message);
+export async function send() {
+  const { chat } = state;
+  // A file that is still being read goes along. If it cannot be, the message waits in its box.
+  if (state.attaching.has(chat.id) && !(await state.attaching.get(chat.id))) return;
+  const content = textOf(chat).replace(/^\s*\n/, "").trimEnd();
+  const message = withAttachments({ role: "user", content }, chat.attachments);
+  if (content || chat.attachments.length) ask(chat, [...chat.messages, message], { unanswered: message });
 }
 
-export const regenerate = () => ask(state.chat, state.chat.messages.slice(0, -1));
+export const regenerate = () => ask(state.chat, state.chat.messages.slice(0, -1), {});
 
-export async function sendEdit() {
-  const { chat, editing } = state;
-  const message = { ...chat.messages[editing.at], content: editing.text.trimEnd(), images: editing.images };
-  if (!message.content && !message.images.length) return;
-  changed({ editing: null });
-  const isAnswered = await ask(chat, [...chat.messages.slice(0, editing.at), message]);
-  if (!isAnswered && state.chat === chat) changed({ editing });
+export function sendEdit(at) {
+  const { chat } = state;
+  const { text, kept } = editsOf(chat)[at];
+  const attachments = attachedTo(chat.messages[at]).filter((_, place) => kept.includes(place));
+  const message = withAttachments({ role: "user", content: text.trimEnd() }, attachments);
+  if (message.content || attachments.length) ask(chat, [...chat.messages.slice(0, at), message], { edited: at });
 }
 
-// `unanswered` is the last of `asked`, if it came from the message box.
-async function ask(chat, asked, unanswered = null) {
-  if (runOf(chat)) return false;
+// The last of `asked` is `unanswered` if it came from the message box, or else may be `edited`.
+async function ask(chat, asked, { unanswered = null, edited = null }) {
+  if (runOf(chat)) return;
   const model = modelOf(chat);
-  if (!model) {
-    changed({ wantsModel: true });
-    return false;
-  }
+  if (!model) return changed({ wantsModel: true });
   const reply = { role: "assistant", content: "", reasoning: "", model: model.name, ending: null };
-  const start = chat.model === model.name && chat.start < asked.length ? chat.start : 0;
-  const run = { messages: [...asked, reply], reply, start, unanswered, controller: new AbortController() };
+  // An edit may have made the whole chat fit again.
+  const start = chat.model === model.name && edited === null ? chat.start : 0;
+  const run = { messages: [...asked, reply], reply, start, unanswered, edited, controller: new AbortController() };
   state.runs.set(chat.id, run);
-  setDraft(chat, unanswered ? "" : state.draft);
-  changed({ editing: null, wantsModel: false });
-  fault("chat", null);
+  if (unanswered) setText(chat, "");
+  changed({ wantsModel: false });
+  chatFault(chat, null);
 
   const failure = await alone(chat, () => answer(chat, run, model)).catch((error) => error);
   const isStopped = run.controller.signal.aborted;
@@ -51,12 +52,11 @@ async function ask(chat, asked, unanswered = null) {
   if (run.hasBegun) {
     const error = failure instanceof Unreachable ? "The connection to Corral broke." : failure?.message;
     reply.ending ??= isStopped ? { reason: "stopped" } : { reason: "failed", error };
-    update(chat, { updated: Date.now() });
+    update(chat, { messages: run.messages, updated: Date.now() });
   } else {
-    setDraft(chat, joined(unanswered?.content, run.typed));
-    if (failure && !isStopped && state.chat === chat) fault("chat", messageOf(failure));
+    setText(chat, joined(unanswered?.content, textOf(chat)));
+    if (failure && !isStopped) chatFault(chat, messageOf(failure));
   }
-  return run.hasBegun;
 }
 
 // Two tabs that wrote to one chat at once would each save over the other. Only a page on this
@@ -102,7 +102,7 @@ async function receive(chat, run, model) {
     if (!run.hasBegun && (reply.content || reply.reasoning || reply.ending)) begin(chat, run);
     if (run.hasBegun && performance.now() - saved > SAVE_SECONDS * 1000) {
       saved = performance.now();
-      update(chat, {});
+      update(chat, { messages: run.messages });
     }
     changed();
   }
@@ -110,15 +110,18 @@ async function receive(chat, run, model) {
 }
 
 function begin(chat, run) {
-  const attachments = chat.attachments.slice(run.unanswered?.images.length ?? 0);
+  const { messages, start, reply, unanswered, edited } = run;
+  const attachments = unanswered && { attachments: chat.attachments.slice(attachedTo(unanswered).length) };
+  const model = chat.model !== modelOf(chat)?.name && { model: modelOf(chat)?.name ?? reply.model };
   Object.assign(run, { hasBegun: true, unanswered: null });
-  const { messages, start, reply } = run;
-  update(chat, { messages, start, attachments, model: modelOf(chat)?.name ?? reply.model, updated: Date.now() });
-  setDraft(chat, run.typed);
+  update(chat, { messages, start, ...attachments, ...model, updated: Date.now() });
+  setText(chat, textOf(chat));
+  if (edited !== null) setEdits(chat, Object.fromEntries(Object.entries(editsOf(chat)).filter(([at]) => at < edited)));
 }
 
 function promptOf({ messages, start }, model) {
-  return messages.slice(start, -1).flatMap(({ role, content, images = [] }) => {
+  return messages.slice(start, -1).flatMap((message) => {
+    const [{ role, images = [] }, content] = [message, contentOf(message)];
     if (role === "assistant") return content ? [{ role, content }] : [];
     return sees(model) ? [{ role, content, images }] : [{ role, content: content || "(An image)" }];
   });

@@ -8,12 +8,16 @@ const PATIENCE_SECONDS = 15;
 
 let [asked, answered] = [0, 0];
 let lastCount = null;
-let runningPulls = [];
 let isSuggesting = false;
 
 export const chatModels = () => state.models.filter(({ abilities }) => abilities.includes("generate"));
 export const mayManage = () => !state.isCluster && state.status?.may_manage !== false;
 export const workerOf = (name) => state.status?.loaded.find(({ model }) => model === name);
+
+export function sharing(worker) {
+  const others = state.status.loaded.filter(({ pid, model }) => pid === worker.pid && model !== worker.model);
+  return others.length > 0 && `Shares its worker and memory with ${others.map(({ model }) => model).join(", ")}`;
+}
 
 export async function follow() {
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
@@ -37,7 +41,6 @@ export async function refresh() {
   if (ticket < answered) return;
   answered = ticket;
   fault("link", failure && explain(failure));
-  if (status) notePulls(status.pulls);
   noteRate(status);
   // What a server that has gone had worked out may not hold for the next.
   if (failure) changed({ fit: null, suggestions: null, isCluster: false });
@@ -54,13 +57,6 @@ function ifCluster(error) {
 function explain(error) {
   if (!(error instanceof Unreachable)) return error.message;
   return "Corral cannot be reached. If it has stopped, run “corral serve”. This page reconnects by itself.";
-}
-
-// A server forgets its pulls when it stops.
-function notePulls(pulls) {
-  const isLost = (name) => !pulls.some(({ reference }) => reference === name);
-  state.lostPulls = [...state.lostPulls, ...runningPulls].filter(isLost);
-  runningPulls = pulls.filter((pull) => pull.state === "running").map(({ reference }) => reference);
 }
 
 function noteRate(status) {
@@ -84,6 +80,7 @@ async function suggest() {
 export async function act(name, work) {
   if (state.pending.has(name)) return;
   state.pending.add(name);
+  changed({ outcome: null });
   fault("action", null);
   let failure = null;
   await work().catch((error) => (failure = error));

@@ -9,13 +9,14 @@ export const state = {
   isCluster: false,
   rates: Array(60).fill(0),
   suggestions: null,
-  lostPulls: [],
   // The user's own.
   chats: new Map(),
   chat: null,
-  draft: "",
-  runs: new Map(), // The reply that is being written, by its chat's id.
-  editing: null,
+  // By a chat's id, so that none of these depends on which chat is open.
+  drafts: new Map(),
+  chatFaults: new Map(),
+  attaching: new Map(), // Settles when the files that were chosen have been read.
+  runs: new Map(), // The reply that is being written.
   renaming: null,
   wantsModel: false, // A message could not be sent, for lack of one.
   showsSettings: false,
@@ -23,6 +24,7 @@ export const state = {
   isDragging: false,
   fit: null,
   pending: new Set(), // Actions that the server has not answered yet.
+  outcome: null, // What the user should know of the last one.
   // What went wrong last, by the place that shows it.
   faults: {},
 };
@@ -44,5 +46,10 @@ export function changed(values = {}) {
 
 export function fault(place, message) {
   state.faults[place] = message;
+  changed();
+}
+
+export function chatFault(chat, message) {
+  state.chatFaults.set(chat.id, message);
   changed();
 }

@@ -39,25 +39,31 @@ async function read(query) {
   }
 }
 
-async function write(id, change) {
+async function write(id, fields, change) {
   try {
     const transaction = (await (opening ??= open())).transaction("chats", "readwrite");
     transaction.onabort = () => report(transaction.error);
-    transaction.oncomplete = () => tabs.postMessage(id);
+    transaction.oncomplete = () => tabs.postMessage({ id, fields });
     change(transaction.objectStore("chats"));
-    transaction.commit();
   } catch (error) {
     report(error);
   }
 }
 
 export const loadChats = () => read();
-export const saveChat = (chat) => write(chat.id, (chats) => chats.put(chat));
-export const deleteChat = (id) => write(id, (chats) => chats.delete(id));
+export const saveChat = (chat) => write(chat.id, [], (chats) => (chats.put(chat), chats.transaction.commit()));
+export const deleteChat = (id) => write(id, [], (chats) => (chats.delete(id), chats.transaction.commit()));
+
+// Only those fields, and only of a chat that is still there, so that no tab undoes another's change.
+export function saveFields(id, values) {
+  return write(id, Object.keys(values), (chats) => {
+    chats.get(id).onsuccess = ({ target: { result } }) => result && chats.put({ ...result, ...values });
+  });
+}
 
 // `listener` gets no chat if the other tab has deleted it.
 export function onOtherTabsChange(listener) {
-  tabs.onmessage = async ({ data: id }) => listener(id, (await read(id))[0]);
+  tabs.onmessage = async ({ data: { id, fields } }) => listener(id, (await read(id))[0], fields ?? []);
 }
 
 export function recall(key) {

@@ -1,8 +1,9 @@
 // Small parts that several views use.
 
+import { isImage } from "./chats.js";
 import { h } from "./dom.js";
 import { act } from "./server.js";
-import { fault, state } from "./state.js";
+import { chatFault, state } from "./state.js";
 
 export const quiet = (...parts) => h("p", { class: "quiet" }, parts.filter(Boolean).join("\u00a0· "));
 export const problem = (message) => message && h("p", { class: "fault", role: "alert" }, message);
@@ -35,7 +36,7 @@ export function copyButton(label, text) {
       currentTarget.toggleAttribute("data-copied", true);
       setTimeout(() => currentTarget.removeAttribute("data-copied"), 1500);
     } catch {
-      fault("chat", "The browser did not allow copying. Select the text instead.");
+      chatFault(state.chat, "The browser did not allow copying. Select the text instead.");
     }
   };
   return button("Copy", onclick, { class: "small", "aria-label": label });
@@ -53,8 +54,11 @@ async function copy(text) {
   if (!isDone) throw new Error();
 }
 
-export function removableImages(sources, remove) {
-  const image = (src, at) =>
-    h("li", null, h("img", { src, alt: "Attached image" }), button("×", () => remove(at), { "aria-label": "Remove image" }));
-  return sources.length > 0 && h("ul", { class: "images" }, sources.map(image));
+export const attached = (attachment) =>
+  isImage(attachment) ? h("img", { src: attachment, alt: "Attached image" }) : h("span", { class: "file" }, attachment.name);
+
+export function removable(attachments, remove) {
+  const label = (attachment) => `Remove ${isImage(attachment) ? "image" : attachment.name}`;
+  const item = (each, at) => h("li", null, attached(each), button("×", () => remove(at), { "aria-label": label(each) }));
+  return attachments.length > 0 && h("ul", { class: "attachments" }, attachments.map(item));
 }

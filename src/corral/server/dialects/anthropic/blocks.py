@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from corral.core.errors import InvalidRequest, Unsupported
-from corral.core.types.messages import Unreadable
+from corral.core.types.messages import File, Unreadable
 
 # Claude Code opens its system prompt with this, and changes it on every request.
 _BILLING_STAMP = re.compile(r"\A\s*x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*")
@@ -68,11 +69,12 @@ def _blocks(content: object, where: str) -> list[Any]:
 
 def _part(block: object, where: str) -> object:
     match block:
-        case {"type": "text", "text": str(text)} | {
-            "type": "document",
-            "source": {"type": "text", "data": str(text)},
-        }:
+        case {"type": "text", "text": str(text)}:
             return text
+        case {"type": "document", "source": {"type": "base64", "data": str(data)}, **about}:
+            return _document(File(data), about)
+        case {"type": "document", "source": {"type": "text", "data": str(text)}, **about}:
+            return _document(File(text.encode(errors="replace")), about)
         case {"type": "image", "source": {"data": str(source)} | {"url": str(source)}}:
             return {"type": "image", "image": source}
         case {"type": "tool_reference", "tool_name": str(name)}:
@@ -80,6 +82,11 @@ def _part(block: object, where: str) -> object:
     kind = block.get("type") if isinstance(block, dict) else None
     cause = f"{where} has a {kind!r:.100} block that is malformed or unsupported."
     return Unreadable.of(kind, Unsupported(cause, where))
+
+
+def _document(file: File, block: dict[Any, Any]) -> File:
+    about = (block.get(key) for key in ("title", "context"))
+    return replace(file, name=": ".join(text for text in about if isinstance(text, str) and text))
 
 
 def _spaced(parts: list[Any]) -> list[Any]:

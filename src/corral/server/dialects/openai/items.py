@@ -127,14 +127,14 @@ def _part(part: object, where: str) -> object:
     match part:
         case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-        case {"type": "input_file", "file_data": str(data)}:
-            return {"type": "file", "file": {"file_data": data}}
+        case {"type": "input_file", "file_data": str(data), **rest}:
+            return {"type": "file", "file": {"file_data": data, "filename": rest.get("filename")}}
         case {"type": "input_image", "image_url": str(url)}:
             return {"type": "image_url", "image_url": url}
     kind = part.get("type") if isinstance(part, dict) else None
     refusal = Unsupported(
-        f"{where} has a part of type {kind!r:.100}. Only text, and an input_image with an "
-        "image_url, are supported.",
+        f"{where} has a part of type {kind!r:.100}. Only text, an input_image with an image_url, "
+        "and an input_file with file_data are supported.",
         where,
     )
     return Unreadable.of(kind, refusal)

@@ -23,6 +23,7 @@ from corral.server.http.problems import without_paths
 from corral.server.progress import paced
 from corral.server.service import shown
 from corral.store.model import LocalModel
+from corral.store.sources.leftovers import leftovers_of
 from corral.store.sources.search import MOST_RESULTS
 
 
@@ -90,11 +91,11 @@ async def push(call: Call, body: PushBody) -> Stream:
 
 
 @dialect.route("POST", "/_corral/remove", right="destroy", local=True)
-async def remove(call: Call, body: NamesBody) -> list[str]:
-    """`corral rm`. One unknown name leaves all of them in place."""
+async def remove(call: Call, body: NamesBody) -> dict[str, str]:
+    """`corral rm`, and what each leaves behind. One unknown name leaves all of them in place."""
     models = {model.name: model for model in map(call.service.stored, body.models)}
     await call.service.remove(*models.values())
-    return list(models)
+    return {name: await asyncio.to_thread(leftovers_of, model) for name, model in models.items()}
 
 
 @dialect.route("POST", "/_corral/fit", right="manage", local=True)

@@ -1,0 +1,1 @@
+"""`corral batch`: a reply for each row of a file."""

@@ -1,0 +1,1 @@
+"""The loop that runs a model's calls, and the tools of MCP servers."""
