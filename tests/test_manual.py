@@ -62,7 +62,7 @@ def url(home, tmp_path_factory):
 
 @pages_with("python")
 def test_python_blocks_run(url, page):
-    subprocess.run([sys.executable, "-c", "\n".join(blocks(page, "python"))], check=True)
+    subprocess.run([sys.executable, "-c", "\n".join(blocks(page, "python"))], check=True, cwd=ROOT)
 
 
 def shortened(value, shown):
@@ -75,13 +75,13 @@ def shortened(value, shown):
 
 
 @pages_with("console")
-def test_console_blocks_print_what_they_show(url, page):
+def test_console_blocks_print_what_they_show(url, page, tmp_path):
     for exchange in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.M)[1:]:
         line, shown = re.split(r"\n(?! )", exchange.strip(), maxsplit=1)
         script = f'corral() {{ {shlex.quote(sys.executable)} -m corral "$@"; }}; {line}'
         script = script.replace("http://127.0.0.1:11434", url)
         printed = subprocess.check_output(
-            ["bash", "-c", script], stdin=subprocess.DEVNULL, text=True
+            ["bash", "-c", script], stdin=subprocess.DEVNULL, text=True, cwd=tmp_path
         ).strip()
         if shown.startswith("{") and "…" not in shown:
             assert shortened(json.loads(printed), json.loads(shown)) == json.loads(shown), line

@@ -15,6 +15,7 @@ import corral
 from corral import cli
 from corral.core.configuration.config import NAMES
 from corral.library import options
+from corral.library.tools.loop import ActOptions
 from corral.server.http.routes import DIALECTS
 from tests.support.helpers import DATA
 
@@ -44,7 +45,7 @@ def library():
                 if not key.startswith("_"):
                     full = f"{name}.{key}"
                     yield from signature(full, member) if callable(member) else [full]
-    for shape in (options.LoadOptions, options.ChatOptions, options.CompleteOptions):
+    for shape in (options.LoadOptions, options.ChatOptions, options.CompleteOptions, ActOptions):
         yield from (f"{shape.__name__} {key}" for key in shape.__annotations__)
 
 

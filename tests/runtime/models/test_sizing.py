@@ -1,6 +1,8 @@
 """`fit` and `pull` against a Hub on loopback, and the estimate against the engine."""
 
+import bisect
 import json
+import shutil
 import sys
 from dataclasses import replace
 
@@ -39,7 +41,30 @@ def test_a_remote_gguf_is_planned_from_its_header(hub, sizes, ranges):
     assert list(before.quantisations) == ["Q4_0", "F16"]
     assert before.quantisations["F16"].ram_bytes == before.ram_bytes
     corral.pull("acme/tiny:F16")
-    assert corral.fit("acme/tiny:F16", ctx=1024) == replace(before, quantisations={})
+    assert corral.fit("acme/tiny:F16", ctx=1024) == replace(
+        before, quantisations={}, download_bytes=0
+    )
+    assert before.download_bytes == pytest.approx(corral.models()[0].size_bytes, rel=0.01)
+
+
+def test_a_check_a_pull_and_a_load_agree_at_the_edge(home, hub, sizes, tmp_path, monkeypatch):
+    shutil.copytree(home / "engines", tmp_path / "home" / "engines", symlinks=True)
+
+    def fits(mebibytes):
+        monkeypatch.setenv("CORRAL_MEMORY_LIMIT", f"{mebibytes}MiB")
+        return corral.fit("acme/tiny:F16").fits
+
+    least = bisect.bisect_left(range(512), True, lo=1, key=fits)
+    assert not fits(least - 1)
+    with pytest.raises(corral.DoesNotFit):
+        corral.pull("acme/tiny:F16")
+    assert fits(least)
+    corral.load("acme/tiny:F16").close()
+
+
+def test_a_removal_tells_of_the_download_that_stays(hub, sizes, tmp_path):
+    corral.pull("acme/tiny:F16")
+    assert "run: hf cache rm model/acme/tiny" in corral_cli("rm", "acme/tiny:F16").stderr
 
 
 @pytest.mark.parametrize("form", ["plain", "tied"])

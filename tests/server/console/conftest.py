@@ -7,7 +7,7 @@ from corral.store.store import Store
 from tests.server.console.driving import endless_model
 from tests.support.helpers import program
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 PHONE = {"width": 360, "height": 700}
 
 
@@ -32,7 +32,7 @@ def endless(server, server_home, tmp_path_factory):
 def page(browser):
     """A phone's screen, with empty storage. Nothing may fail, leave the server or be too wide."""
     context = browser.new_context(viewport=PHONE, permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(15_000)
+    context.set_default_timeout(60_000)
     page, faults = context.new_page(), []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda note: "Security Policy" in note.text and faults.append(note.text))

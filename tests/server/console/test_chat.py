@@ -55,7 +55,7 @@ def drop(page, content, name="a.png"):
         "dataTransfer": page.evaluate_handle(script, [name, base64.b64encode(content).decode()])
     }
     page.dispatch_event("#log", "dragover", files)
-    expect(page.get_by_text("Drop images")).to_be_visible()
+    expect(page.get_by_text("Drop files")).to_be_visible()
     page.dispatch_event("#log", "drop", files)
 
 
@@ -174,13 +174,20 @@ def test_a_full_context_leaves_out_the_oldest_messages_and_says_so(page, server)
     expect(page.locator(".cut + .user")).to_contain_text("bbb")
     expect(alert).to_have_count(0)
 
+    button(page, "Edit").nth(1).click()
+    enter(page.get_by_label("Edited message"), "Short")
+    page.keyboard.press("Enter")
+    expect(page.locator(".assistant")).to_have_text([re.compile("tokens")] * 2)
+    assert said(sent[-1]) == [first, "Yes", "Short"]
+    expect(page.locator(".cut")).to_have_count(0)
+
 
 def test_images_are_dropped_removed_and_left_out_for_a_text_model(page, server):
     chat(page, server, "seer", temperature=0, max_tokens=8)
     drop(page, b"Hello", "notes.png")
     expect(page.get_by_role("alert")).to_contain_text("notes.png is no image")
     with page.expect_file_chooser() as chooser:
-        button(page, "Image").click()
+        button(page, "Attach").click()
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": circle("blue")})
     expect(removers := button(page, "Remove image")).to_have_text(["×"])
     drop(page, circle("red"))

@@ -127,7 +127,7 @@ def test_highlighting_never_changes_code(code, language):
         r"C:\Users\me\.config, \\host\share and \d+\.\d+",
         '<img src="x" onerror="alert(1)"><b>bold</b>',
         "[a](javascript:alert(1)) [b](/api/tags) ![c](data:image/png;base64,AA) [d](//host/e)",
-        "[1]: https://example.org/source",
+        "[1]: example.org/source",
         "one line\nand the next",
         "*long* " * 40_000,
         ">" * 300 + " deep",

@@ -16,7 +16,6 @@ from tests.server.console.driving import (
     enter,
     hold,
     picker,
-    said,
     send,
     steer,
 )
@@ -113,17 +112,6 @@ def test_a_change_holds_while_another_tab_streams(page, server, endless):
     expect(titles(page)).to_have_count(0)
     page.reload()
     expect(page.locator("#chats")).to_contain_text("Your chats will be listed here")
-
-
-def test_an_edit_that_makes_a_chat_fit_sends_all_of_it(page, server):
-    sent = begun(page, server, "word " * 5000, "word " * 5000, model=SMOL)
-    expect(page.locator(".cut")).to_be_visible()
-    button(page, "Edit").last.click()
-    enter(editors(page), "Short")
-    page.keyboard.press("Enter")
-    expect(page.locator(".assistant").last).to_contain_text("tokens")
-    expect(page.locator(".cut")).to_have_count(0)
-    assert said(sent[-1])[1:] == ["Yes", "Short"]
 
 
 def test_open_edits_outlast_each_other_the_title_and_a_reload(page, server):

@@ -133,7 +133,7 @@ def test_a_damaged_model_has_a_row_that_mends_it(page, server, store, hub, weigh
 def test_a_model_is_sized_pulled_loaded_and_removed_by_keyboard(page, server, hub, weights):
     publish(hub, weights, name := "acme/keys")
     page.goto(f"{server.url}/#models")
-    expect(check(page, name)).to_contain_text(re.compile(r"fits: \d+ slots.*weights"))
+    expect(check(page, name)).to_contain_text(re.compile(r"fits: \d+ slots.*download of.*weights"))
     button(page, f"Pull {name}").press("Enter")
     button(page, f"Load {name}").press("Enter")
     expect(unload := button(page, f"Unload {name}")).to_be_focused()
@@ -143,6 +143,35 @@ def test_a_model_is_sized_pulled_loaded_and_removed_by_keyboard(page, server, hu
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(page.locator("#models-view")).not_to_contain_text(name)
+    expect(page.get_by_role("status")).to_contain_text(f"Removed {name}.")
+    expect(page.get_by_label("Model to add")).to_be_focused()
+
+
+def test_a_double_click_makes_one_request_and_a_wait_is_explained(page, server, store, weights):
+    for name in ("first", "twin"):
+        creation.create(store, name, store.get(str(weights["llama"])))
+    page.goto(f"{server.url}/#models")
+    button(page, "Load twin").click()
+    button(page, "Load first").click()
+    expect(row(page, "first").first).to_contain_text("Shares its worker and memory with twin")
+    held = hold(page, "**/api/generate")
+    button(page, "Unload twin").click()
+    expect(page.get_by_role("status")).to_contain_text("once its running requests have finished")
+    wait_until(lambda: page.evaluate("1") and held).pop().continue_()
+    expect(button(page, "Load twin")).to_be_visible()
+
+    button(page, "Unload first").hover()
+    page.mouse.down()
+    page.mouse.up()
+    wait_until(lambda: page.evaluate("1") and held).pop().continue_()
+    expect(button(page, "Load first")).to_be_visible()
+    held = hold(page, "**/models/load")
+    button(page, "Load first").hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    with page.expect_response("**/_corral/models"):
+        pass
+    assert held == []
 
 
 def test_the_newer_check_wins_and_a_pull_outlasts_the_page(page, server, hub, weights, place):
@@ -163,6 +192,7 @@ def test_the_newer_check_wins_and_a_pull_outlasts_the_page(page, server, hub, we
     hub.downloads.clear()
     button(page, "Pull acme/quick").click()
     wait_until(lambda: page.evaluate("1") and hub.downloads)
+    expect(page.locator("#pulls")).to_contain_text("Downloading")
     button(page, "Cancel acme/quick").click()
     button(page, "Resume acme/quick").click()
     expect(page.get_by_label("Pulling acme/quick")).to_be_visible()
@@ -226,6 +256,7 @@ def test_a_server_that_stops_and_comes_back_with_a_key(page, place, store, hub, 
         enter(key, "right")
         key.press("Enter")
         expect(banner).to_be_empty()
+        page.reload()
         expect(page.locator("#pulls")).to_contain_text("The server stopped during this pull")
         button(page, "Resume acme/cut").click()
         button(page, "Load mine").click()
