@@ -1,9 +1,9 @@
-# Corral's server, for the CPU. docs/service.md says how to run it.
+# Corral's server, for the CPU. docs/install.md says how to run it.
 FROM debian:bookworm-slim
 
-# The compiler stays, since kernels are built at the first start for the CPU that runs them.
+# The engine needs libgomp. The first start fetches a compiler, for the CPU that it runs on.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates g++ make python3-venv \
+    && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /usr/src/corral/

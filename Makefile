@@ -4,7 +4,7 @@ PROMPT ?= What is the capital of France?
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run quick test records test-real families check bench pins
+.PHONY: run quick test records test-real test-windows test-vulkan families check bench pins
 
 run: .venv/run.stamp
 	$(BIN)/corral run "$(MODEL)" "$(PROMPT)" </dev/null
@@ -18,6 +18,14 @@ test: .venv/dev.stamp
 # Downloads 6 GB, and converts it once.
 test-real: .venv/dev.stamp
 	$(BIN)/pytest --timeout 1800 -rP tests/real
+
+# Needs Wine: see tests/windows/wine.
+test-windows: .venv/dev.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/windows/wine -m pytest --confcutdir tests/windows tests/windows
+
+# Needs lavapipe, glslc, and Vulkan's and SPIR-V's headers: see docs/architecture.md.
+test-vulkan: .venv/dev.stamp
+	$(BIN)/pytest --timeout 3600 tests/vulkan
 
 families: .venv/dev.stamp
 	TEST_FAMILIES=all $(BIN)/pytest --numprocesses auto tests/families/test_matrix.py

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 import corral
+from benchmarks.tools import prepare
 from corral.core.checks import limits
 from corral.core.util.units import MIB, format_bytes
 from tests.server import bad_bodies as bodies
@@ -142,6 +143,7 @@ def rows(probe):
 
 
 def main():
+    prepare()
     for name in (SMOL, MINILM, SMOLVLM):
         corral.pull(name)
     misses = []

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-import corral
+from benchmarks.tools import prepare
 from corral.core.configuration.home import find_home
 from corral.library.bench import prose
 from tests.support.helpers import COMMAND, SMOL, copy_home
@@ -51,7 +51,7 @@ def batch(file, out, count):
 
 def main():
     count, rng = int(sys.argv[1]) if sys.argv[1:] else 2000, random.Random(0)
-    corral.load(SMOL).close()
+    prepare()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CORRAL_HOME"] = str(copy_home(find_home(), Path(folder, "home")))
         file, out = Path(folder, "rows.jsonl"), Path(folder, "out.jsonl")

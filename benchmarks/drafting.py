@@ -8,6 +8,7 @@ import corral
 from benchmarks import report
 from benchmarks.models import smol_1_7b
 from benchmarks.random_models import hybrid_2b
+from benchmarks.tools import prepare
 from benchmarks.workloads import code
 
 TOKENS, ROUNDS = 128, 3
@@ -45,6 +46,7 @@ def requests(model, asks, rng):
 
 
 def main():
+    prepare()
     gains, rng = collections.defaultdict(list), random.Random(0)
     for label, path, asks in (("1.7B", smol_1_7b(), ASKS), ("2B hybrid", hybrid_2b("Q4_K_M"), {})):
         with corral.load(path) as drafting, corral.load(path, speculate=False) as plain:

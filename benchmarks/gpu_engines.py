@@ -19,7 +19,7 @@ from corral.engine.builds.setup import tune
 from corral.engine.gpu.assembly import assemble
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.recipes import System, backends_for, recipes_for
-from corral.engine.kernels.tools import c_compiler
+from corral.engine.kernels.toolchain import c_compiler
 from corral.library.bars import Bars
 from corral.store.downloads import engine_source
 from tests.engine.gpu import rpc

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.tools import built_kernels
 from corral.engine.kernels import custom
 from corral.engine.kernels.ggml import Ggml
-from corral.engine.kernels.tools import c_compiler
+from corral.engine.kernels.toolchain import c_compiler
 from corral.planner.cores import usable_cores
 
 THREADS, TRIES = usable_cores(), 7

@@ -14,7 +14,7 @@ from PIL import Image
 
 import corral
 from benchmarks.random_models import hybrid_2b, llama_1b
-from benchmarks.tools import SMOL
+from benchmarks.tools import SMOL, prepare
 from corral.core.configuration.home import find_home
 from corral.core.util.units import MIB
 from corral.store.store import Store
@@ -101,4 +101,5 @@ def main(names):
 
 
 if __name__ == "__main__":
+    prepare()
     main(sys.argv[1:])

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.models import smol_1_7b
 from benchmarks.tools import built_kernels, native
 from corral.core.util.progress import silent
-from corral.engine.kernels.tools import c_compiler
+from corral.engine.kernels.toolchain import c_compiler
 from corral.store.downloads import engine_source
 
 # In the engine's pinned source, so it never changes.

@@ -10,8 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import corral
-from benchmarks.tools import SMOL
+from benchmarks.tools import SMOL, prepare
 from corral.core.configuration.home import find_home
 from corral.engine.client.http_client import HttpClient
 from corral.library.bench import prose
@@ -44,7 +43,7 @@ async def compare(servers):
 
 
 def main(folder):
-    corral.load(SMOL).close()
+    prepare()
     home = copy_home(find_home(), folder / "home")
     own = {"CORRAL_HOME": str(home), "CORRAL_THREADS": "1"}
     with (

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.memory import peak_bytes
+from benchmarks.tools import prepare
 from corral.core.util.units import GIB, MIB
 from corral.engine.client.http_client import HttpClient
 from corral.library.bench import prose
@@ -72,6 +73,7 @@ def milliseconds(work, *arguments):
 
 
 if __name__ == "__main__":
+    prepare()
     with tempfile.TemporaryDirectory() as work:
         clients(Path(work))
         entries(Path(work))

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import report, speed, workloads
 from benchmarks.models import smol_1_7b
 from benchmarks.products import Corral
+from benchmarks.tools import prepare
 from corral.library.bench import prose
 
 TOKENS, ROUNDS = 220, 5
@@ -38,6 +39,7 @@ async def shares(product, rng, _):
 
 
 def main():
+    prepare()
     with tempfile.TemporaryDirectory() as folder:
         product = Corral({"chat": smol_1_7b()}, Path(folder) / "home")
         found = asyncio.run(speed.run([product], [shares], None, ROUNDS))

@@ -19,6 +19,7 @@ import httpx2
 import psutil
 
 import corral
+from benchmarks.tools import prepare
 from corral.core.configuration.home import find_home
 from corral.core.util.units import format_bytes
 from corral.engine.kernels.build import Kernels
@@ -227,6 +228,7 @@ def soak(folder, count, seed=0, trained=()):
 
 
 def main():
+    prepare()
     with tempfile.TemporaryDirectory() as folder:
         report = soak(Path(folder), int(sys.argv[1]) if sys.argv[1:] else 2000, trained=[SMOL])
     print(f"{report.faults} workers killed or frozen; the owner's {dict(report.chores)}")

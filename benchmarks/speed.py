@@ -14,7 +14,7 @@ from benchmarks import report, workloads
 from benchmarks.models import smol_1_7b
 from benchmarks.products import BASELINE, PRODUCTS, Corral, other_server
 from benchmarks.random_models import qwen_moe
-from benchmarks.tools import SMOL
+from benchmarks.tools import SMOL, prepare
 from tests.support.helpers import MINILM
 
 # For each model: its file, the sizes of its workloads, and which of them a full run has.
@@ -52,7 +52,7 @@ async def run(products, chosen, sizes, rounds):
 def compare(model, chosen, sizes, options, kinds=(Corral, BASELINE)):
     kinds += tuple(other_server(*server.split("=", 1)) for server in options.server)
     files = {"chat": model, "embed": corral.pull(MINILM).path}
-    corral.load(SMOL).close()
+    prepare()
     with tempfile.TemporaryDirectory() as folder:
         products = [kind(files, Path(folder) / kind.__name__) for kind in kinds]
         return asyncio.run(run(products, chosen, sizes, options.rounds))

@@ -6,8 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-import corral
-from benchmarks.tools import SMOL
+from benchmarks.tools import SMOL, prepare
 
 ROUNDS = 9
 
@@ -23,7 +22,7 @@ def first_byte_seconds(*arguments):
 
 
 def main():
-    corral.load(SMOL).close()
+    prepare()
     question = ("run", SMOL, "What is the capital of France?", "--max-tokens", "4")
     for arguments in (("--help",), question):
         times = [first_byte_seconds(*arguments) for _ in range(ROUNDS)]

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import platformdirs
 
-from corral.core.configuration.home import find_home
-from corral.engine.kernels.build import Kernels, compile_target
+import corral
+from corral.core.configuration.config import Config
+from corral.engine.builds.engines import Engines
+from corral.engine.builds.setup import tune
+from corral.engine.kernels.build import compile_target
 from corral.library.bars import Bars
 from corral.store.downloads import engine_source
 
@@ -37,10 +40,17 @@ def native(program):
 
 def built_kernels():
     """Corral's, which are built now if this home has none."""
-    kernels = Kernels(find_home())
+    config = Config()
+    engines = Engines(config.home, config.settings)
     with Bars() as bars:
-        kernels.build(bars)
-    return kernels
+        tune(engines, bars)
+    return engines.kernels
+
+
+def prepare():
+    """So that no benchmark times the stock kernels, or runs beside their build."""
+    built_kernels()
+    corral.load(SMOL).close()
 
 
 def ollama():

@@ -20,8 +20,8 @@ from tests.support import helpers
 from tests.support.helpers import DATA, SMOL, copy_home, free_port
 
 pytest_plugins = ["tests.support.registry", "tests.support.served"]
-# `make test-real` names it.
-collect_ignore = ["real"]
+# Each has its own target in the Makefile.
+collect_ignore = ["real", "vulkan", "windows"]
 
 settings.register_profile(
     "seeded",

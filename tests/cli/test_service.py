@@ -40,11 +40,13 @@ def test_the_service_is_installed_changed_and_removed(user, manager):
     url = f"http://127.0.0.1:{(port := free_port())}"
     assert f"running at {url}" in succeeding("service", "install", "--port", port).stderr
     assert httpx2.get(f"{url}/api/tags").status_code == 200
-    told = succeeding("service", "install", "--port", port, env={"CORRAL_API_KEY": "sesame"}).stderr
+    carried = {"CORRAL_API_KEY": "sesame", "ROCM_PATH": "/rocm", "CUDA_VISIBLE_DEVICES": ""}
+    told = succeeding("service", "install", "--port", port, env=carried).stderr
     assert (httpx2.get(f"{url}/api/tags").status_code, "sesame" in told) == (401, False)
     status = json.loads(succeeding("service", "status", "--json").stdout)
     assert (status["state"], status["address"]) == ("running", url)
     assert (file := Path(status["file"])).stat().st_mode & 0o077 == 0
+    assert all(name in file.read_text() for name in carried)
     assert manager == "launchctl" or '"enable"' in (user / "calls").read_text()
     succeeding("service", "remove")
     assert (file.exists(), corral_cli("service", "status").returncode) == (False, 3)

@@ -133,6 +133,13 @@ def test_placement():
     assert planned(on=machine(64, 0.3)).vram_bytes == (0,)
 
 
+def test_a_cache_of_experts_takes_its_room_only_where_some_are_on_the_cpu():
+    plain, cached = (planned(MOE, machine(64, 8), moe_cache_size=size) for size in (None, "2GiB"))
+    assert cached.cpu_expert_layers == plain.cpu_expert_layers + 4
+    assert cached.devices[1].weights_bytes == plain.devices[1].weights_bytes
+    assert planned(MOE, machine(64, 24), moe_cache_size="20GiB") == planned(MOE, machine(64, 24))
+
+
 def test_placement_settings_are_honoured():
     two = machine(64, 24, 12)
     assert planned(on=two, main_gpu=1).tensor_split == (0, 33)

@@ -126,10 +126,10 @@ def worker_of(model):
     return loaded_of(model).worker
 
 
-def ask_engine(model, path):
+def ask_engine(model, path, *body):
     """The engine's own view, to check Corral's against."""
     background_loop = getattr(model, "_async", model)._handle.background_loop
-    return background_loop.block_on(worker_of(model).call(path))
+    return background_loop.block_on(worker_of(model).call(path, *body))
 
 
 def is_gone(process):

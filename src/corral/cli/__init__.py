@@ -114,15 +114,17 @@ def _options(
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
-        # A model may write any character, whatever the terminal can show.
-        encoding = "utf-8" if stream.encoding == "ascii" else None
+        # A model may write any character, whatever the terminal can show. For a file or a pipe,
+        # Windows would take its old code page.
+        encoding = None if stream.isatty() and stream.encoding != "ascii" else "utf-8"
         stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     command = typer.main.get_command(app)
     for flag in command.params:
         # For a default of None, which its completion flags have, Typer would import pydantic.
         flag.default = False if flag.default is None else flag.default
     try:
-        command(prog_name="corral")
+        # On Windows, Typer would expand a prompt's wildcards and variables.
+        command(prog_name="corral", windows_expand_args=False)
     except corral.CorralError as error:
         complain(str(error))
         sys.exit(1)

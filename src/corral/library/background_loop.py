@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from corral.core.configuration.config import Config
 from corral.core.errors import Unavailable
+from corral.core.util.processes import new_loop
 
 if TYPE_CHECKING:
     from corral.runtime.runtime import Runtime
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 class BackgroundLoop:
     def __init__(self, name: str) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = new_loop()
         self._pid = os.getpid()
         self._runtimes: dict[tuple[tuple[str, str], ...], Runtime] = {}
         self._thread = threading.Thread(target=self.loop.run_forever, name=name, daemon=True)

@@ -75,6 +75,7 @@ class LoadOptions(SamplingOptions, total=False):
     gpu_layers: int | None
     main_gpu: int | None
     tensor_split: Sequence[float] | None
+    moe_cache_size: int | str | None
     kv_type: str | None
     flash_attention: bool | None
     mmap: bool | None

@@ -21,9 +21,7 @@ CONTEXT_STEP = 256
 _PROCESS_BYTES = 36 * MIB
 _TOKENIZER_BYTES = 320
 _SAMPLER_BYTES = 12
-# A GPU driver's context and kernels, and its libraries' workspaces. CUDA took up to 661 MiB on an
-# H200, beyond the rest of the estimate.
-DRIVER_BYTES = 672 * MIB
+
 
 KV_TYPES = {kind.name.lower(): kind for kind in TENSOR_TYPES.values()}
 

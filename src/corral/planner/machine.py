@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from corral.core.util.units import MIB
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
@@ -13,6 +15,12 @@ class Gpu:
     unified: bool = False
     """Whether its memory is the machine's RAM."""
     description: str = ""
+
+    @property
+    def driver_bytes(self) -> int:
+        """For its driver's context, kernels and workspaces. CUDA took up to 661 MiB on an H200.
+        Metal has no context of its own, and only its compiled shaders are allowed for."""
+        return (64 if self.name.startswith(("MTL", "Metal")) else 672) * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,4 +43,3 @@ class Machine:
     """Whether a KV cache in RAM takes memory only as it fills."""
     can_switch_drafts: bool = True
     """Whether drafts can be turned off for one slot."""
-    """Whether the engine can be kept from drafting in a slot, and takes RAM only as it writes."""

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from corral.core.configuration.settings import LoadSettings
 from corral.planner import defaults
-from corral.planner.estimate import DRIVER_BYTES, Bytes, Estimate, added
+from corral.planner.estimate import Bytes, Estimate, added
 from corral.planner.machine import Machine
 from corral.planner.plan import DeviceMemory
 from corral.planner.shape import Shape
@@ -54,7 +54,7 @@ class Placer:
         self._count = len(shape.layers) + 1
         asked = self._count if settings.gpu_layers is None else settings.gpu_layers
         self._wanted = min(asked, self._count) if machine.gpus else 0
-        self._overhead = added(draft, Bytes(compute=estimate.scratch_bytes + DRIVER_BYTES))
+        self._driver = Bytes(compute=max((gpu.driver_bytes for gpu in machine.gpus), default=0))
 
     def best(self) -> Placement:
         """The fastest placement that fits. Where none does, the one that says most about why."""
@@ -71,7 +71,11 @@ class Placer:
         if wanted:
             # Each token reads few experts, so they lose least by staying on the CPU.
             steps = range(self._count if any(x.experts_bytes for x in self._shape.layers) else 1)
-            moved = bisect_left(steps, True, key=lambda n: sum(self._split(wanted, n)) == wanted)
+
+            def is_enough(moved: int) -> bool:
+                return sum(self._split(wanted, moved)) == wanted
+
+            moved = 0 if is_enough(0) else bisect_left(steps, True, 1, key=is_enough)
             if moved in steps:
                 yield self._cost(self._split(wanted, moved), moved)
             if fixed:
@@ -80,9 +84,14 @@ class Placer:
             yield self._cost(self._split(wanted, 0), 0)
         yield self._cost((0,) * len(self._machine.gpus), 0)
 
+    def _overhead(self, moved: int) -> Bytes:
+        """What each GPU in use takes beside its layers. Each keeps room for all of the cache."""
+        cache = Bytes((self._settings.moe_cache_size or 0) if moved else 0)
+        return added(self._draft, self._driver, cache, Bytes(compute=self._estimate.scratch_bytes))
+
     def _split(self, wanted: int, moved: int) -> tuple[int, ...]:
         """As many of the last `wanted` layers as the GPUs hold."""
-        rooms = [usable(gpu.free_bytes) - sum(self._overhead) for gpu in self._machine.gpus]
+        rooms = [usable(gpu.free_bytes) - sum(self._overhead(moved)) for gpu in self._machine.gpus]
         rooms[0] -= sum(self._projector)
         if self._settings.main_gpu is not None:
             rooms = [room if i == self._settings.main_gpu else -1 for i, room in enumerate(rooms)]
@@ -143,9 +152,11 @@ class Placer:
             ram = added(ram, self._projector, self._draft)
         gpus, fits, shared_bytes = [], True, 0
         for index, (gpu, count) in enumerate(zip(machine.gpus, split, strict=True)):
-            cost = added(self._overhead, *on_gpu[first : first + count]) if count else Bytes()
+            cost = (
+                added(self._overhead(moved), *on_gpu[first : first + count]) if count else Bytes()
+            )
             if not index and any(split) and any(self._projector):
-                cost = added(cost, self._projector, Bytes(compute=0 if count else DRIVER_BYTES))
+                cost = added(cost, self._projector, Bytes() if count else self._driver)
             first += count
             fits &= sum(cost) <= usable(gpu.free_bytes)
             if gpu.unified:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import aclosing
+from functools import partial
 
 from corral.core.configuration.config import Config
 from corral.core.types.events import Emit
 from corral.core.types.request import Request
+from corral.engine.builds import forecast
 from corral.engine.builds.engines import Engines
 from corral.engine.process.launch import Files
 from corral.planner.plan import Plan
@@ -39,8 +41,8 @@ class Runtime:
 
     def __init__(self, config: Config, *, bounded: bool = False) -> None:
         self.config, home, settings = config, config.home, config.settings
-        self.store = Store(home, settings)
         self.engines = Engines(home, settings)
+        self.store = Store(home, settings, partial(forecast.drafts_with_images, self.engines))
         self.cache = PrefixCache(home, settings.cache_size)
         self.sizing = Sizing(config, self.store, self.engines)
         self._loader = Loader(settings, self.store, self.engines, self.cache)

@@ -125,6 +125,7 @@ async def start(runtime: Runtime, model: str | None) -> Service:
         service = Service(runtime, default, keep_alive)
         if default:
             await runtime.load(service.find(None))
+        runtime.models.loader.start_tuning()
     return service
 
 

@@ -62,7 +62,14 @@ class Store:
     Any `progress` may raise to abandon the work. With `paths=False`, a reference is never a path.
     """
 
-    def __init__(self, home: Path, settings: Settings | None = None) -> None:
+    def __init__(
+        self,
+        home: Path,
+        settings: Settings | None = None,
+        drafts_with_images: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`drafts_with_images` says whether the engine can use a draft head beside a projector."""
+        self._drafts_with_images = drafts_with_images
         self.disk = Disk(home.absolute() / "models")
         self._home, self._settings = home, settings
 
@@ -315,7 +322,9 @@ class Store:
         from corral.core.configuration.config import Config
         from corral.store.sources.resolver import Sources
 
-        return Sources(self._settings or Config(self._home).settings, self.disk)
+        return Sources(
+            self._settings or Config(self._home).settings, self.disk, self._drafts_with_images
+        )
 
     def _target(self, reference: str, paths: bool) -> StoredReference | Path:
         """A name in the store comes first, then a path, then a name at its source."""

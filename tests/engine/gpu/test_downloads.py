@@ -25,7 +25,7 @@ WHEEL = zipped({"xllamacpp/code.so": CODE, "../outside": b""})
 def installer(tmp_path, driver, mirror, monkeypatch):
     """Makes one for a GPU whose only recipe is the wheel for Vulkan."""
     driver("7.5 8000 8000 A GPU", cuda=11040)
-    monkeypatch.setattr(installing, "cannot_compile", lambda: "there is no compiler")
+    monkeypatch.setattr(installing, "system_tools", lambda: None)
     monkeypatch.setattr("corral.store.downloads.retries._FIRST_PAUSE_SECONDS", 0)
     return lambda: Installer(tmp_path, Config(tmp_path).settings, lambda build, *_: build)
 

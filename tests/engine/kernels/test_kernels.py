@@ -3,6 +3,7 @@ import os
 import shutil
 import signal as signals
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,18 +12,33 @@ import corral
 from corral.core.configuration.settings import LoadSettings, Settings
 from corral.core.errors import EngineError
 from corral.core.util.progress import silent
+from corral.core.util.units import MIB
+from corral.engine.builds import background
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.forecast import describe_cpu
 from corral.engine.builds.probe import probe_wheel
+from corral.engine.hooks.build import HOOKS
 from corral.engine.kernels import build, custom, flash
 from corral.engine.kernels.build import Kernels
+from corral.engine.kernels.toolchain import Toolchain
 from corral.engine.kernels.tools import run_module
 from corral.engine.process import usage
 from corral.engine.process.process import Process
 from corral.gguf.header import read_header
 from corral.planner.fit import Parts
 from corral.store.downloads import engine_source as source
-from tests.support.helpers import FRANCE, MINILM, SMOL, compile_library, corral_cli, worker_of
+from corral.store.local.files import used_bytes
+from tests.support.helpers import (
+    FRANCE,
+    MINILM,
+    SMOL,
+    ask_engine,
+    compile_library,
+    corral_cli,
+    failing,
+    wait_until,
+    worker_of,
+)
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler"
@@ -59,19 +75,44 @@ def test_the_setting_turns_the_build_off(own_home):
     assert Kernels(own_home).untried
 
 
-def test_no_compiler(own_home):
+def test_no_network(own_home, monkeypatch):
     shutil.rmtree(own_home / "engines")
-    assert_one_warning_then_silence("no C and C++ compiler", {"CXX": "no-such-compiler"})
-    tuned = corral_cli("engine", "tune", env={"CXX": "no-such-compiler"})
-    assert tuned.returncode == 1
-    assert "compiler" in tuned.stderr
+    monkeypatch.setenv("PIP_INDEX_URL", "http://127.0.0.1:1")
+    assert "being built in the background" in corral_cli(*ASK).stderr
+    kernels = Kernels(own_home)
+    wait_until(lambda: kernels.failure and not background.progress_of(kernels.folder))
+    assert_one_warning_then_silence("connection to 127.0.0.1 failed")
+    assert "connection to 127.0.0.1 failed" in failing("engine", "tune")
 
 
-def test_no_network(own_home):
+@pytest.mark.timeout(1800)
+def test_a_machine_with_no_compiler_answers_at_once_and_then_moves_to_our_kernels(
+    own_home, tmp_path, monkeypatch
+):
+    """It fetches Zig, and takes some minutes."""
     shutil.rmtree(own_home / "engines")
-    assert_one_warning_then_silence(
-        "connection to 127.0.0.1 failed", {"PIP_INDEX_URL": "http://127.0.0.1:1"}
-    )
+    (empty := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(empty))
+    for name in ("CC", "CXX"):
+        monkeypatch.delenv(name, raising=False)
+    engines, greedy = Engines(own_home, Settings()), {"temperature": 0, "max_tokens": 7}
+    with corral.load(SMOL, threads=2) as model:
+        first = model.chat(FRANCE, **greedy).text
+        assert (worker_of(model).engine.name, engines.kernels.library) == ("stock", None)
+        wait_until(lambda: background.progress_of(engines.kernels.folder))
+        while background.progress_of(engines.kernels.folder):
+            time.sleep(1)
+        assert engines.kernels.failure is None
+        assert model.chat(FRANCE, **greedy).text == first
+        engine = worker_of(model).engine
+        # The engine throws and catches here, beside Zig's own C++ library.
+        with pytest.raises(corral.InvalidRequest):
+            ask_engine(model, "/completion", {"prompt": "a", "grammar": "root ::= ("})
+        assert model.chat(FRANCE, **greedy).text == first
+    assert (engine.name, set(engine.own_kernels)) == ("native", set(custom.expected()))
+    assert {library.stem for library in engine.hooks} == set(HOOKS)
+    assert "OPENMP" in probe_wheel(engine.kernels).features
+    assert used_bytes(own_home / "engines") < 50 * MIB
 
 
 def test_a_crash_on_load(own_home):
@@ -81,7 +122,7 @@ def test_a_crash_on_load(own_home):
 
 
 def test_kernels_that_compute_nothing_fail_the_self_test(home, tmp_path, monkeypatch):
-    def broken_build(tree, build, progress):
+    def broken_build(tree, build, progress, tools):
         build.mkdir()
         real = Kernels(home).library
         idle = "int ggml_backend_graph_compute(void) { return 0; }"
@@ -93,7 +134,7 @@ def test_kernels_that_compute_nothing_fail_the_self_test(home, tmp_path, monkeyp
     monkeypatch.setattr(build, "compile_target", broken_build)
     built = Kernels(tmp_path)
     with pytest.raises(EngineError, match="matmuls are off"):
-        built.build(silent)
+        built.build(Toolchain(built.folder, Settings(), silent), silent)
     assert built.library is None
     assert "self-test failed" in built.failure
 
@@ -126,7 +167,7 @@ def rebuilt(home, engine_source, folder, monkeypatch, changes):
     """Builds changed copies of Corral's sources, on top of llama.cpp's finished kernels."""
     working = Kernels(home).library
 
-    def finished_build(tree, build, progress):
+    def finished_build(tree, build, progress, tools):
         build.mkdir()
         for file in working.parent.glob("libggml*"):
             (build / file.name).symlink_to(file)
@@ -141,7 +182,7 @@ def rebuilt(home, engine_source, folder, monkeypatch, changes):
     monkeypatch.setattr(source, "fetch_source", lambda into, progress: engine_source)
     monkeypatch.setattr(build, "compile_target", finished_build)
     built = Kernels(folder)
-    built.build(silent)
+    built.build(Toolchain(built.folder, Settings(), silent), silent)
     assert built.folder.name != working.parents[1].name
     return built
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from corral.engine.kernels import custom
 from corral.engine.kernels.build import Kernels
+from corral.engine.kernels.toolchain import c_compiler
 from tests.engine.kernels import references
 
 CPU = Path("/proc/cpuinfo")
@@ -46,7 +47,7 @@ def compiled_once(tree, ggml, target):
             folder.mkdir(exist_ok=True)
             for file in ggml.glob("libggml*"):
                 shutil.copy(file, folder)
-            custom.compile_library(tree, folder, folder, target)
+            custom.compile_library(tree, folder, folder, c_compiler(), target)
     return folder / custom.LIBRARY
 
 

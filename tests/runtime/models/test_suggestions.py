@@ -1,13 +1,21 @@
 """The models that are suggested for machines of each size."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from corral.core.configuration.config import Config
+from corral.core.configuration.settings import LoadSettings, Settings
 from corral.core.util.units import GIB
+from corral.planner import hardware
+from corral.planner.fit import fit
 from corral.planner.machine import Gpu, Machine
 from corral.runtime.models.suggestions import suggest, suggest_for
 from corral.runtime.runtime import Runtime
 from corral.store.references import parse_name
+from tests.planner.headers import parts
 
 
 def machine(ram, *cards, unified=False):
@@ -43,3 +51,25 @@ def test_each_suggestion_is_a_reference_that_leaves_room():
 def test_the_memory_limit_binds_suggestions(tmp_path):
     config = Config(tmp_path, {"memory_limit": "256MiB", "gpu_install": False, "native": False})
     assert [each.job for each in suggest(Runtime(config).sizing)] == ["embed", "rerank"]
+
+
+# Metal's working set is as llama.cpp's users have logged it, in MB. The wired memory is assumed,
+# from 2.95 GiB that was recorded on a busy Mac of 24 GB.
+@pytest.mark.parametrize(
+    ("ram", "working_set", "wired"), [(8, 5726.63, 2), (16, 11453.25, 3), (32, 22906.5, 4)]
+)
+def test_what_is_suggested_for_a_busy_mac_loads_on_its_gpu(monkeypatch, ram, working_set, wired):
+    memory = SimpleNamespace(total=ram * GIB, wired=wired * GIB, available=ram * GIB // 4)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform="darwin"))
+    gpus = (Gpu("MTL0", int(working_set * 1e6), unified=True),)
+    busy = replace(hardware.this_machine(hardware.free_ram_bytes(), Settings()), gpus=gpus)
+    suggestions = suggest_for(replace(busy, ram_bytes=ram * GIB))
+    assert max(each.download_bytes for each in suggestions) > ram * 1e9 / 3
+    for each in suggestions:
+        # With a KV cache in every layer, which is more than the hybrids among them have.
+        weights = parts(layer_bytes=(each.download_bytes - GIB // 2) // 32)
+        plan = fit(weights, LoadSettings(), 0, busy)
+        assert (plan.all_on_gpu, plan.context >= 4096) == (True, True), each
+    raised = hardware.this_machine(GIB, Settings(memory_limit="7GiB"))
+    assert raised.ram_bytes == 7 * GIB

@@ -10,7 +10,9 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 
 import corral
+from corral.core.configuration.config import Config
 from corral.core.errors import AccessDenied, DownloadFailed, InvalidModel, ModelNotFound
+from corral.runtime.runtime import Runtime
 from corral.store.store import Store
 from tests.store.checkpoints import write_checkpoint
 from tests.store.hub_server import serving_hub
@@ -310,6 +312,19 @@ def test_a_draft_head_comes_along_and_is_never_the_model(hub, store, gemma, name
         Store(store.disk.root / "other").pull("a/b:Q4_0")
     store.remove(model)
     assert not model.draft_head.exists()
+
+
+def test_no_head_is_fetched_for_an_engine_that_cannot_draft_with_images(
+    hub, tmp_path, gemma, gguf_bytes
+):
+    projector = gguf_bytes["F16"]
+    files = {"g-Q8_0.gguf": gemma[0], "mtp-g.gguf": gemma[1]}
+    hub.publish("a/seer", files | {"mmproj-F16.gguf": projector})
+    hub.publish("a/plain", files)
+    store = Runtime(Config(tmp_path / "hookless", {"native": False})).store
+    assert (store.pull("a/seer").draft_head, "mtp-g.gguf" in hub.downloads) == (None, False)
+    assert store.pull("a/plain").draft_head
+    assert Store(tmp_path / "hooked").pull("a/seer").draft_head
 
 
 def test_a_head_that_is_published_later_is_all_that_a_pull_fetches(hub, store, gemma):

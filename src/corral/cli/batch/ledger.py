@@ -23,6 +23,7 @@ from corral.cli.batch.formats import CsvFormat, JsonLinesFormat, Written
 from corral.core.checks import limits
 from corral.core.configuration.home import find_home
 from corral.core.errors import InvalidRequest, StorageError
+from corral.core.util.atomic import rename
 
 FORMAT_VERSION = 1
 _FINGERPRINT = re.compile(r"v(\d+)-([0-9a-f]{16})")
@@ -117,7 +118,7 @@ class Ledger:
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(path, draft)
-            draft.replace(path)
+            rename(draft, path)
 
     def _foreign(self) -> InvalidRequest:
         return InvalidRequest(

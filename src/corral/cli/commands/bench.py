@@ -19,10 +19,18 @@ def bench(
     """Measure a model's speed on this machine."""
     import asyncio
 
+    from corral.core.configuration.config import Config
+    from corral.engine.builds.engines import Engines
+    from corral.engine.builds.setup import tune
     from corral.library.api import load_on
     from corral.library.bars import Bars
     from corral.library.bench import Bench
 
+    if not target.server():
+        # Otherwise it would time the stock kernels, beside a compiler.
+        config = Config()
+        with Bars() as bars:
+            tune(Engines(config.home, config.settings), bars)
     with load_on(target.server(), model, {}) as loaded, Bars() as bars:
         trials = Bench(loaded._async)
         speeds = asyncio.run(trials.run(rounds, bars))

@@ -65,14 +65,13 @@ def show(context: typer.Context, json: JsonFlag = False) -> None:
 @app.command()
 def tune() -> None:
     """Build, test and use kernels made for this CPU, and the hooks."""
+    from corral.engine.builds import setup
     from corral.library.bars import Bars
 
     engines = _engines()
     try:
         with Bars() as bars:
-            engines.kernels.build(bars, again=engines.kernels.library is None)
-            for engine in filter(engines.takes_hooks, engines.chain()):
-                engines.hooks.prove(engine, bars, again=True)
+            setup.tune(engines, bars, again=True)
     except EngineError as error:
         raise EngineError(f"No native kernels: {error.cause}.", error.log) from None
     tell("Native kernels are ready.")
@@ -86,11 +85,13 @@ def install(
     ] = None,
 ) -> None:
     """Get, test and use an engine for the GPU. The first run does this by itself."""
+    from corral.engine.builds import setup
     from corral.library.bars import Bars
 
     engines = _engines()
     with Bars() as bars:
         build = engines.gpu.install(backend, bars)
+        setup.tune(engines, bars)
     if chosen := engines.binaries.chosen:
         tell(f"Installed {build.name}. To use it, not {chosen.name}: corral engine use builtin")
     else:

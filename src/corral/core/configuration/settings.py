@@ -111,6 +111,7 @@ class LoadSettings(BaseModel):
     gpu_layers: Integer | None = Field(default=None, ge=0)
     main_gpu: Integer | None = Field(default=None, ge=0)
     tensor_split: Shares | None = Field(default=None, min_length=1, max_length=16)
+    moe_cache_size: Size | None = None
     kv_type: KvType | None = None
     flash_attention: bool | None = None
     mmap: bool | None = None

@@ -1,6 +1,7 @@
 """Replaces a file whole or not at all."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,8 +18,23 @@ def replace_file(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(descriptor)
-            Path(draft).replace(path)
+            rename(Path(draft), path)
         finally:
             Path(draft).unlink(missing_ok=True)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def rename(source: Path, target: Path) -> Path:
+    """Windows refuses while another program, such as a virus scanner, has either one open."""
+    if sys.platform != "win32":
+        return source.replace(target)
+    import tenacity
+
+    patiently = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PermissionError),
+        wait=tenacity.wait_fixed(0.05),
+        stop=tenacity.stop_after_delay(5),
+        reraise=True,
+    )
+    return patiently(source.replace, target)

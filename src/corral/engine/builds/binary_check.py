@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from corral.core.errors import EngineError, InvalidRequest, Unsupported
+from corral.core.util.processes import run_on_new_loop
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import identify, list_devices, read_flags, read_version
 from corral.engine.builds.trial import serving
@@ -39,7 +40,7 @@ def examine(name: str, program: Path, home: Path) -> Engine:
     try:
         model = write_counting_model(scratch.path / "trial.gguf")
         plan = Plan(context=256, context_limit=256, tokens=512, slots=2, batch=64, threads=1)
-        has_llguidance = asyncio.run(asyncio.wait_for(_serve(engine, model, plan, home), 300))
+        has_llguidance = run_on_new_loop(asyncio.wait_for(_serve(engine, model, plan, home), 300))
     except TimeoutError:
         raise EngineError(f"{program} hung in its self-test.") from None
     except (EngineError, InvalidRequest) as error:

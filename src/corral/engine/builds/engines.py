@@ -13,14 +13,14 @@ from corral.engine.builds.wheel import examine_wheel, wheel_build
 from corral.engine.gpu.devices import Devices
 from corral.engine.gpu.installer import Installer
 from corral.engine.hooks.build import Hooks
-from corral.engine.kernels.build import Kernels
+from corral.engine.kernels.build import Kernels, cannot_load
 
 
 class Engines:
     """Its methods block."""
 
     def __init__(self, home: Path, settings: Settings) -> None:
-        self.home = home
+        self.home, self.settings = home, settings
         self._native = settings.native
         self.kernels = Kernels(home)
         self.hooks = Hooks(home)
@@ -53,7 +53,13 @@ class Engines:
 
     @property
     def is_untuned(self) -> bool:
-        return self._native and self.kernels.untried and self.runs_the_plain_wheel
+        is_wanted = self._native and self.kernels.untried and self.runs_the_plain_wheel
+        return is_wanted and not cannot_load()
+
+    @property
+    def needs_tuning(self) -> bool:
+        hooked = filter(self.takes_hooks, self.chain())
+        return self.is_untuned or any(map(self.hooks.are_untried, hooked))
 
     @property
     def runs_the_plain_wheel(self) -> bool:

@@ -10,10 +10,9 @@ from corral.engine.builds.engines import Engines
 from corral.engine.gpu import devices
 from corral.engine.hooks.build import HOOKS
 from corral.engine.kernels import custom
-from corral.engine.kernels.build import cannot_compile
 from corral.engine.kernels.flash import attention_seconds
-from corral.planner.cores import usable_cores
 from corral.planner.fit import Parts
+from corral.planner.hybrid_cpus import performance_cores
 from corral.planner.machine import CpuKernels, Gpu, Machine
 from corral.planner.shape import shape_of
 
@@ -23,11 +22,15 @@ log = logging.getLogger("corral")
 def expected_engine(engines: Engines) -> Engine:
     """What the next load would plan for, though its kernels and hooks may still be to build."""
     engine, hooks = engines.chain()[0], engines.hooks
-    if engines.is_untuned and not cannot_compile():
+    if engines.is_untuned:
         engine = replace(engine, name="native", own_kernels=custom.expected())
     if engines.takes_hooks(engine) and hooks.are_untried(engine):
         return replace(engine, hooks=tuple(map(hooks.library, HOOKS)))
     return engine
+
+
+def drafts_with_images(engines: Engines) -> bool:
+    return expected_engine(engines).has_hook("drafts")
 
 
 def expected_gpus(engines: Engines) -> tuple[Gpu, ...]:
@@ -58,7 +61,7 @@ def describe_cpu(
     is_settled = engine.program or engine.may_use_gpus or settings.flash_attention is not None
     if is_settled or "F16" in engine.types_of("attention"):
         return known
-    shape, threads = shape_of(parts.weights), settings.threads or usable_cores()
+    shape, threads = shape_of(parts.weights), settings.threads or performance_cores()
     if not (shape.generates and shape.widest_heads):
         return known
     seconds = attention_seconds(engines.home, engine, shape.widest_heads, threads)

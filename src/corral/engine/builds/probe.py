@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
@@ -17,6 +16,7 @@ from typing import Any
 
 from corral.core.errors import EngineError
 from corral.engine.builds.engine import GpuBuild
+from corral.engine.process.exits import describe_exit
 
 CHILD_COMMAND = (sys.executable, "-P", str(Path(__file__).parents[1] / "process" / "child.py"))
 
@@ -142,10 +142,3 @@ def child_environment(*, gpus: bool = True) -> dict[str, str]:
     # OpenMP's default is to spin for milliseconds at each of a token's hundreds of barriers. That
     # is ruinous as soon as anything else wants a core, another worker included.
     return {"GOMP_SPINCOUNT": "1000"} | kept | {"GGML_NO_BACKTRACE": "1"}
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"

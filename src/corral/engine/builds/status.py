@@ -8,12 +8,14 @@ from typing import Any
 
 from corral.core.configuration.settings import Settings
 from corral.core.errors import EngineError
+from corral.engine.builds import background
 from corral.engine.builds.binaries import program_of
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.engines import Engines
 from corral.engine.builds.probe import Probe, list_devices, probe_wheel
 from corral.engine.builds.wheel import examine_wheel
-from corral.planner.cores import usable_cores
+from corral.engine.kernels.build import cannot_load
+from corral.planner.hybrid_cpus import performance_cores
 from corral.store.local.files import used_bytes
 
 
@@ -35,6 +37,10 @@ def report(home: Path, settings: Settings) -> dict[str, Any]:
         kernels = "native, built for this CPU"
     elif not native:
         kernels = "stock (the setting `native` is off)"
+    elif obstacle := cannot_load():
+        kernels = f"stock (no native ones: {obstacle})"
+    elif update := background.progress_of(engines.kernels.folder):
+        kernels = f"stock (native ones are {background.describe(update)})"
     elif not cpu_only:
         kernels = "stock (the installed wheel is a GPU build)"
     elif failure := engines.kernels.failure:
@@ -59,7 +65,7 @@ def report(home: Path, settings: Settings) -> dict[str, Any]:
         },
         "hooks": [library.stem for library in first.hooks],
         "hooks_left_out": engines.hooks.failures(first),
-        "threads": usable_cores(),
+        "threads": performance_cores(),
         **asdict(probe),
         "binaries": [
             {

@@ -32,6 +32,14 @@ class HttpClient:
         self._address = address
         # The engine drops some connections that are reused right after a stream.
         self._headers = f"Host: localhost\r\nAuthorization: Bearer {key}\r\nConnection: close\r\n"
+        self._open: set[_Exchange] = set()
+        self._is_closed = False
+
+    def close(self) -> None:
+        """For when the engine has ended. Over TCP, a connection may never hear of that."""
+        self._is_closed = True
+        for exchange in self._open:
+            exchange.connection_lost(None)
 
     async def call(
         self, path: str, body: Any = None, listener: Listener | None = None, *, raw: bool = False
@@ -44,6 +52,9 @@ class HttpClient:
             f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
         )
         loop = asyncio.get_running_loop()
+        if self._is_closed:
+            # Another program may have its port by now.
+            raise ConnectionRefusedError("the engine has ended")
         exchange = _Exchange(loop.create_future(), listener, raw)
         try:
             if isinstance(self._address, str):
@@ -55,7 +66,10 @@ class HttpClient:
             if not exchange.outcome.cancel():
                 exchange.outcome.exception()
             raise
+        self._open.add(exchange)
         try:
+            if self._is_closed:
+                exchange.connection_lost(None)
             transport.write(head.encode() + content)
             return await exchange.outcome
         finally:
@@ -66,6 +80,7 @@ class HttpClient:
                     transport.write_eof()
                     await exchange.over.wait()
             finally:
+                self._open.remove(exchange)
                 transport.abort()
 
 

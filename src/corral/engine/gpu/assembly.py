@@ -16,7 +16,8 @@ from corral.engine.builds.engine import GpuBuild
 from corral.engine.builds.probe import probe_wheel
 from corral.engine.gpu.recipes import TITLES, Recipe
 from corral.engine.kernels.build import compile_target
-from corral.engine.kernels.tools import c_compiler, run_tool
+from corral.engine.kernels.toolchain import c_compiler
+from corral.engine.kernels.tools import run_tool
 from corral.store.downloads import engine_source
 from corral.store.downloads.packages import Packages, package_index
 

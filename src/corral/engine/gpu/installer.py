@@ -15,8 +15,8 @@ from pathlib import Path
 from corral.core.configuration.settings import Settings
 from corral.core.errors import CorralError, DownloadFailed, EngineError, StorageError
 from corral.core.util.progress import Progress, Update
+from corral.engine.builds import background
 from corral.engine.builds.engine import BuildFailure, GpuBuild
-from corral.engine.gpu import background
 from corral.engine.gpu.hardware import find_cards
 from corral.engine.gpu.hardware.card import Card
 from corral.engine.gpu.outcomes import Outcomes
@@ -29,7 +29,8 @@ from corral.engine.gpu.recipes import (
     recipes_for,
     requirements,
 )
-from corral.engine.kernels.build import cannot_compile
+from corral.engine.kernels.build import cannot_load
+from corral.engine.kernels.toolchain import system_tools
 from corral.store.downloads import engine_source
 from corral.store.local.files import is_locked, locked
 
@@ -79,7 +80,7 @@ class Installer:
             while self.is_coming and not (recipes := self._untried())[0].target:
                 self._follow(recipes[0], progress, is_asked=False)
             if self.is_coming and not background.progress_of(self.root):
-                background.start(self._home, self._untried(), self._settings)
+                background.start(self._home, self.root, self._settings, self._untried())
 
     def finish(self, recipes: Sequence[Recipe], progress: Progress) -> None:
         """The work of that other process."""
@@ -111,6 +112,13 @@ class Installer:
         last_lines = getattr(errors[-1][1], "log", "")
         raise EngineError(f"No GPU engine could be installed.{reasons}", last_lines)
 
+    def amend(self, change: Callable[[GpuBuild], GpuBuild], progress: Progress) -> None:
+        """Replace the record of the build in use, if there is one."""
+        if self.record.build:
+            with self._turn(progress):
+                if build := self.record.build:
+                    Outcomes(change(build)).write(self.path)
+
     def remove(self) -> None:
         """All but the digests, which go on vouching for the files."""
         if is_locked(self.root / "lock"):
@@ -121,8 +129,7 @@ class Installer:
     def why_none(self) -> str:
         """Why this machine's GPU has no engine, and what to do, as the end of a sentence."""
         if update := background.progress_of(self.root):
-            share = f", {100 * update.done // update.total}% done" if update.total else ""
-            return f"its engine is being built in the background ({update.label}{share})"
+            return f"its engine is {background.describe(update)}"
         if failures := self.record.failures:
             name, failure = next(iter(failures.items()))
             return f"its engine ({name}) failed: {failure.reason}. {_RETRY}"
@@ -137,7 +144,7 @@ class Installer:
 
     @cached_property
     def _system(self) -> System:
-        return System.here(has_compiler=cannot_compile() is None)
+        return System.here(has_compiler=not cannot_load() and bool(system_tools()))
 
     def _recipes(self, backends: Sequence[Backend]) -> list[Recipe]:
         return [r for each in backends for r in recipes_for(each, self._usable, self._system)]

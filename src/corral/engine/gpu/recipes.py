@@ -21,6 +21,7 @@ Version: TypeAlias = tuple[int, ...]
 
 TITLES = {"cuda": "CUDA", "rocm": "ROCm", "vulkan": "Vulkan"}
 _LEAST_GLIBC = (2, 35)
+_LEAST_VULKAN_HEADERS = 272
 _CUDA_13 = {"nvidia-cuda-runtime": "13.2.86", "nvidia-cublas": "13.4.1.3"}
 _CUDA_12 = {"nvidia-cuda-runtime-cu12": "12.8.90", "nvidia-cublas-cu12": "12.8.4.1"}
 _NVCC_13 = dict.fromkeys(
@@ -66,7 +67,7 @@ class System:
     nvcc: tuple[str, Version] | None = None
     """The path and version of a CUDA toolkit that has cuBLAS."""
     rocm: tuple[str, Version] | None = None
-    has_glslc: bool = False
+    has_vulkan_sdk: bool = False
 
     @classmethod
     def here(cls, *, has_compiler: bool) -> Self:
@@ -78,7 +79,7 @@ class System:
             has_compiler,
             _find_nvcc(),
             (rocm, rocm_version) if rocm_version else None,
-            bool(shutil.which("glslc")),
+            _has_vulkan_sdk(),
         )
 
 
@@ -105,7 +106,7 @@ def requirements(backend: Backend) -> str:
     return {
         "cuda": f"a GPU of compute capability 5.0 with a driver for CUDA 12.8, and {either}",
         "rocm": f"ROCm 6 or 7 in /opt/rocm or ROCM_PATH, an AMD GPU, and {either}",
-        "vulkan": f"{either} and glslc",
+        "vulkan": f"{either} with glslc and Vulkan's headers of 1.3.{_LEAST_VULKAN_HEADERS}",
     }[backend]
 
 
@@ -149,7 +150,7 @@ def _rocm(cards: Sequence[Card], system: System) -> Iterator[Recipe]:
 
 def _vulkan(cards: Sequence[Card], system: System) -> Iterator[Recipe]:
     yield Recipe("vulkan", "vulkan")
-    if system.has_glslc:
+    if system.has_vulkan_sdk:
         flags, entry = ["-DGGML_VULKAN=ON"], [["ggml_backend_vk_reg"]]
         yield Recipe("vulkan-source", "vulkan", {}, "ggml-vulkan", flags, {}, entry)
 
@@ -167,6 +168,15 @@ def _find_nvcc() -> tuple[str, Version] | None:
         return None
     version = _version(said.decode(errors="replace").partition("release ")[2])
     return (str(program), version) if version else None
+
+
+def _has_vulkan_sdk() -> bool:
+    """Debian 12's headers are too old, which a build would find only after all of its shaders."""
+    roots = [Path(root) for root in (os.environ.get("VULKAN_SDK"), "/usr/local", "/usr") if root]
+    header = next(filter(None, (read(root / "include/vulkan/vulkan_core.h") for root in roots)), "")
+    found = re.search(r"#define VK_HEADER_VERSION (\d+)", header)
+    has_glslc = shutil.which("glslc") or shutil.which(roots[0] / "bin/glslc")
+    return bool(has_glslc and found and int(found[1]) >= _LEAST_VULKAN_HEADERS)
 
 
 def _version(text: str) -> Version:

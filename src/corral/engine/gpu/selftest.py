@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import EngineError, InvalidRequest
+from corral.core.util.processes import run_on_new_loop
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.probe import Device, probe_wheel, usable_gpus
 from corral.engine.builds.trial import serving
 from corral.engine.builds.trial_models import VOCABULARY, write_random_model
 from corral.engine.client.worker import Worker
 from corral.engine.process.scratch import Scratch
-from corral.planner.cores import usable_cores
+from corral.planner.hybrid_cpus import performance_cores
 from corral.planner.plan import DeviceMemory, Plan
 
 _LAYERS = 2
@@ -39,9 +40,9 @@ def check(engine: Engine, on_cpu: Engine, home: Path, *, must_be_faster: bool) -
         raise EngineError("it finds no GPU that it can use")
     trial = _Trial(engine, on_cpu, gpus, home)
     try:
-        asyncio.run(asyncio.wait_for(trial.compare(), _SECONDS))
+        run_on_new_loop(asyncio.wait_for(trial.compare(), _SECONDS))
         if must_be_faster and all(gpu.kind == "igpu" for gpu in gpus):
-            asyncio.run(asyncio.wait_for(trial.race(), _SECONDS))
+            run_on_new_loop(asyncio.wait_for(trial.race(), _SECONDS))
     except TimeoutError:
         raise EngineError("it hung in its test") from None
     except InvalidRequest as error:
@@ -83,7 +84,7 @@ class _Trial:
     def _serving(
         self, model: Path, gpu: int = 0, layers: int = 0
     ) -> contextlib.AbstractAsyncContextManager[Worker]:
-        plan = Plan(512, 512, tokens=512, slots=1, batch=512, threads=usable_cores())
+        plan = Plan(512, 512, tokens=512, slots=1, batch=512, threads=performance_cores())
         if layers:
             names = ("RAM", *(each.name for each in self._gpus))
             devices = tuple(DeviceMemory(name, 0) for name in names)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
@@ -13,8 +12,9 @@ from corral.core.errors import CorralError, EngineError
 from corral.core.util.progress import Progress, Update
 from corral.core.util.records import cache_record, read_record
 from corral.engine.builds.engine import Engine, Hook
-from corral.engine.kernels.build import cpu_key, wheel_is_pinned
-from corral.engine.kernels.tools import c_compiler, run_tool
+from corral.engine.kernels.build import cannot_load, cpu_key
+from corral.engine.kernels.toolchain import Toolchain
+from corral.engine.kernels.tools import run_tool
 from corral.planner import defaults
 from corral.store.downloads import engine_source
 from corral.store.local.files import locked
@@ -51,15 +51,16 @@ class Hooks:
     def library(self, name: Hook) -> Path:
         return self._folder / f"{name}.so"
 
-    def are_untried(self, engine: Engine) -> bool:
-        if sys.platform != "linux" or not wheel_is_pinned() or self._verdicts(engine):
-            return False
-        try:
-            return bool(c_compiler())
-        except EngineError:
-            return False
+    @property
+    def are_compiled(self) -> bool:
+        return all(self.library(name).exists() for name in HOOKS)
 
-    def prove(self, engine: Engine, progress: Progress, *, again: bool = False) -> None:
+    def are_untried(self, engine: Engine) -> bool:
+        return not (cannot_load() or self._verdicts(engine))
+
+    def prove(
+        self, engine: Engine, toolchain: Toolchain, progress: Progress, *, again: bool = False
+    ) -> None:
         """Build each, and try it alone on that engine. One that fails is left out, and named."""
         from corral.engine.hooks.selftest import failures_among
 
@@ -70,7 +71,9 @@ class Hooks:
                 if self._verdicts(engine) and not again:
                     return
                 progress(waiting)
-                failures = {name: fault for name in HOOKS if (fault := self._compile(name))}
+                failures = {
+                    name: fault for name in HOOKS if (fault := self._compile(name, toolchain))
+                }
                 built = [self.library(name) for name in HOOKS if name not in failures]
                 failures |= failures_among(built, replace(engine, hooks=()), self._home)
                 self.leave_out(engine, {str(name): fault for name, fault in failures.items()})
@@ -83,14 +86,15 @@ class Hooks:
             log.warning("Corral's hook `%s` is left out: %s.", name, cause.rstrip("."))
         cache_record(self._path(engine), _Verdicts(failures))
 
-    def _compile(self, name: Hook) -> str | None:
+    def _compile(self, name: Hook, toolchain: Toolchain) -> str | None:
         """What went wrong, if anything."""
         if (library := self.library(name)).exists():
             return None
         draft = library.with_suffix(".new")
         flags = ["-O2", "-shared", "-fPIC", *_defines(), str(SOURCES / f"{name}.c"), "-ldl", "-lm"]
+        cc = toolchain.tools().cc
         try:
-            run_tool([*c_compiler(), *flags, "-o", str(draft)], "it did not compile")
+            run_tool([*cc, *flags, "-o", str(draft)], "it did not compile")
         except EngineError as error:
             log.debug("%s", error.log)
             return error.cause

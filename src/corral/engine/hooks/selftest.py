@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import EngineError, InvalidRequest
+from corral.core.util.processes import run_on_new_loop
 from corral.core.util.units import MIB
 from corral.engine.builds.engine import Engine
 from corral.engine.builds.trial import serving
@@ -50,7 +51,7 @@ def failures_among(libraries: Sequence[Path], engine: Engine, home: Path) -> dic
     """What is wrong with each hook that fails. Raises what is no hook's fault. Blocks."""
     scratch = Scratch(home / "run")
     try:
-        return asyncio.run(_failures(libraries, engine, home, scratch.path))
+        return run_on_new_loop(_failures(libraries, engine, home, scratch.path))
     finally:
         scratch.remove()
 

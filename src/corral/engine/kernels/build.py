@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import importlib.metadata
-import os
 import platform
 import re
 import shutil
@@ -18,7 +19,8 @@ from corral.core.util.units import GIB
 from corral.engine.builds.engine import BuildFailure
 from corral.engine.builds.probe import probe_wheel
 from corral.engine.kernels import custom
-from corral.engine.kernels.tools import C_COMPILERS, run_module, run_tool
+from corral.engine.kernels.toolchain import Toolchain, Tools, system_tools
+from corral.engine.kernels.tools import run_module, run_tool
 from corral.planner.cores import read, usable_cores
 from corral.planner.hardware import free_ram_bytes
 from corral.store.downloads import engine_source
@@ -53,6 +55,7 @@ class Kernels:
             / f"{engine_source.VERSION}-{cpu_key()}-{custom.source_key()}"
         )
         self._verdict = self.folder / "failed.json"
+        self._news = self.folder / "untold"
 
     @property
     def library(self) -> Path | None:
@@ -79,21 +82,32 @@ class Kernels:
     def condemn(self, failure: BuildFailure) -> None:
         cache_record(self._verdict, failure)
 
-    def build(self, progress: Progress, *, again: bool = False) -> None:
+    def take_news(self) -> str | None:
+        """Why a build failed, for the first who asks after it."""
+        try:
+            self._news.unlink()
+        except OSError:
+            return None
+        return self.failure
+
+    def build(self, toolchain: Toolchain, progress: Progress, *, again: bool = False) -> None:
         """Build, test and install them, unless another process just did. Records a failure."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             waiting = Update("Waiting for another process to build kernels", 0, None, "items")
             with locked(self.folder / "lock", lambda: progress(waiting)):
                 if again or self.untried:
-                    self._build(progress)
+                    self._build(toolchain, progress)
         except (OSError, CorralError) as error:
             failure = BuildFailure.of(error, is_passing=isinstance(error, DownloadFailed | OSError))
             self.condemn(failure)
+            if not again:
+                with contextlib.suppress(OSError):
+                    self._news.touch()
             raise EngineError(failure.reason, getattr(error, "log", "")) from error
 
-    def _build(self, progress: Progress) -> None:
-        if obstacle := cannot_compile():
+    def _build(self, toolchain: Toolchain, progress: Progress) -> None:
+        if obstacle := cannot_load():
             raise EngineError(obstacle)
         if not probe_wheel(None).cpu_only:
             raise EngineError("the installed engine is a GPU build")
@@ -101,11 +115,11 @@ class Kernels:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
         try:
-            tree = engine_source.fetch_source(work, progress)
-            built = compile_target(tree, work / "build", progress)
+            tools, tree = toolchain.tools(), engine_source.fetch_source(work, progress)
+            built = compile_target(tree, work / "build", progress, tools=tools)
             run_module("selftest", "their self-test failed", "ggml", built / _LIBRARY)
             probe_wheel(built / _LIBRARY)
-            custom.add_library(tree, built)
+            custom.add_library(tree, built, tools.cc)
             shutil.rmtree(self.folder / "lib", ignore_errors=True)
             built.rename(self.folder / "lib")
             self._verdict.unlink(missing_ok=True)
@@ -113,18 +127,12 @@ class Kernels:
             shutil.rmtree(work, ignore_errors=True)
 
 
-def cannot_compile() -> str | None:
-    """Why no part of the engine can be compiled here, to load beside the wheel."""
+def cannot_load() -> str | None:
+    """Why nothing that is compiled here can load beside the wheel."""
     if sys.platform != "linux":
         return "they can be loaded only on Linux"
     if not wheel_is_pinned():
         return f"they are made for xllamacpp {engine_source.VERSION}"
-    for variable, names in (("CC", C_COMPILERS), ("CXX", ("c++", "g++", "clang++"))):
-        chosen = os.environ.get(variable, "").split()[:1]
-        if not any(map(shutil.which, chosen or names)):
-            return "there is no C and C++ compiler"
-    if not (shutil.which("make") or shutil.which("ninja")):
-        return "there is neither make nor ninja"
     return None
 
 
@@ -135,12 +143,14 @@ def compile_target(
     target: str = "ggml-cpu",
     *flags: str,
     label: str = _LABEL,
+    tools: Tools | None = None,
 ) -> Path:
     """Compile one of llama.cpp's targets for this machine. Returns the folder that holds it."""
     import cmake
 
     program = str(Path(cmake.CMAKE_BIN_DIR) / "cmake")
-    generator = "Ninja" if shutil.which("ninja") else "Unix Makefiles"
+    if not (tools := tools or system_tools()):
+        raise EngineError("it takes a C and C++ compiler, and make or ninja")
     done = 0
 
     def report(line: str) -> None:
@@ -151,13 +161,14 @@ def compile_target(
             done = int(percent[1])
         progress(Update(label, done, 100, "items"))
 
-    configure = [program, "-S", str(tree), "-B", str(build), "-G", generator]
+    configure = [program, "-S", str(tree), "-B", str(build), *tools.cmake_flags]
     run_tool([*configure, *_CMAKE_FLAGS, *flags], "cmake could not configure the build", report)
     jobs = str(max(min(usable_cores(), free_ram_bytes() // _JOB_BYTES), 1))
     run_tool([program, "--build", str(build), "-t", target, "-j", jobs], "the build failed", report)
     return build / "bin"
 
 
+@functools.cache
 def wheel_is_pinned() -> bool:
     return importlib.metadata.version("xllamacpp") == engine_source.VERSION
 

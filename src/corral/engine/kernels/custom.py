@@ -13,7 +13,7 @@ from pathlib import Path
 from corral.core.errors import EngineError
 from corral.core.util.records import read_record, write_record
 from corral.engine.builds.probe import probe_wheel
-from corral.engine.kernels.tools import c_compiler, run_module, run_tool
+from corral.engine.kernels.tools import run_module, run_tool
 from corral.planner.cores import read, usable_cores
 
 log = logging.getLogger("corral")
@@ -53,12 +53,12 @@ def expected() -> tuple[str, ...]:
     return tuple(x for x in rows if not (x.startswith("matmul") and "amx_int8" in features))
 
 
-def add_library(tree: Path, built: Path) -> None:
+def add_library(tree: Path, built: Path, cc: list[str]) -> None:
     """Puts it beside llama.cpp's kernels in `built`. It only adds speed, so this never fails."""
     if not _cpu_features() >= _NEEDED_FEATURES:
         return
     try:
-        library = compile_library(tree, built, built)
+        library = compile_library(tree, built, built, cc)
         probe_wheel(library)
         names = run_module("selftest", "they did not load", "list", library)
     except EngineError as error:
@@ -72,14 +72,18 @@ def add_library(tree: Path, built: Path) -> None:
 
 
 def compile_library(
-    tree: Path, ggml: Path, into: Path, target: Sequence[str] = ("-O2", "-march=native")
+    tree: Path,
+    ggml: Path,
+    into: Path,
+    cc: list[str],
+    target: Sequence[str] = ("-O2", "-march=native"),
 ) -> Path:
     """`tree` is llama.cpp's source, and `ggml` the folder that has its kernels."""
     headers = [f"-I{tree / 'ggml' / folder}" for folder in ("include", "src", "src/ggml-cpu")]
 
     def compile_file(source: Path) -> str:
         output = str(into / f"{source.stem}.o")
-        command = [*c_compiler(), *_FLAGS, *target, *headers, "-c", str(source), "-o", output]
+        command = [*cc, *_FLAGS, *target, *headers, "-c", str(source), "-o", output]
         run_tool(command, "they did not compile")
         return output
 
@@ -87,7 +91,7 @@ def compile_library(
         objects = list(pool.map(compile_file, sorted(SOURCES.glob("*.c"))))
     # A library's symbols come before those of what it links to, so one load puts ours first.
     links = [f"-L{ggml}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lggml-cpu", "-lggml-base"]
-    command = [*c_compiler(), "-shared", *objects, *links, "-ldl", "-lm", "-o", str(into / LIBRARY)]
+    command = [*cc, "-shared", *objects, *links, "-ldl", "-lm", "-o", str(into / LIBRARY)]
     run_tool(command, "they did not link")
     for name in objects:
         Path(name).unlink()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,17 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from corral.core.errors import EngineError
-from corral.engine.builds.probe import child_environment, describe_exit
-
-C_COMPILERS = ("cc", "gcc", "clang")
-
-
-def c_compiler() -> list[str]:
-    if chosen := shlex.split(os.environ.get("CC", "")):
-        return chosen
-    if found := next(filter(shutil.which, C_COMPILERS), None):
-        return [found]
-    raise EngineError("there is no C compiler")
+from corral.engine.builds.probe import child_environment
+from corral.engine.process.exits import describe_exit
 
 
 def run_tool(

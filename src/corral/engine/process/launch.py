@@ -116,7 +116,7 @@ def _options(launch: Launch, endpoint: Endpoint) -> Iterator[Option]:
     yield from _serving(launch.plan, endpoint)
     yield from _files(launch.files, endpoint.private_folder)
     yield from _memory(launch.plan, launch.settings)
-    yield from _placement(launch.plan, endpoint.gpus)
+    yield from _placement(launch.plan, launch.settings, endpoint.gpus)
     yield from _rope(launch.settings, launch.files.header)
     if launch.plan.speculates:
         yield from _speculation(launch, endpoint.gpus)
@@ -198,7 +198,7 @@ def _memory(plan: Plan, settings: LoadSettings) -> Iterator[Option]:
         yield Option({"numa": _enum("ggml_numa_strategy", numa)}, {"--numa": numa})
 
 
-def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
+def _placement(plan: Plan, settings: LoadSettings, gpus: Sequence[str]) -> Iterator[Option]:
     layers, alone = plan.gpu_layers, _enum("llama_split_mode", "none")
     yield Option({"n_gpu_layers": layers}, {"--gpu-layers": layers})
     if not layers:
@@ -221,6 +221,8 @@ def _placement(plan: Plan, gpus: Sequence[str]) -> Iterator[Option]:
     if count := plan.cpu_expert_layers:
         overrides = ",".join(rf"blk\.{layer}{_EXPERTS}=CPU" for layer in range(count))
         yield Option({"tensor_buft_overrides": overrides}, {"--n-cpu-moe": count})
+        if cache := (settings.moe_cache_size or 0) >> 20:
+            yield Option({"moe_cache_size": cache << 20}, {"--moe-cache-mib": cache})
 
 
 def _rope(settings: LoadSettings, header: Header) -> Iterator[Option]:

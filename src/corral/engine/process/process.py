@@ -17,14 +17,17 @@ from functools import cached_property
 from pathlib import Path
 
 from corral.core.errors import EngineError, InvalidSetting, StorageError
+from corral.core.util.processes import apart
 from corral.engine.builds.engine import Engine
-from corral.engine.builds.probe import CHILD_COMMAND, child_environment, describe_exit, order
+from corral.engine.builds.probe import CHILD_COMMAND, child_environment, order
 from corral.engine.client.http_client import HttpClient, Refused
 from corral.engine.hooks.board import Board
+from corral.engine.process.exits import NO_MEMORY_EXITS, describe_exit, is_crash
 from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
 from corral.engine.process.scratch import Scratch, with_room
 from corral.engine.process.stall import stalled
 from corral.engine.process.usage import Family, family_of
+from corral.engine.process.windows_job import end_with_this_process
 
 log = logging.getLogger("corral.engine")
 
@@ -33,8 +36,6 @@ _TAIL_LINES = 12
 _LONGEST_SOCKET_PARENT = 60
 _STAMP = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} ")
 _STALL_SECONDS = 120.0
-# The signals that a program's own faults raise.
-_FAULTS = ("SIGSEGV", "SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGTRAP")
 _NO_MEMORY = re.compile(
     r"out of memory|OutOf\w*Memory|bad_alloc|insufficient memory|cannot allocate memory"
     r"|(failed|unable) to allocate|memory allocation .*failed",
@@ -85,9 +86,9 @@ class Process:
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 env=child_environment(gpus=engine.may_use_gpus and launch.plan.gpu_layers > 0),
-                # Ctrl-C in a terminal is for the parent to act on.
-                start_new_session=True,
+                **apart(),
             )
+            end_with_this_process(child.pid)
         except BaseException as error:
             for folder in folders:
                 folder.remove()
@@ -140,7 +141,7 @@ class Process:
             return WorkerDied(self._killed_for, self.tail)
         if code is None:
             return EngineError("The engine dropped a connection.", self.tail)
-        hint = " The system may have run out of memory." if code == -9 else ""
+        hint = " The system may have run out of memory." if code in NO_MEMORY_EXITS else ""
         return WorkerDied(f"The engine {describe_exit(code)}.{hint}", self.tail)
 
     @property
@@ -215,14 +216,16 @@ class Process:
             return Interrupted(f"The model failed to load: {failure.cause}", failure.log)
         # A warning may tell of an allocation that the engine then managed without.
         lines = (line for line in self._lines if not line.startswith("W "))
-        short = self._child.returncode == -9 or any(map(_NO_MEMORY.search, lines))
+        short = self._child.returncode in NO_MEMORY_EXITS or any(map(_NO_MEMORY.search, lines))
         # Some releases crash when they cannot make a context, before their log is written.
         crashed = engine.program is not None and self._child.returncode == -signal.SIGSEGV
         short |= crashed and self._first_error() is None
         cause = self._first_error() or failure.cause
         kind: type[EngineError] = OutOfMemory if short else EngineError
-        if not short and (self._child.returncode or 0) < 0:
-            kind = Crashed if failure.cause.rstrip(".").endswith(_FAULTS) else Interrupted
+        if not short and is_crash(code := self._child.returncode or 0):
+            kind = Crashed
+        elif not short and code < 0:
+            kind = Interrupted
         return kind(f"The model failed to load: {cause}", failure.log)
 
     async def _check_stretch(self, launch: Launch) -> None:
@@ -251,6 +254,8 @@ class Process:
             self._record(pending)
             await self._child.wait()
         finally:
+            if hasattr(self, "http"):
+                self.http.close()
             for folder in self._folders:
                 folder.remove()
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corral.core.checks import limits
+from corral.core.util.processes import apart
 from corral.core.util.records import from_plain
 from corral.core.util.text import whole_characters
 from corral.core.util.units import format_bytes
@@ -37,7 +38,13 @@ async def read_pages(content: bytes, *, with_pictures: bool) -> list[Page]:
     async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_AT_ONCE)):
         pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
         child = await asyncio.create_subprocess_exec(
-            *_COMMAND, order, stdin=pipe, stdout=pipe, stderr=nowhere, limit=8 * limits.PROMPT_BYTES
+            *_COMMAND,
+            order,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=nowhere,
+            limit=8 * limits.PROMPT_BYTES,
+            **apart(),
         )
         assert child.stdin
         assert child.stdout

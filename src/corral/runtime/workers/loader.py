@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
@@ -12,7 +13,7 @@ from itertools import zip_longest
 from corral.core.configuration.settings import LoadSettings, Settings
 from corral.core.errors import DoesNotFit, EngineError, Unsupported
 from corral.core.util.progress import Progress
-from corral.core.util.tasks import run_all, run_cancellable
+from corral.core.util.tasks import in_thread, run_cancellable
 from corral.core.util.units import format_bytes
 from corral.engine.builds import forecast, setup
 from corral.engine.builds.engine import Engine
@@ -66,20 +67,24 @@ class Loader:
         # Each engine and spec that loaded only once the draft head was left out.
         self._headless: set[tuple[str, str]] = set()
         self._preparing: asyncio.Task[None] | None = None
+        self._tuning: asyncio.Task[None] | None = None
 
     def prepare_engines(self, progress: Progress) -> None:
-        """Start on native kernels and the GPU's engine, if never tried. Loads wait for both."""
+        """Start on the GPU's engine, if that was never tried. Loads wait for its download."""
+        get = partial(setup.get_gpu_engine, self._engines)
+        self._preparing = self._preparing or asyncio.create_task(run_cancellable(get, progress))
 
-        async def prepare() -> None:
-            jobs = (partial(job, self._engines) for job in (setup.tune, setup.get_gpu_engine))
-            await run_all([run_cancellable(job, progress) for job in jobs])
-
-        self._preparing = self._preparing or asyncio.create_task(prepare())
+    def start_tuning(self) -> None:
+        """At the first load's end, since a build would share the network with its pull."""
+        tune = partial(setup.tune_in_background, self._engines)
+        self._tuning = self._tuning or asyncio.create_task(in_thread(tune))
 
     async def close(self) -> None:
         if self._preparing:
             self._preparing.cancel()
             await asyncio.wait([self._preparing])
+        if self._tuning:
+            await asyncio.wait([self._tuning])
 
     async def __call__(self, claims: MemoryClaims, spec: Spec, request: LoadRequest) -> LoadedModel:
         hold = spec.hold()
@@ -89,6 +94,7 @@ class Loader:
             hold.close()
             raise
         loaded.worker.process.ended.add_done_callback(lambda _: hold.close())
+        self.start_tuning()
         return loaded
 
     async def _load(self, claims: MemoryClaims, spec: Spec, request: LoadRequest) -> LoadedModel:
@@ -99,7 +105,9 @@ class Loader:
             await asyncio.shield(self._preparing)
         load = _Load(claims, spec, files, parts, request)
         failures: list[tuple[Engine, EngineError]] = []
-        for engine in await asyncio.to_thread(self._engines.chain):
+        # Asked first, so that a build that ends in between is not missed.
+        awaits_build = await asyncio.to_thread(lambda: self._engines.needs_tuning)
+        for engine in (chain := await asyncio.to_thread(self._engines.chain)):
             if failures:
                 log.info(
                     "%s: %s Trying the %s engine.", spec.name, failures[-1][1].cause, engine.name
@@ -124,9 +132,16 @@ class Loader:
                     loaded.location = replace(loaded.location, slowdown=cause)
                 elif not isinstance(failure, OutOfMemory):
                     blame(self._engines, failed, failure)
+            if awaits_build:
+                is_outdated = partial(self._has_better, chain[0], loaded.location.is_outdated)
+                loaded.location = replace(loaded.location, is_outdated=is_outdated)
             _announce(spec.name, loaded.location)
             return loaded
         raise failures[0][1]
+
+    def _has_better(self, best: Engine, has_gpu: Callable[[], bool]) -> bool:
+        """Once both the kernels and the hooks are there, so that a model moves only once."""
+        return has_gpu() or (not self._engines.needs_tuning and self._engines.chain()[0] != best)
 
     async def _start_with_any_hooks(self, engine: Engine, load: _Load) -> LoadedModel:
         """The hooks only add speed, and their faults must not pass for the kernels'."""

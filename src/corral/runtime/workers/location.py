@@ -17,7 +17,7 @@ class Location:
     slowdown: str | None = None
     """Why a GPU of this machine holds none of the model, or only a part."""
     is_outdated: Callable[[], bool] = bool
-    """Whether the GPU's engine has arrived since."""
+    """Whether the GPU's engine or the native kernels have arrived since."""
 
 
 def device_of(plan: Plan, gpus: Sequence[Gpu]) -> str:

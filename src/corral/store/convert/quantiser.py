@@ -18,6 +18,7 @@ import gguf
 from gguf import GGMLQuantizationType as Type
 
 from corral.core.errors import EngineError
+from corral.core.util.processes import apart
 from corral.store.convert import quantiser_child
 from corral.store.convert.checkpoint import Unconvertible
 from corral.store.convert.weights import Floats
@@ -46,8 +47,7 @@ class Quantiser:
                     stdout=subprocess.PIPE,
                     stderr=self._log,
                     env=os.environ | {"GGML_NO_BACKTRACE": "1"},
-                    # Ctrl-C is for the parent, which would take the child's end for a fault.
-                    start_new_session=True,
+                    **apart(),
                 )
                 stack.callback(self._stop)
                 self._receive(1)
@@ -89,7 +89,7 @@ class Quantiser:
 
     def _receive(self, size_bytes: int) -> bytes:
         assert self._child.stdout
-        data = self._child.stdout.read(size_bytes)
+        data: bytes = self._child.stdout.read(size_bytes)
         if len(data) < size_bytes:
             raise self._failure()
         return data

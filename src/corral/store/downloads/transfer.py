@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corral.core.errors import DownloadFailed
+from corral.core.util.atomic import rename
 from corral.core.util.progress import Progress, Update
 from corral.core.util.units import MIB
 from corral.store.downloads.retries import (
@@ -110,7 +111,7 @@ class Transfers:
                 download.ledger.unlink()
                 if sha256 in (digest, None):
                     sync(partial)
-                    partial.replace(target)
+                    rename(partial, target)
                     return digest
                 partial.unlink()
                 # A power cut can leave holes in what was resumed, so that gets a fresh try.
@@ -166,10 +167,15 @@ class _Download:
 
     def run(self) -> str:
         digest, size = hashlib.sha256(), self._remote.size_bytes
-        for _ in self._starts[:_CONNECTIONS]:
-            threading.Thread(target=self._work, name="corral-download", daemon=True).start()
-        try:
-            with self._path.open("rb", buffering=0) as file:
+        # Windows renames no open file, so no thread has one of its own that could outlast this.
+        with (
+            self._path.open("r+b") as self._file,
+            self.ledger.open("r+b", buffering=0) as self._counts,
+            self._path.open("rb", buffering=0) as file,
+        ):
+            try:
+                for _ in self._starts[:_CONNECTIONS]:
+                    threading.Thread(target=self._work, name="corral-download", daemon=True).start()
                 while (at := file.tell()) < size:
                     self._progress(self._update(sum(self._done)))
                     self._pauses.show(self._progress)
@@ -182,10 +188,10 @@ class _Download:
                         digest.update(block)
                     else:
                         break
-        finally:
-            # A thread that is stuck in the network must write nothing once the lock is let go.
-            with self._writing:
-                self._stopped.set()
+            finally:
+                # A thread that is stuck in the network must write nothing once the lock is let go.
+                with self._writing:
+                    self._stopped.set()
         self._progress(self._update(size))
         return digest.hexdigest()
 
@@ -236,15 +242,15 @@ class _Download:
         start = self._starts[part]
         if self._stopped.is_set():
             return
-        with self._path.open("r+b") as file, self.ledger.open("r+b", buffering=0) as ledger:
-            for block in self._remote.stream(file.seek(start + self._done[part]), self._end(start)):
-                with self._writing:
-                    if self._stopped.is_set():
-                        return
-                    file.write(block)
-                    file.flush()
-                    ledger.seek(part * _COUNT.size)
-                    ledger.write(_COUNT.pack(self._done[part] + len(block)))
-                    self._done[part] += len(block)
-                if seconds := self._delay(len(block)):
-                    self._stopped.wait(seconds)
+        for block in self._remote.stream(start + self._done[part], self._end(start)):
+            with self._writing:
+                if self._stopped.is_set():
+                    return
+                self._file.seek(start + self._done[part])
+                self._file.write(block)
+                self._file.flush()
+                self._counts.seek(part * _COUNT.size)
+                self._counts.write(_COUNT.pack(self._done[part] + len(block)))
+                self._done[part] += len(block)
+            if seconds := self._delay(len(block)):
+                self._stopped.wait(seconds)

@@ -13,7 +13,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from corral.core.errors import StorageError
-from corral.core.util.progress import Progress, Update
+from corral.core.util.atomic import rename
+from corral.core.util.progress import Progress, Update, silent
 from corral.gguf.header import Header, read_header
 from corral.store.local.files import (
     Hold,
@@ -141,16 +142,24 @@ class Disk:
         with locked(self._lock_path("store")):
             old = self.entry(work.key)
             for layer, path in work.staged.items():
-                path.replace(self.path_of(layer))
+                self._place(path, layer)
             sync(self.root / "blobs")
             self._link_shards(manifest)
-            published = draft.replace(self._manifest_path(work.key))
+            published = rename(draft, self._manifest_path(work.key))
             sync(published.parent)
             work.hold.close()
             self.stop_awaiting(manifest.blobs)
             if old and old.manifest:
                 self._collect(old.manifest.blobs - manifest.blobs)
             return self._model(manifest, published)
+
+    def _place(self, file: Path, layer: Layer) -> None:
+        try:
+            rename(file, blob := self.path_of(layer))
+        except PermissionError:
+            # On Windows, a running model holds the same blob. It will do if it is intact.
+            if not blob.exists() or f"sha256:{sha256_of(blob, '', silent)}" != layer.digest:
+                raise
 
     def lists(self, key: str) -> bool:
         return self._manifest_path(key).exists()

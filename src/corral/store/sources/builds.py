@@ -62,10 +62,16 @@ class Build:
 
 
 def choose_build(
-    source: Source, disk: Disk, progress: Progress, tag: str | None, file: str | None = None
+    source: Source,
+    disk: Disk,
+    progress: Progress,
+    tag: str | None,
+    file: str | None = None,
+    *,
+    drafts_with_images: bool = True,
 ) -> Build:
     """A publisher's own GGUF file where one matches, and otherwise a conversion."""
-    published = _Published(source)
+    published = _Published(source, drafts_with_images)
     ggufs = published.weights
     if file:
         if file not in source.files:
@@ -96,8 +102,8 @@ def choose_build(
 class _Published:
     """A source's own GGUF files. Names narrow the choice, and headers settle it."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, drafts_with_images: bool) -> None:
+        self._source, self._drafts_with_images = source, drafts_with_images
         self._header = cache(self._read_header)
         self.weights = gguf_files.weights_among(source.files)
 
@@ -152,6 +158,8 @@ class _Published:
     def _head_for(self, parts: list[tuple[Role, str]]) -> str | None:
         """The best draft head that the engine can run beside those files, unless they hold one."""
         weights = [name for role, name in parts if role == "weights"]
+        if len(parts) > len(weights) and not self._drafts_with_images:
+            return None
         if not (candidates := gguf_files.heads_for(weights[0], self._source.files)):
             return None
         shards = [self._header(name) for name in weights]

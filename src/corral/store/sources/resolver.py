@@ -46,8 +46,10 @@ class Offer:
 
 
 class Sources:
-    def __init__(self, settings: Settings, disk: Disk) -> None:
-        self._disk = disk
+    def __init__(
+        self, settings: Settings, disk: Disk, drafts_with_images: Callable[[], bool]
+    ) -> None:
+        self._disk, self._drafts_with_images = disk, drafts_with_images
         self._transfers = Transfers(settings.download_limit, settings.download_timeout)
         self._ollama_host = settings.ollama_registry
 
@@ -86,7 +88,13 @@ class Sources:
         def offer(source: hub.Repository) -> Offer:
             is_same = source.name.lower() == target.repository.lower()
             name = replace(target, repository=source.name).name if is_same else target.name
-            choose = partial(choose_build, source, self._disk, progress)
+            choose = partial(
+                choose_build,
+                source,
+                self._disk,
+                progress,
+                drafts_with_images=self._drafts_with_images(),
+            )
             if variant and not target.tag and not target.file:
                 with suppress(ModelNotFound):
                     return Offer(name, choose(variant))

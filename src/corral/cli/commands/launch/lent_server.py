@@ -15,6 +15,7 @@ import psutil
 from corral.cli.output import tell
 from corral.core.configuration.config import Config
 from corral.core.errors import Unavailable, Unsupported
+from corral.core.util.processes import apart
 from corral.engine.process.scratch import Scratch, live_folders
 from corral.library.remote import discovery
 from corral.library.remote.client import Client
@@ -47,9 +48,9 @@ def _start(home: Path, folder: Path) -> discovery.ServerRecord:
     tell(f"No server is running, so one is started for the agent. Its log is {log}.")
     command = [sys.executable, "-P", "-m", "corral", "serve", "--host=127.0.0.1", "--port=0"]
     with log.open("wb") as output:
-        # In a session of its own, it gets none of the Ctrl-Cs that are meant for the agent.
+        # It gets none of the Ctrl-Cs that are meant for the agent.
         server = psutil.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **apart()
         )
     (folder / "server.pid").write_text(f"{server.pid} {server.create_time()}")
     while not (record := discovery.find(home)):

@@ -23,7 +23,7 @@ app = typer.Typer(no_args_is_help=True, help="Keep the server running, with syst
 _CARRIED = re.compile(
     r"(CORRAL|HF|OLLAMA|GGML)_\w+|\w+_VISIBLE_DEVICES|HSA_OVERRIDE_GFX_VERSION|SSL_CERT_(FILE|DIR)"
     r"|(?i:(https?|all|no)_proxy)|XDG_CACHE_HOME|PIP_INDEX_URL|UV_DEFAULT_INDEX|DOCKER_CONFIG"
-    r"|(LD_LIBRARY_|PYTHON)?PATH"
+    r"|(LD_LIBRARY_|PYTHON|ROCM_)?PATH|VULKAN_SDK|VK_\w+|CC|CXX"
 )
 _PATHS = re.compile(
     r"CORRAL_(TLS_\w+|IMAGE_FOLDER)|HF_(HOME|HUB_CACHE)|OLLAMA_MODELS|SSL_CERT_FILE"
@@ -103,7 +103,9 @@ def _environment(home: Path) -> dict[str, str]:
     carried = {
         name: str(Path(value).expanduser().absolute()) if _PATHS.fullmatch(name) else value
         for name, value in sorted(os.environ.items())
-        if value and _CARRIED.fullmatch(name) and name != "CORRAL_SERVER"
+        if _CARRIED.fullmatch(name) and name != "CORRAL_SERVER"
+        # These say something even when they are empty.
+        if value or name.endswith(("_VISIBLE_DEVICES", "_DISABLE_VULKAN"))
     }
     for name in (name for name, value in carried.items() if not value.isprintable()):
         raise InvalidSetting(f"{name} holds a character that a service's file cannot. Unset it.")

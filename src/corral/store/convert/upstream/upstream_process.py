@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from corral.core.util.processes import apart
 from corral.core.util.progress import Progress, Update
 from corral.store.convert.checkpoint import Checkpoint, Unconvertible
 from corral.store.convert.upstream import upstream_child
@@ -69,15 +70,15 @@ def running(
         folder = _lay_out(checkpoint, scratch / "checkpoint", is_preview=not work)
         task = "write" if work else "preview"
         # It sees no repository but this one, not even in a cache.
-        apart = {"HF_HUB_OFFLINE": "1", "HF_HOME": name, "HF_HUB_CACHE": name}
+        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": name, "HF_HUB_CACHE": name}
         with subprocess.Popen(
             [sys.executable, "-P", upstream_child.__file__, converter, folder, task, *roles],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | apart | {"PYTHONUTF8": "1"},
-            # Ctrl-C is for the parent, which would take the child's end for a fault.
-            start_new_session=True,
+            env=os.environ | offline | {"PYTHONUTF8": "1"},
+            text=False,
+            **apart(),
         ) as process:
             try:
                 assert process.stdout
