@@ -45,9 +45,10 @@ records: .venv/dev.stamp
 	$(BIN)/python -m tests.test_surface
 	$(BIN)/python -m tests.test_manual
 
-# Needs uv. Run it after changing a dependency.
-pins:
-	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+# Run it after changing a dependency.
+pins: | $(BIN)/python
+	@$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
 		--no-annotate --output-file constraints.txt pyproject.toml
 
 $(BIN)/python:

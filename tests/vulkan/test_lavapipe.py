@@ -10,7 +10,7 @@ from tests.support.helpers import FRANCE, SMOL, failing, succeeding, worker_of
 from tests.support.tiny import tiny_model
 
 pytestmark = pytest.mark.usefixtures("own_home", "free_moves")
-PROMPT = list(range(40, 100))
+PROMPT = list(range(40, 240))
 ASK = ("run", SMOL, FRANCE, "--temperature", 0, "--max-tokens", 7)
 
 
@@ -58,21 +58,21 @@ def test_whole_and_partial_offload_agree_with_the_cpu_and_keep_their_cache(tmp_p
         with corral.load(path, gpu_layers=layers, slots=2) as model:
             worker, (reply, found) = worker_of(model), scores(model)
             assert (worker.engine.name, worker.plan.all_on_gpu) == ("gpu", layers is None)
-            assert (found, reply.usage.cached_tokens > 50) == (expected, is_cached)
+            assert (found, reply.usage.cached_tokens > 190) == (expected, is_cached)
 
 
-def test_experts_on_the_cpu_with_their_cache_on_the_gpu(tmp_path, monkeypatch, caplog):
+def test_experts_on_the_cpu_with_their_cache_on_the_gpu(tmp_path, monkeypatch):
     expected, size = on_cpu(path := tiny_model(tmp_path, "moe", width=512)), path.stat().st_size
     settings = {"ctx": 256, "slots": 1, "moe_cache_size": size // 4}
     whole = corral.fit(path, **settings).vram_bytes
     with_room(monkeypatch, int((whole - size // 4 + 2**26) / 0.95))
-    with caplog.at_level("DEBUG", "corral.engine"), corral.load(path, **settings) as model:
+    with corral.load(path, **settings) as model:
         plan = worker_of(model).plan
         assert (plan.gpu_layers, plan.cpu_expert_layers > 0) == (plan.layers, True)
         assert scores(model)[1] == expected
     # The engine refuses a cache that holds too few experts, which shows that it gets the setting.
-    with pytest.raises(corral.EngineError, match="MoE cache"):
-        corral.load(path, **settings | {"moe_cache_size": "1MiB"})
+    with corral.load(path, **settings | {"moe_cache_size": "1MiB"}) as model:
+        assert (model.info.device, "MoE cache is too small" in model.info.slowdown) == ("CPU", True)
 
 
 def test_a_driver_that_has_gone_leaves_the_cpu(monkeypatch):

@@ -68,11 +68,13 @@ def test_a_parent_that_dies_leaves_no_worker():
         wait_until(lambda: not worker.is_running(), 20)
 
 
-def test_an_embedder_and_a_k_quant_are_converted():
+def test_an_embedder_and_a_small_quantisation_are_converted():
     with corral.load(MINILM) as model:
         cat, kitten, tax = model.embed(["A cat", "A kitten", "Income tax"])
     assert cat @ kitten > cat @ tax + 0.3
-    with corral.load(f"{SMOL}:Q4_K_M") as model:
+    with pytest.raises(corral.InvalidModel, match="Q8_0, F16 and Q4_0"):
+        corral.pull(f"{SMOL}:Q4_K_M")
+    with corral.load(f"{SMOL}:Q4_0") as model:
         assert "Paris" in model.chat(FRANCE, **GREEDY).text
 
 

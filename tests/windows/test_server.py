@@ -2,6 +2,7 @@ import subprocess
 import threading
 
 import anthropic
+import httpx2
 import ollama
 import openai
 import pytest
@@ -34,7 +35,8 @@ def test_the_official_clients(url):
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     stored = gpt.responses.create(model=SMOL, input=FRANCE, max_output_tokens=3)
     assert gpt.responses.retrieve(stored.id).output_text == stored.output_text
-    claude = anthropic.Anthropic(base_url=url, api_key="none")
+    # Its own transport sets keep-alive options that Wine lacks.
+    claude = anthropic.Anthropic(base_url=url, api_key="none", http_client=httpx2.Client())
     reply = claude.messages.create(**ASKING, max_tokens=9, extra_body={"temperature": 0})
     assert "Paris" in reply.content[0].text
     options = {"temperature": 0, "num_predict": 9}
