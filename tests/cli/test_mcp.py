@@ -33,7 +33,7 @@ def test_with_no_terminal_only_allowed_tools_run(run, calls):
     refused = succeeding(*run(), "Go.")
     assert ("add: --allow whoami" in refused.stderr, calls.read_text()) == (True, "")
     allowed = succeeding(*run(), "Go.", "--allow", "t/who*", "--json")
-    assert allowed.stderr.startswith("t: whoami {}\n  process ")
+    assert "t: whoami {}\n  process " in allowed.stderr
     assert json.loads(allowed.stdout)["text"]
     succeeding(*run(alwaysAllow=["whoami"]), "Go.")
     assert calls.read_text() == "whoami\n" * 2

@@ -13,6 +13,7 @@ from PIL import ImageDraw
 
 import corral
 from corral.core.configuration.settings import Settings
+from corral.core.types import attachments
 from corral.core.types.messages import Image, Message
 from corral.core.types.request import Chat
 from corral.runtime.request import images
@@ -155,6 +156,6 @@ def test_large_images_are_decoded_one_at_a_time_and_not_for_callers_who_left(mon
 @given(st.binary(max_size=40), st.sampled_from([base64.encodebytes, base64.urlsafe_b64encode]))
 def test_base64_is_decoded_alike_wherever_it_is_sliced(content, encode):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(images, "MIB", 5)
+        patch.setattr(attachments, "MIB", 5)
         for start in ("", "data:image/png;base64,"):
-            assert images._decode(start + encode(content).decode()) == content
+            assert attachments._decode(start + encode(content).decode()) == content

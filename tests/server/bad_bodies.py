@@ -132,7 +132,7 @@ OVER_LIMIT = {
         limits.IMAGE_BYTES,
         CHAT,
         lambda n: text(seeing(picture(HERE)), "A", n * 4 // 3 + 4),
-        "An image is over",
+        "it is over 64 MiB",
     ),
     "An image's pixels": Kind(
         limits.IMAGE_PIXELS, CHAT, lambda n: body(seeing(picture(png(8, n)))), "Scale it down"

@@ -138,7 +138,7 @@ BARE, OLD = {"glibc": (2, 39)}, {"glibc": (2, 28), "has_compiler": True}
             "rocm-7.2.4 vulkan",
         ),
         ([amd("gfx942")], OLD | {"rocm": ("/opt/rocm", (7, 0))}, "rocm-gfx942"),
-        ([Card("Intel", "Arc")], OLD | {"has_glslc": True}, "vulkan-source"),
+        ([Card("Intel", "Arc")], OLD | {"has_vulkan_sdk": True}, "vulkan-source"),
         ([], BARE, ""),
     ],
 )

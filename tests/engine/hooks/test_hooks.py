@@ -6,8 +6,11 @@ import sys
 import pytest
 
 import corral
+from corral.core.configuration.home import find_home
 from corral.core.configuration.settings import Settings
+from corral.core.util.progress import silent
 from corral.engine.builds.engines import Engines
+from corral.engine.builds.setup import tune
 from corral.engine.hooks import build
 from corral.engine.hooks.build import HOOKS
 from tests.support.helpers import FRANCE, SMOL, corral_cli, worker_of
@@ -32,6 +35,7 @@ def change(own_home, tmp_path, monkeypatch):
 
 
 def engine_that_answers():
+    tune(Engines(find_home(), Settings()), silent)
     with corral.load(SMOL, progress=False) as model:
         assert "Paris" in model.chat(FRANCE, temperature=0, max_tokens=8).text
         engine = worker_of(model).engine

@@ -244,7 +244,7 @@ def test_fit_before_the_first_build_is_the_plan_after_it(own_home, monkeypatch, 
     shutil.rmtree(own_home / "engines")
     assert corral.fit(model).ram_bytes == after.ram_bytes
     assert Kernels(own_home).untried
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CORRAL_NATIVE", "0")
     assert corral.fit(model).ram_bytes > after.ram_bytes
 
 

@@ -76,7 +76,8 @@ def test_a_conversion_is_planned_from_the_tensor_index(hub, tmp_path, form):
     assert hub.ranged_bytes < (folder / "model.safetensors").stat().st_size / 10
     assert set(before.quantisations) == {"Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16"}
     corral.pull("acme/tiny")
-    assert corral.fit("acme/tiny") == replace(before, quantisations={})
+    assert corral.fit("acme/tiny") == replace(before, quantisations={}, download_bytes=0)
+    assert before.download_bytes == (folder / "model.safetensors").stat().st_size
 
 
 def test_a_pull_that_cannot_run_takes_force(hub, sizes, monkeypatch):

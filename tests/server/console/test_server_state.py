@@ -192,7 +192,7 @@ def test_the_newer_check_wins_and_a_pull_outlasts_the_page(page, server, hub, we
     hub.downloads.clear()
     button(page, "Pull acme/quick").click()
     wait_until(lambda: page.evaluate("1") and hub.downloads)
-    expect(page.locator("#pulls")).to_contain_text("Downloading")
+    expect(page.locator("#pulls")).to_contain_text("m-Q4_0.gguf")
     button(page, "Cancel acme/quick").click()
     button(page, "Resume acme/quick").click()
     expect(page.get_by_label("Pulling acme/quick")).to_be_visible()

@@ -190,7 +190,7 @@ def test_content_is_refused_when_it_is_new_and_stood_in_for_later(http, model, p
 
 def test_a_pdf_and_a_providers_own_items_in_the_history(http):
     pdf = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
-    both_modes(http, MESSAGES, with_result(pdf), "document")
+    both_modes(http, MESSAGES, with_result(pdf), "neither text nor a PDF")
     searched = [*QUESTION, {"type": "web_search_call", "id": "a"}, *LATER]
     ask = {"model": "tiny", "input": searched, "max_output_tokens": 2}
     both_modes(http, RESPONSES, ask, "web_search_call")

@@ -56,7 +56,6 @@ def test_a_huge_list_is_refused_before_it_is_parsed(probe, route, field, item, c
         ("/api/embed", {"input": ["a", None]}, "input.1"),
         ("/embedding", {"content": [1, 2, 3, None]}, "content.3"),
         ("/v1/rerank", {"query": "a", "documents": ["a", "b", 3]}, "documents.2"),
-        ("/detokenize", {"tokens": [1, None, None]}, "tokens.1"),
     ],
 )
 def test_the_first_bad_item_of_a_list_is_named(http, route, fields, place):

@@ -100,7 +100,7 @@ def test_a_text_file_is_read(http):
     url = f"data:text/plain;base64,{base64.b64encode(b'The word is lantern.').decode()}"
     parts = [{"type": "text", "text": "Which?"}, {"type": "file", "file": {"file_data": url}}]
     prompt = prompt_of(http, messages=[{"role": "user", "content": parts}])
-    assert "Which?\n\nThe word is lantern." in prompt
+    assert "Which?\n\n<document>\nThe word is lantern." in prompt
     item = {"role": "user", "content": [{"type": "input_file", "file_data": url}]}
     body = {"model": "tiny", "input": [item], "max_output_tokens": 1}
     assert http.post(RESPONSES, json=body, headers=STRICT).status_code == 200

@@ -135,7 +135,9 @@ def test_fit_reads_only_the_header(library, tmp_path):
     before = corral.fit(name := f"{library.host}/m", slots=1)
     assert library.sent_bytes < len(large) / 20
     corral.pull(name)
-    assert replace(corral.fit(name, slots=1), devices=()) == replace(before, devices=())
+    assert replace(corral.fit(name, slots=1), devices=()) == replace(
+        before, devices=(), download_bytes=0
+    )
 
 
 def test_ollamas_layers_all_count(library, tiny, tmp_path):

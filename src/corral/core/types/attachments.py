@@ -26,7 +26,8 @@ def content_of(part: Image | File, shown: str = "") -> bytes:
     source, name = part.source, shown or getattr(part, "name", "")
     try:
         if isinstance(source, Path):
-            name, source = shown or str(source), _read(source.expanduser(), most + 1)
+            name = shown or str(source)
+            source = _read(source.expanduser(), most + 1)
         elif isinstance(source, str):
             source = _decode(source)
         if len(source) > most:

@@ -241,7 +241,7 @@ def _message(item: object, where: str, paths: bool, is_newest: bool) -> Message:
     ]
     content = fields.get("content")
     if isinstance(content, str):
-        parts.append(content)
+        parts += [content] if content else []
     elif content is None and role != "assistant" and not parts:
         raise InvalidRequest(f"{where}.content is required.", f"{where}.content")
     else:

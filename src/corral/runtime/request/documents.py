@@ -23,6 +23,7 @@ from corral.core.util.units import MIB
 from corral.runtime.request.checks import check_size
 from corral.runtime.request.pdf import TOO_MUCH_TEXT, Page, read_pages
 
+_END = "</document>\n\n"
 # A file's pages, or what is wrong with it.
 _Reading: TypeAlias = list[Page] | str
 
@@ -50,7 +51,8 @@ class Reader:
             parts: list[Part] = []
             for part in message.parts:
                 shown = await self._shown(part, at == newest) if isinstance(part, File) else [part]
-                parts += shown
+                is_run_on = isinstance(part, File) and parts and parts[-1] != _END
+                parts += ["\n\n", *shown] if is_run_on else shown
                 characters += sum(len(each) for each in shown if isinstance(each, str))
                 check_size(characters)
             messages.append(replace(message, parts=tuple(parts)))
@@ -64,7 +66,7 @@ class Reader:
                 raise InvalidRequest(f"Cannot read {subject}: {pages}.", "files")
             parts = self._of_pages(pages, subject) if is_pdf(content) else [f"{pages[0].text}\n"]
             name = f" name={json.dumps(file.name[:200], ensure_ascii=False)}" if file.name else ""
-            return [f"<document{name}>\n", *parts, "</document>\n\n"]
+            return [f"<document{name}>\n", *parts, _END]
         except InvalidRequest as refusal:
             if is_newest:
                 raise
