@@ -1,10 +1,11 @@
-// Matrix matmuls, dense and per expert: which column meets which matrix, and on which thread.
+// Matmuls, dense and per expert: which column meets which matrix, and on which thread.
 
 #include "matmul.h"
 
 enum {
     MOST_COLUMNS = 128,  // Columns that share one unpacking. Their results stay in the L1 cache.
     JOBS_PER_THREAD = 16,
+    LEAD_BYTES = 6144,  // How far ahead of a row's dot product the weights are fetched.
 };
 
 // Some columns, in the order of `Matmul.offsets`, and the matrix that they meet.
@@ -97,7 +98,7 @@ static void sort_into_tasks(const Matmul *p) {
     }
 }
 
-// Without VNNI, half of a run's matmuls add up in 16 bits. That could overflow with the widest
+// Without VNNI, half of a run's products add up in 16 bits. That could overflow with the widest
 // weights, if many of its values were near the slab's largest. They are then rounded more coarsely.
 float byte_scale(const Format *format, const float *column, int values) {
     Floats largest = {0};
@@ -107,7 +108,7 @@ float byte_scale(const Format *format, const float *column, int values) {
     const int widest = max(format->zero, format->largest - format->zero), terms = format->run / 2;
     if (VNNI || format->packing != BYTES || widest * terms * 127 <= INT16_MAX) return scale;
 
-    // Each value may be rounded up by a half. One instruction adds the matmuls of two neighbours.
+    // Each value may be rounded up by a half. One instruction adds the products of two neighbours.
     const float for_sums = 1 / (INT16_MAX / widest - terms / 2.0f);
     const float for_pairs = 1 / (INT16_MAX / format->largest - 1.0f);
     Floats needed = splat(scale);
@@ -146,11 +147,29 @@ static int64_t top_of(const Matmul *p, int64_t index, int band) {
     return min(index % p->panels * ROWS + band * LANES, p->weights->ne[1] - LANES);
 }
 
-static void dot_panel(const Matmul *p, const Task *task, int64_t index, const uint8_t *next) {
-    const size_t stride = p->weights->nb[1];
+static Dot dot_of(const Matmul *p, const Task *task) {
     Dot dot = {.input_stride = p->slab_stride, p->weights->ne[0]};
     for (int c = 0; c < task->count; c++)
         dot.inputs[c] = (const Input *)(p->inputs + p->offsets[task->first + c]);
+    return dot;
+}
+
+static void dot_rows(const Matmul *p, const Task *task, int64_t index, const uint8_t *next) {
+    const size_t stride = p->weights->nb[1];
+    const int64_t top = index % p->panels * ROWS, rows = min(ROWS, p->weights->ne[1] - top);
+    const int64_t lead = min(rows, divide_up(LEAD_BYTES, stride));
+    const Dot dot = dot_of(p, task);
+    for (int64_t r = 0; r < rows; r++) {
+        const uint8_t *row = task->matrix + (top + r) * stride;
+        const uint8_t *ahead =
+            r + lead < rows ? row + lead * stride : next + (r + lead - rows) * stride;
+        p->outputs[task->first][top + r] = ROW_DOTS[p->weights->type](&dot, row, ahead);
+    }
+}
+
+static void dot_panel(const Matmul *p, const Task *task, int64_t index, const uint8_t *next) {
+    const size_t stride = p->weights->nb[1];
+    const Dot dot = dot_of(p, task);
     for (int b = 0; b < BANDS; b++) {
         const int64_t top = top_of(p, index, b);
         const uint8_t *first = task->matrix + top * stride;
@@ -204,7 +223,8 @@ static void run(const struct ggml_tensor *node, const Format *format, const Team
         next = (index + 1) % span ? index + 1 : claim_job(team) * span;
         const Task *task = &p.tasks[index / p.panels];
         const uint8_t *ahead = weights_of(&p, next < panels ? next : index);
-        if (task->count <= DOT_COLUMNS && format->dots[0]) dot_panel(&p, task, index, ahead);
+        if (task->count == 1 && ROW_DOTS[p.weights->type]) dot_rows(&p, task, index, ahead);
+        else if (task->count <= DOT_COLUMNS && format->dots[0]) dot_panel(&p, task, index, ahead);
         else multiply_panel(&p, task, index, ahead);
     }
 }

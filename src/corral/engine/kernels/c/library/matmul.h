@@ -101,6 +101,10 @@ typedef struct {
     int64_t depth;
 } Dot;
 
+// One row times a Dot's first column. Most types have none: see matmul_rows.c.
+typedef float RowDot(const Dot *dot, const uint8_t *row, const uint8_t *ahead);
+extern RowDot *const ROW_DOTS[GGML_TYPE_COUNT];
+
 struct Format {
     // Each takes the number of values, which is less than SLAB only at the end of a row.
     void (*unpack)(Panel *panel, size_t band, Slab slab, int values, const uint8_t *ahead);
@@ -149,7 +153,7 @@ INLINE Tile tile_at(const Columns *columns, int first, int width) {
         }                                                                        \
     }
 
-// The scale at which those values are rounded to bytes, and no sum of their matmuls overflows.
+// The scale at which those values are rounded to bytes, and no sum of their products overflows.
 float byte_scale(const Format *format, const float *column, int values);
 
 INLINE float inverse(float scale) { return scale > 1e-30f ? 1 / scale : 0; }
@@ -181,7 +185,7 @@ INLINE void fetch_run(Sink *sink) {
     sink->ahead += sink->run_bytes;
 }
 
-// The matmuls of a run's steps with column `c`, from `start` on.
+// The products of a run's steps with column `c`, from `start` on.
 INLINE Ints sum_steps(const Sink *sink, int c, Ints start, Packing packing, const Bits *steps,
                       size_t first, int count) {
     UNROLL for (int i = 0; i < count; i++) {

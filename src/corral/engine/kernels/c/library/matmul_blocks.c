@@ -9,7 +9,7 @@ enum { MXFP4_ZERO = 12, Q8_ZERO = 128 };
 // Twice each 4-bit float, plus MXFP4_ZERO.
 static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-// Without VNNI, matmuls of whole bytes saturate, so both sides are widened. Four values then take
+// Without VNNI, products of whole bytes saturate, so both sides are widened. Four values then take
 // two steps: one for the even ones, and one for the odd ones.
 #define Q8_PACKING (VNNI ? BYTES : SHORTS)
 
@@ -104,7 +104,7 @@ INLINE void decode_nibbles(Sink *sink, Slab slab, int values, bool has_fifths,
         read_nibbles(steps, slab, at + size - 16);
         UNROLL for (int i = 0; i < 8; i++) {
             if (table) steps[i] = look_up(table, steps[i]);
-            // The matmul moves four neighbouring bits to bit 4 of four bytes.
+            // The product moves four neighbouring bits to bit 4 of four bytes.
             steps[i] |= (fifths >> 4 * i & 15) * 0x02040810 & 0x10101010;
         }
         put_group(sink, g, steps, BYTES, factors[0], factors[1]);

@@ -228,12 +228,12 @@ INLINE void round_to_bytes(void *out, int16_t sums[2][2], const float *in, float
 
 INLINE Ints in_register(Ints x) { return x; }
 
-// Adds, in each lane, four matmuls of an unsigned byte and a signed one.
+// Adds, in each lane, four products of an unsigned byte and a signed one.
 INLINE Ints add_byte_products(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
     return (Ints)MM(dpbusd_epi32)((Native)sums, (Native)unsigned_bytes, (Native)signed_bytes);
 }
 
-// Adds, in each lane, two matmuls of signed 16-bit numbers.
+// Adds, in each lane, two products of signed 16-bit numbers.
 INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
     return (Ints)MM(dpwssd_epi32)((Native)sums, (Native)a, (Native)b);
 }
@@ -251,8 +251,8 @@ INLINE Ints in_register(Ints x) {
 
 // Without VNNI a lane holds two sums of 16 bits. They may wrap on the way, but must fit at the end.
 INLINE Ints add_byte_products(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
-    const Native matmuls = _mm256_maddubs_epi16((Native)unsigned_bytes, (Native)signed_bytes);
-    return in_register((Ints)((Shorts)sums + (Shorts)matmuls));
+    const Native products = _mm256_maddubs_epi16((Native)unsigned_bytes, (Native)signed_bytes);
+    return in_register((Ints)((Shorts)sums + (Shorts)products));
 }
 
 INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
