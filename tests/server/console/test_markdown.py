@@ -168,6 +168,17 @@ def test_formulas(text, display, symbols):
     assert (math[1].get("display"), text_of([math])) == (display, symbols)
 
 
+@pytest.mark.parametrize("bracket", ["(", "[", r"\{"])
+def test_a_formula_with_many_open_brackets(bracket):
+    (math,) = found("math", render(f"$${bracket * 200}x$$"))
+    assert text_of([math]) == bracket[-1] * 200 + "x"
+
+
+@pytest.mark.parametrize("definition", [r"\newcommand{\a}{xx}", r"\def\a{xx}", r"\let\a\pi"])
+def test_a_formula_that_defines_a_macro_stays_source(definition):
+    assert definition in text_of(render(rf"$${definition}\a\a$$"))
+
+
 def test_a_formulas_lines_stay_apart():
     assert len(list(found("mtr", render(r"$$a = 1 \\ b = 2$$")))) == 2
 

@@ -10,6 +10,8 @@ from math_core import LatexError, LatexToMathML
 
 _CONVERTER = LatexToMathML(fancy_error=False, allow_unreliable_rendering=True)
 _DELIMITED = re.compile(r"\s*(?:\$\$(.*)\$\$|\\\[(.*)\\\]|\$(.*)\$|\\\((.*)\\\))\s*", re.DOTALL)
+# A few hundred characters of macros expand to megabytes.
+_MACRO = re.compile(r"\\(?:(?:new|renew|provide)command|[gex]?def|let)(?![A-Za-z])")
 _LONGEST, _DEEPEST = 4000, 60
 
 
@@ -20,7 +22,7 @@ def formula(source: str) -> list[Any] | None:
     assert found.lastindex
     latex, is_display = found[found.lastindex], found.lastindex <= 2
     # The converter recurses, and has little stack on a thread.
-    if sum(map(latex.count, "{\\^_")) > 10 * _DEEPEST:
+    if sum(map(latex.count, "{\\^_")) > 10 * _DEEPEST or _MACRO.search(latex):
         return None
     # Models break lines with no environment, and the converter would run those together.
     if "\\\\" in latex and "\\begin" not in latex and "\\substack" not in latex:
