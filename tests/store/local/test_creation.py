@@ -13,7 +13,8 @@ from corral.store.ollama.modelfile import format_modelfile, parse_modelfile, rea
 from tests.store.hub_server import serving_hub
 from tests.store.ollama_models import write_model
 from tests.store.real_ollama import running_ollama, state_of
-from tests.support import gguf_files
+from tests.support import draft_heads, gguf_files
+from tests.support import tiny as tiny_files
 from tests.support.helpers import FRANCE, SMOL, failing, greedy, rendered, succeeding
 from tests.support.tiny import tiny_model
 
@@ -105,6 +106,29 @@ def test_create_applies_and_inherits(empty_home, store, tiny, tmp_path):
     assert len(store.get("second:v2").adapters) == 1
     assert "num_predict 2" in succeeding("show", "second:v2", "--modelfile").stdout
     assert json.loads(succeeding("show", "second:v2", "--json").stdout)["licenses"] == ["MIT"]
+
+
+def test_an_adapter_that_two_models_share_changes_neither(empty_home, store, tiny, tmp_path):
+    gguf_files.adapter(tiny, tmp_path / "lora.gguf", 0)
+    (tmp_path / "Modelfile").write_text(f"FROM {tiny}\nADAPTER lora.gguf\n")
+    for name in ("first", "second"):
+        succeeding("create", name, cwd=tmp_path)
+    assert [model.problem for model in store.models()] == [None, None]
+    (blob,) = store.get("first").adapters
+    blob.write_bytes(bytes(blob.stat().st_size))
+    succeeding("create", "third", cwd=tmp_path)
+    assert blob.read_bytes() == (tmp_path / "lora.gguf").read_bytes()
+
+
+def test_the_draft_head_beside_a_file_goes_with_it(empty_home, store, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    weights, head = tiny_model(folder, "qwen35"), folder / "mtp-tiny-qwen35.gguf"
+    tiny_files.write_model(head, draft_heads.mtp(tiny_files.layout_of("qwen35")))
+    (tmp_path / "Modelfile").write_text(f"FROM {weights}\n")
+    succeeding("cp", weights, "copied")
+    succeeding("create", "created", cwd=tmp_path)
+    succeeding("import", folder)
+    assert [model.draft_head for model in store.models()] == [head] * 3
 
 
 def test_a_registered_file_is_followed_and_never_harmed(empty_home, store, tiny, tmp_path):

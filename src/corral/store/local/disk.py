@@ -154,12 +154,10 @@ class Disk:
             return self._model(manifest, published)
 
     def _place(self, file: Path, layer: Layer) -> None:
-        try:
-            rename(file, blob := self.path_of(layer))
-        except PermissionError:
-            # On Windows, a running model holds the same blob. It will do if it is intact.
-            if not blob.exists() or f"sha256:{sha256_of(blob, '', silent)}" != layer.digest:
-                raise
+        """An intact blob stays. A newer one would look changed to the other models that use it."""
+        blob = self.path_of(layer)
+        if not blob.exists() or f"sha256:{sha256_of(blob, '', silent)}" != layer.digest:
+            rename(file, blob)
 
     def lists(self, key: str) -> bool:
         return self._manifest_path(key).exists()

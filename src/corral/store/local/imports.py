@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from corral.core.errors import InvalidModel, ModelNotFound
-from corral.store.local.manifest import Layer, Manifest, fingerprint
+from corral.store.local.manifest import Layer, Manifest, Role, fingerprint
 from corral.store.model import LocalModel
 from corral.store.oci import manifests as oci
 from corral.store.oci.repository import MAX_DOCUMENT_BYTES
@@ -64,9 +64,10 @@ def find_models(place: Path) -> Iterator[Found]:
 
 
 def layers_in_place(model: LocalModel) -> tuple[Layer, ...]:
-    roles = [*(("weights", path) for path in model.weights), ("projector", model.projector)]
+    roles: list[tuple[Role, Path | None]] = [("weights", path) for path in model.weights]
+    roles += [("projector", model.projector), ("draft", model.draft_head)]
     return tuple(
-        Layer(role, None, path.stat().st_size, os.path.normpath(path))  # type: ignore[arg-type]
+        Layer(role, None, path.stat().st_size, os.path.normpath(path))
         for role, path in roles
         if path
     )
