@@ -8,6 +8,7 @@ import select
 import socket
 import socketserver
 import threading
+import time
 
 import pytest
 
@@ -17,7 +18,7 @@ from corral.store.downloads import engine_source
 from tests.library.test_vision import as_seen, circle
 from tests.store.hub_server import serving_hub
 from tests.store.mocks import OLLAMA, Library, mock, ranged
-from tests.support.helpers import succeeding
+from tests.support.helpers import failing, succeeding
 
 
 class Socks(socketserver.BaseRequestHandler):
@@ -74,6 +75,15 @@ def test_a_pull_from_the_hub(proxy, empty_home, tiny, tmp_path, monkeypatch, sta
     assert (proxy.hosts, hub.downloads) == ({"hub.test"}, ["model-F32.gguf"])
 
 
+def test_a_search(proxy, empty_home, tiny, tmp_path, monkeypatch):
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        hub.publish("owner/model", {"model-Q8_0.gguf": tiny.read_bytes()})
+        env = {"HF_ENDPOINT": renamed(hub.url, "hub.test"), "ALL_PROXY": f"socks://{proxy.address}"}
+        assert "owner/model" in succeeding("search", "model", env=env).stdout
+        proxy.is_broken = True
+        assert "proxy" in failing("search", "model", env=env)
+
+
 def test_a_pull_from_a_registry(proxy, store, tiny):
     library = Library()
     manifest = library.publish("owner/model:latest", [(f"{OLLAMA}model", tiny.read_bytes())])
@@ -110,6 +120,21 @@ def test_the_engines_source_from_a_private_index(proxy, tmp_path, monkeypatch):
         engine_source.download_archive(archive := tmp_path / name, silent)
     assert (archive.read_bytes(), proxy.hosts) == (b"tar", {"index.test"})
     assert {password for _, password in seen} == {"Basic bWU6c2VjcmV0"}
+
+
+def test_the_engines_source_gives_up_after_the_download_timeout(proxy, tmp_path, monkeypatch):
+    monkeypatch.delenv("ALL_PROXY")
+    monkeypatch.setenv("CORRAL_DOWNLOAD_TIMEOUT", "0.05")
+    monkeypatch.setattr("corral.store.downloads.retries._FIRST_PAUSE_SECONDS", 0)
+
+    def slowly(_):
+        time.sleep(1)
+        return 404, {}, b""
+
+    with mock(slowly) as (host, _):
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://{host}/simple")
+        with pytest.raises(DownloadFailed, match="Timeout"):
+            engine_source.fetch_source(tmp_path, silent)
 
 
 @pytest.mark.parametrize(

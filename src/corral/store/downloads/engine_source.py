@@ -29,9 +29,9 @@ def fetch_source(into: Path, progress: Progress, parts: Sequence[str] = ("",)) -
 
 
 def download_archive(target: Path, progress: Progress) -> None:
-    from corral.core.configuration.settings import Settings
+    from corral.core.configuration.config import Config
     from corral.store.downloads.packages import Packages, package_index
 
-    with Packages(target.parent, Settings()) as packages:
+    with Packages(target.parent, Config().settings) as packages:
         source = packages.find(package_index(), "xllamacpp", VERSION, is_source=True)
         packages.download(replace(source, sha256=SHA256), target, progress)

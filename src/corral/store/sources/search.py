@@ -100,13 +100,14 @@ def _choices(sizes: Mapping[str, int]) -> tuple[Download, ...]:
 
 def _get(path: str, query: Mapping[str, Any]) -> Any:
     """The library's own search has no timeout, and retries for half a minute with no network."""
-    import httpx2
     from huggingface_hub import constants, errors, get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+    from corral.store.downloads.network import CONNECTION_ERRORS, open_client
+
     hub = constants.ENDPOINT
     try:
-        response = get_session().get(
+        response = open_client(get_session).get(
             f"{hub}/api/models{path}",
             params=query,
             headers=build_hf_headers(),
@@ -114,7 +115,7 @@ def _get(path: str, query: Mapping[str, Any]) -> Any:
         )
     except errors.OfflineModeIsEnabled:
         raise DownloadFailed("HF_HUB_OFFLINE is set, so there is no search.") from None
-    except httpx2.HTTPError as error:
+    except CONNECTION_ERRORS as error:
         raise DownloadFailed(
             f"Cannot reach {hub} ({str(error) or type(error).__name__}). Check the network and any "
             "proxy, then try again."
