@@ -2,8 +2,9 @@ import os
 
 import httpx2
 
+from corral.runtime.workers import status_files
 from tests.cluster.nodes import ray_environment
-from tests.support.helpers import serving
+from tests.support.helpers import serving, succeeding, wait_until
 from tests.support.tiny import tiny_model
 
 # Every Python process below the server runs this first. It notes each attempt to reach or look up
@@ -48,3 +49,14 @@ def test_a_local_cluster_reaches_for_no_other_machine(tmp_path, monkeypatch):
             assert httpx2.post(f"{server.url}/completion", json=ask, timeout=60).status_code == 200
     assert "default_worker.py" in (fence / "fenced").read_text()
     assert not (fence / "attempts").read_text()
+
+
+def test_a_replica_unloads_a_model_that_is_removed(tmp_path):
+    own = {"CORRAL_HOME": str(home := tmp_path / "home"), "CORRAL_NATIVE": "off"}
+    succeeding("cp", tiny_model(tmp_path, "llama", layers=1), "mine", env=own)
+    with ray_environment() as env, serving(tmp_path, "--ray", "local", env=env | own) as server:
+        ask = {"model": "mine", "prompt": "a", "max_tokens": 2}
+        assert httpx2.post(f"{server.url}/v1/completions", json=ask, timeout=60).status_code == 200
+        wait_until(lambda: status_files.loaded(home))
+        succeeding("rm", "mine", env=own)
+        wait_until(lambda: not status_files.loaded(home))

@@ -126,6 +126,7 @@ async def start(runtime: Runtime, model: str | None) -> Service:
         if default:
             await runtime.load(service.find(None))
         runtime.models.loader.start_tuning()
+    service.follow_removals()
     return service
 
 
@@ -139,11 +140,9 @@ async def _serve(config: Config, model: str | None, listener: socket.socket) -> 
             _OWN_ADDRESS.get(host, host), port, secrets.token_hex(16), certificate, service.default
         )
         service.responses = ResponseStore(config.home, settings)
-        chores = (service.responses.keep_expiring(), service.follow_removals())
-        running = [asyncio.create_task(chore) for chore in chores]
+        expiring = asyncio.create_task(service.responses.keep_expiring())
         with discovery.published(config.home, own):
             await Server(App(service), settings, runtime.close, own.token).serve([listener])
-        for task in running:
-            task.cancel()
+        expiring.cancel()
     finally:
         await runtime.close()

@@ -175,8 +175,11 @@ class Service:
             self.configured.pop(model.name, None)
         await asyncio.shield(self._start(self.runtime.models.remove(models)))
 
-    async def follow_removals(self) -> None:
+    def follow_removals(self) -> None:
         """`corral rm` works on the store itself, and leaves the files that a worker holds."""
+        self._start(self._follow_removals())
+
+    async def _follow_removals(self) -> None:
         store, leaving = self.runtime.store, dict[str, asyncio.Task[None]]()
         while True:
             await asyncio.sleep(_REMOVALS_SECONDS)
