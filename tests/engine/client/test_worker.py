@@ -49,12 +49,14 @@ def test_a_worker_dies_with_its_killed_parent_even_when_stopped(home):
 
 
 def test_a_dead_owners_folder_is_swept_and_a_live_ones_is_not(tmp_path):
-    live, dead = scratch.Scratch(tmp_path), scratch.Scratch(tmp_path)
-    dead._lock.release()
-    for folder in (live, dead):
+    live, starting, unused, used = (scratch.Scratch(tmp_path) for _ in range(4))
+    (used.path / "log").touch()
+    for folder in (starting, unused, used):
+        folder._lock.release()
+    for folder in (live, unused):
         os.utime(folder.path, (0, 0))
     scratch.sweep(tmp_path)
-    assert list(tmp_path.iterdir()) == [live.path]
+    assert set(tmp_path.iterdir()) == {live.path, starting.path}
 
 
 def test_a_crash_names_its_cause_and_the_next_request_gets_a_new_worker(model):

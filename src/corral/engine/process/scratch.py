@@ -17,7 +17,7 @@ from corral.store.local.files import is_locked, require_space
 _PREFIX = "corral-worker-"
 _SHARED_MEMORY = Path("/dev/shm")
 _LOCK = "owner.lock"
-# A new folder is not locked yet.
+# A new folder is not locked yet. One that holds anything else has been.
 _GRACE_SECONDS = 5
 
 
@@ -52,6 +52,7 @@ def sweep(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
         # It may be gone already, or another user's.
         with contextlib.suppress(OSError):
-            is_new = time.time() - folder.stat().st_mtime < _GRACE_SECONDS
+            is_unused = all(path.name == _LOCK for path in folder.iterdir())
+            is_new = is_unused and time.time() - folder.stat().st_mtime < _GRACE_SECONDS
             if not (is_new or folder.is_symlink() or is_locked(folder / _LOCK)):
                 shutil.rmtree(folder)
