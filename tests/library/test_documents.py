@@ -106,3 +106,9 @@ def test_a_pdf_that_never_ends_holds_up_nothing_and_leaves_no_process(smol, monk
     with pytest.raises(corral.InvalidRequest, match=r"takes too long|too intricate"):
         smol.chat("What?", files=[pdfs.endless_pdf()])
     assert not readers()
+
+
+def test_a_reader_that_is_slow_to_start_has_not_used_up_a_pages_time(monkeypatch):
+    monkeypatch.setattr(pdf, "_PAGE_SECONDS", 2)
+    monkeypatch.setattr(pdf, "_COMMAND", ("sh", "-c", 'sleep 3; exec "$@"', "sh", *pdf._COMMAND))
+    assert asyncio.run(pdf.read_pages(pdfs.pdf("Hi"), with_pictures=False)) == [pdf.Page("Hi")]

@@ -52,6 +52,8 @@ async def read_pages(content: bytes, *, with_pictures: bool) -> list[Page]:
             child.stdin.write(content)
             child.stdin.close()
             async with asyncio.timeout(_FILE_SECONDS):
+                # A slow start is not the first page's doing.
+                await child.stdout.readline()
                 pages = await _pages(child.stdout)
                 if await child.wait():
                     raise ValueError(f"it is damaged or too intricate, at page {len(pages) + 1}")

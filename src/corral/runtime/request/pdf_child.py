@@ -1,6 +1,7 @@
 """The process that reads a PDF, so that no file can crash or stall Corral. It runs as a script.
 
-It takes the file on standard input, and writes a line of JSON for each page, or one with `fault`.
+It writes an empty line once it has started, and takes the file on standard input. It then writes
+a line of JSON for each page, or one with `fault`.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    print(flush=True)
     try:
         for line in _pages(sys.stdin.buffer.read(), most_pages, renders):
             print(json.dumps(line), flush=True)
