@@ -17,6 +17,7 @@ import pytest
 import corral
 from corral.core.configuration.config import Config
 from corral.core.errors import EngineError
+from corral.core.util.progress import silent
 from corral.engine.builds.engines import Engines
 from corral.engine.gpu import installer, selftest
 from corral.engine.gpu.hardware.card import Card
@@ -280,3 +281,14 @@ def test_fit_and_a_load_agree_on_a_packaged_num_gpu(own_home, tmp_path):
 def test_with_no_gpu_there_is_nothing_to_install():
     done = corral_cli("engine", "install")
     assert (done.returncode, "no GPU was found" in done.stderr) == (1, True)
+
+
+def test_tuning_tries_the_kernels_again_beside_a_gpu_that_went_without(machine, own_home):
+    machine(8000)
+    succeeding("engine", "install")
+    engines = Engines(own_home, Config().settings)
+    engines.gpu.amend(lambda build: replace(build, takes_kernels=False), silent)
+    assert (engines.chain()[0].name, engines.chain()[0].kernels) == ("gpu", None)
+    succeeding("engine", "tune")
+    assert (engines.chain()[0].name, len(engines.chain()[0].hooks)) == ("gpu", len(HOOKS))
+    assert engines.chain()[0].kernels == engines.kernels.library

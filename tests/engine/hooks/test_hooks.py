@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -13,7 +14,7 @@ from corral.engine.builds.engines import Engines
 from corral.engine.builds.setup import tune
 from corral.engine.hooks import build
 from corral.engine.hooks.build import HOOKS
-from tests.support.helpers import FRANCE, SMOL, corral_cli, worker_of
+from tests.support.helpers import FRANCE, SMOL, corral_cli, free_port, worker_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler"
@@ -95,3 +96,18 @@ def test_a_load_that_fails_only_with_the_hooks_is_not_blamed_on_the_kernels(
     assert "worked without" in caplog.text
     assert "kernels" not in caplog.text
     assert Engines(own_home, Settings()).chain()[0].hooks == ()
+
+
+def test_a_compiler_that_cannot_be_fetched_is_named_and_asked_for_again_after_a_day(
+    own_home, monkeypatch
+):
+    shutil.rmtree(own_home / "engines" / "hooks")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr("corral.store.downloads.retries._FIRST_PAUSE_SECONDS", 0)
+    tune(engines := Engines(own_home, Settings()), silent)
+    assert not engines.needs_tuning
+    assert "connection to 127.0.0.1 failed" in corral_cli("engine").stdout
+    later = time.time() + 25 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert engines.needs_tuning

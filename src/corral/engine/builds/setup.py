@@ -27,8 +27,9 @@ def tune(engines: Engines, progress: Progress, *, again: bool = False) -> None:
     """
     with Toolchain(engines.home, engines.settings, progress) as toolchain:
         try:
-            if engines.is_untuned or (again and not engines.kernels.library):
+            if is_due := engines.is_untuned or (again and not engines.kernels.library):
                 engines.kernels.build(toolchain, progress, again=again)
+            if is_due or again:
                 engines.gpu.amend(partial(_with_kernels, engines), progress)
         except EngineError:
             if again:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from corral.core.errors import CorralError, EngineError
+from corral.core.errors import CorralError, DownloadFailed, EngineError
 from corral.core.util.progress import Progress, Update
 from corral.core.util.records import cache_record, read_record
-from corral.engine.builds.engine import Engine, Hook
+from corral.engine.builds.engine import BuildFailure, Engine, Hook
 from corral.engine.kernels.build import cannot_load, cpu_key
 from corral.engine.kernels.toolchain import Toolchain
 from corral.engine.kernels.tools import run_tool
@@ -29,6 +29,8 @@ SOURCES = Path(__file__).parent / "c"
 class _Verdicts:
     failures: dict[str, str]
     """Why each of the hooks that are left out is."""
+    no_compiler: BuildFailure | None = None
+    """If that is why. The verdicts then last only while it stands."""
 
 
 class Hooks:
@@ -77,14 +79,20 @@ class Hooks:
                 built = [self.library(name) for name in HOOKS if name not in failures]
                 failures |= failures_among(built, replace(engine, hooks=()), self._home)
                 self.leave_out(engine, {str(name): fault for name, fault in failures.items()})
+        except DownloadFailed as error:
+            failure = BuildFailure.of(error, is_passing=True)
+            causes = dict.fromkeys(map(str, HOOKS), f"no compiler was fetched: {failure.reason}")
+            self.leave_out(engine, causes, failure)
         except (OSError, CorralError) as error:
             # The engine or the disk is at fault, and says so itself. The next run tries again.
             log.debug("The hooks could not be tested: %s", error)
 
-    def leave_out(self, engine: Engine, failures: dict[str, str]) -> None:
+    def leave_out(
+        self, engine: Engine, failures: dict[str, str], no_compiler: BuildFailure | None = None
+    ) -> None:
         for name, cause in failures.items():
             log.warning("Corral's hook `%s` is left out: %s.", name, cause.rstrip("."))
-        cache_record(self._path(engine), _Verdicts(failures))
+        cache_record(self._path(engine), _Verdicts(failures, no_compiler))
 
     def _compile(self, name: Hook, toolchain: Toolchain) -> str | None:
         """What went wrong, if anything."""
@@ -102,7 +110,9 @@ class Hooks:
         return None
 
     def _verdicts(self, engine: Engine) -> _Verdicts | None:
-        return read_record(self._path(engine), _Verdicts)
+        verdicts = read_record(self._path(engine), _Verdicts)
+        has_lapsed = verdicts and verdicts.no_compiler and not verdicts.no_compiler.stands
+        return None if has_lapsed else verdicts
 
     def _path(self, engine: Engine) -> Path:
         return self._folder / f"{engine.identity}.json"
