@@ -6,19 +6,20 @@ import corral
 from corral.cli.inputs import Record, records
 from tests.support.helpers import DATA, FRANCE, MARCO, MINILM, SMOL, corral_cli
 
+GREEDY = ("--temperature", 0, "--max-tokens", 60)
+
 
 def test_run_under_a_schema_file(home, tmp_path):
     schema = {"properties": {"city": {"enum": ["Paris"]}}, "required": ["city"], "type": "object"}
     (tmp_path / "city.json").write_bytes(json.dumps(schema).encode("utf-16"))
-    done = corral_cli("run", SMOL, FRANCE, "--schema", tmp_path / "city.json", "-n", 2)
+    done = corral_cli("run", SMOL, FRANCE, "--schema", tmp_path / "city.json", "-n", 2, *GREEDY)
     assert [json.loads(line) for line in done.stdout.splitlines()] == [{"city": "Paris"}] * 2
 
 
 def test_run_prints_calls_and_keeps_reasoning_off_standard_output(home):
     tools = ("--tools", '{"name": "now"}', "--tool-choice", "now")
-    done = corral_cli(
-        "run", SMOL, "Time?", *tools, "--template", DATA / "thinking.jinja", "--reasoning", 4
-    )
+    thinking = ("--template", DATA / "thinking.jinja", "--reasoning", 4)
+    done = corral_cli("run", SMOL, "Time?", *tools, *thinking, *GREEDY)
     assert json.loads(done.stdout) == {"name": "now", "arguments": {}}
     assert done.stderr.strip()
 

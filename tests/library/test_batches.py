@@ -14,7 +14,7 @@ from tests.support.tiny import tiny_model
 
 TOO_LONG = "word " * 9000
 MIXED = ["Hi", TOO_LONG, [{"role": "king", "content": "Hi"}], "Hello"]
-SHORT = {"max_tokens": 2, "progress": False}
+SHORT = {"temperature": 0, "max_tokens": 2, "progress": False}
 
 
 class Answer(pydantic.BaseModel):

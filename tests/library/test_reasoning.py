@@ -61,7 +61,7 @@ def test_a_template_without_reasoning_refuses_it(smol):
     for wanted in (True, 100):
         with pytest.raises(corral.Unsupported, match="no reasoning"):
             smol.chat(FRANCE, reasoning=wanted)
-    assert smol.chat(FRANCE, reasoning=False, max_tokens=2).text
+    assert smol.chat(FRANCE, reasoning=False, temperature=0, max_tokens=2).text
 
 
 def test_a_late_system_message_reaches_every_template(smol, thinker):

@@ -57,7 +57,7 @@ def test_each_image_gets_its_own_answer(home, tmp_path):
         red = model.chat(QUESTION, images=[tmp_path / "red.png"], **options)
         assert "red" in red.text.lower()
         again = model.chat(
-            QUESTION, images=[circle("red")], choices=[" Green.", " Red."], logprobs=0
+            QUESTION, images=[circle("red")], choices=[" Green.", " Red."], logprobs=0, **options
         )
         assert again.text == " Red."
         assert again.usage.cached_tokens == again.usage.prompt_tokens - 1

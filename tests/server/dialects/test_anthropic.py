@@ -51,7 +51,7 @@ def test_thinking_is_off_until_asked_for(claude):
     thought = streamed(claude, **ask, thinking={"type": "enabled", "budget_tokens": 3})
     assert [block.type for block in thought.content] == ["thinking", "text"]
     assert [block.type for block in streamed(claude, **ask).content] == ["text"]
-    switch = {"chat_template_kwargs": {"enable_thinking": True}}
+    switch = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": True}}
     assert streamed(claude, **ask, extra_body=switch).content[0].type == "thinking"
 
 

@@ -75,7 +75,9 @@ def test_the_hubs_client(hub, http):
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     tools = [{"type": "function", "function": FUNCTION}]
     forced = {"type": "function", "function": {"name": "weather"}}
-    called = hub.chat_completion(WEATHER, tools=tools, tool_choice=forced, max_tokens=30)
+    called = hub.chat_completion(
+        WEATHER, tools=tools, tool_choice=forced, max_tokens=30, temperature=0
+    )
     assert Place.model_validate_json(called.choices[0].message.tool_calls[0].function.arguments)
     assert http.get("/info").json()["model_id"] == SMOL
 
