@@ -15,11 +15,12 @@ import corral
 from corral.store.local import creation
 from corral.store.local.package import Package
 from corral.store.oci.names import Digest
+from corral.store.store import Store
 from tests.store.mocks import OLLAMA, Library
-from tests.support import gguf_files
+from tests.support import draft_heads, gguf_files
 from tests.support.helpers import failing, greedy, program, rendered, succeeding
 from tests.support.registry import PASSWORD, log_in, running_registry
-from tests.support.tiny import CHATML, tiny_model
+from tests.support.tiny import CHATML, layout_of, tiny_model, tiny_projector, write_model
 
 pytestmark = pytest.mark.usefixtures("empty_home")
 DOCKER, MODELPACK = "application/vnd.docker.ai.", "application/vnd.cncf.model."
@@ -57,6 +58,19 @@ def test_all_that_a_model_has_survives_the_trip(registry, store, tiny, tmp_path)
     pulled = store.pull(f"{name}@{digest}")
     assert pulled.package == package
     assert [f.read_bytes() for f in pulled.files] == [f.read_bytes() for f in (*shards, adapter)]
+
+
+def test_a_draft_head_survives_the_trip_where_the_engine_can_run_it(registry, store, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    weights, head = tiny_model(folder, "qwen35"), folder / "mtp-tiny-qwen35.gguf"
+    write_model(head, draft_heads.mtp(layout_of("qwen35")))
+    plain = store.get(str(weights))
+    store.push(plain, plain_name := f"{registry.host}/plain")
+    store.push(replace(plain, projector=tiny_projector(tmp_path)), seer := f"{registry.host}/seer")
+    assert store.pull(seer).draft_head.read_bytes() == head.read_bytes()
+    hookless = Store(tmp_path / "hookless", drafts_with_images=lambda: False)
+    assert hookless.pull(seer).draft_head is None
+    assert hookless.pull(plain_name).draft_head.read_bytes() == head.read_bytes()
 
 
 def test_oras_reads_what_was_pushed(registry, store, tiny, tmp_path):

@@ -34,8 +34,9 @@ from corral.store.sources.builds import Build
 
 DOCKER = "application/vnd.docker.ai."
 FILE_PATH = "org.cncf.model.filepath"
-# Docker's artifact has no place for a system message, defaults or adapters, so they go as files.
+# What Docker's artifact has no place for goes as plain files.
 PACKAGE_FILE = "corral.json"
+HEAD_FILE = "draft-head.gguf"
 ADAPTER_FOLDER = "adapters/"
 _OLLAMA = "application/vnd.ollama.image."
 _MODELPACK = "application/vnd.cncf.model."
@@ -71,7 +72,9 @@ class Artifact:
             self._is_gguf = str(settings.get("format", "")).lower() == "gguf"
         self._is_hosted = bool(self._config.get("remote_host"))
 
-    def files(self) -> list[tuple[Role, Descriptor]]:
+    def files(
+        self, drafts_with_images: Callable[[], bool] = lambda: True
+    ) -> list[tuple[Role, Descriptor]]:
         weights = self._of("weights")
         if not weights and (self.is_ollamas or self._is_hosted):
             where = "runs only on Ollama's servers" if self._is_hosted else "holds no GGUF weights"
@@ -87,7 +90,11 @@ class Artifact:
             weights.sort(key=_path)
         others: tuple[Role, ...] = ("projector", "adapter")
         files: list[tuple[Role, Descriptor]] = [("weights", layer) for layer in weights]
-        return files + [(role, layer) for role in others for layer in self._of(role)]
+        files += [(role, layer) for role in others for layer in self._of(role)]
+        heads = self._of("head")
+        if heads and (not self._of("projector") or drafts_with_images()):
+            files += [("draft", layer) for layer in heads]
+        return files
 
     def package(self) -> Package:
         package = Package(context=self._context)
@@ -141,6 +148,8 @@ class Artifact:
             return "" if not is_gguf else "projector" if "mmproj" in name else "weights"
         if kind == f"{DOCKER}model.file" and path.startswith(ADAPTER_FOLDER):
             return "adapter"
+        if kind == f"{DOCKER}model.file" and path == HEAD_FILE:
+            return "head"
         if kind == f"{DOCKER}model.file" or (kind.startswith(_MODELPACK) and kind.endswith(".raw")):
             if name.startswith(("license", "licence")):
                 return "license"
@@ -158,7 +167,13 @@ class Artifact:
             raise InvalidModel(f"The {part} of {self._name} is damaged.") from None
 
 
-def registry_build(repository: Repository, name: str, disk: Disk, progress: Progress) -> Build:
+def registry_build(
+    repository: Repository,
+    name: str,
+    disk: Disk,
+    progress: Progress,
+    drafts_with_images: Callable[[], bool],
+) -> Build:
     def header(role: Role, blob: Descriptor) -> Header:
         label, path = f"The {role} file of {name}", disk.blob_path(blob.digest)
         with suppress(CorralError):
@@ -190,7 +205,7 @@ def registry_build(repository: Repository, name: str, disk: Disk, progress: Prog
     except UnfitClient as error:
         raise DownloadFailed(f"{error} {advice(name)}") from None
     artifact = Artifact(name, manifest, repository.read)
-    files, package, fault = artifact.files(), artifact.package(), None
+    files, package, fault = artifact.files(drafts_with_images), artifact.package(), None
     headers = [(role, header(role, blob)) for role, blob in files]
     rewrite = Rewrite(name, headers)
     if artifact.is_ollamas:

@@ -13,7 +13,13 @@ from corral.store.oci.manifests import MANIFEST, Descriptor, Manifest
 from corral.store.oci.names import Digest
 from corral.store.oci.repository import Repository
 from corral.store.ollama.options import as_options
-from corral.store.sources.artifacts import ADAPTER_FOLDER, DOCKER, FILE_PATH, PACKAGE_FILE
+from corral.store.sources.artifacts import (
+    ADAPTER_FOLDER,
+    DOCKER,
+    FILE_PATH,
+    HEAD_FILE,
+    PACKAGE_FILE,
+)
 
 
 def push(model: LocalModel, repository: Repository, progress: Progress) -> Digest:
@@ -48,6 +54,8 @@ def _contents(model: LocalModel) -> list[tuple[str, str, Path | bytes]]:
         contents.append(("mmproj", "mmproj.gguf", model.projector))
     for at, path in enumerate(model.adapters, 1):
         contents.append(("model.file", f"{ADAPTER_FOLDER}{at}.gguf", path))
+    if model.draft_head:
+        contents.append(("model.file", HEAD_FILE, model.draft_head))
     if package.template:
         contents.append(("chat.template.jinja", "template.jinja", package.template.encode()))
     for at, licence in enumerate(package.licenses):

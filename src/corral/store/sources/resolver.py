@@ -67,9 +67,10 @@ class Sources:
             from corral.store.sources.artifacts import registry_build
 
             with self.repository(target, plain_http=plain_http) as repository:
-                yield Offer(
-                    target.name, registry_build(repository, target.name, self._disk, progress)
+                build = registry_build(
+                    repository, target.name, self._disk, progress, self._drafts_with_images
                 )
+                yield Offer(target.name, build)
 
     def repository(
         self, target: RegistryReference, *, plain_http: bool, push: bool = False
