@@ -33,11 +33,12 @@ def load(templates, tmp_path):
 def with_vocabulary(engine_source, templates, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vocabularies")
 
-    def path_of(name):
-        if not (path := folder / f"{name}.gguf").exists():
+    def path_of(name, family=None):
+        if not (path := folder / f"{name}-{family}.gguf").exists():
             metadata = read_header(engine_source / "models" / f"ggml-vocab-{name}.gguf").metadata
             vocabulary = {k: v for k, v in metadata.items() if k.startswith("tokenizer.ggml.")}
-            template = (templates / f"{GEMMA}.jinja").read_text() if name == "gemma-4" else CHATML
+            family = GEMMA if name == "gemma-4" else family
+            template = (templates / f"{family}.jinja").read_text() if family else CHATML
             blank_model(path, vocabulary, template)
         return path
 
@@ -57,6 +58,36 @@ def test_a_token_with_a_space_before_a_full_stop_is_not_taken_for_one(
         assert model.complete("x", regex=r"1\.5", logit_bias=bias, **GREEDY).text == "1.5"
         spaced = model.complete("x", regex=r"1 \.5", logit_bias=bias, logprobs=0, **GREEDY)
         assert " ." in [each.text for each in spaced.tokens]
+
+
+@pytest.mark.parametrize(
+    ("family", "closer"),
+    [
+        (None, '"}}\n'),
+        (None, '"}}'),
+        ("Qwen-Qwen2.5-7B-Instruct", '"}}\n'),
+        ("LFM2.5-Instruct", '")]'),
+        ("LFM2.5-Instruct", '"),'),
+    ],
+)
+def test_a_value_can_end_with_a_token_that_runs_on_into_the_markup(with_vocabulary, family, closer):
+    """A model that is denied its usual last token goes on writing the value."""
+    schema = {"properties": {"x": {"type": "string", "enum": ["a", "ab"]}}, "required": ["x"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    with corral.load(with_vocabulary("llama-bpe", family), slots=1) as model:
+        assert model.detokenize([token(model, closer)]) == closer
+        bias = {token(model, text): 50 - at for at, text in enumerate((closer, "a", "b", '"'))}
+        reply = model.chat("Hi", tools=[tool], tool_choice="f", logit_bias=bias, **GREEDY)
+    assert reply.tool_calls[0].arguments == {"x": "a"}
+
+
+def test_a_name_can_end_with_a_token_that_runs_on_into_the_markup(with_vocabulary):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("f", "fb")]
+    with corral.load(with_vocabulary("llama-bpe", "Qwen3.5-4B"), slots=1) as model:
+        bias = {token(model, ">\n"): 50, token(model, "b"): 40}
+        options = {"tool_choice": "required", "parallel_tool_calls": False, "reasoning": False}
+        reply = model.chat("Hi", tools=tools, logit_bias=bias, **options, **GREEDY)
+    assert reply.tool_calls[0].name == "f"
 
 
 def test_gemmas_markup_is_text_from_a_user_and_any_end_token_ends_a_reply(with_vocabulary):

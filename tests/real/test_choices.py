@@ -1,5 +1,6 @@
 """Whether the model calls the right tool, and only if it needs one, on model-labelled questions."""
 
+import json
 import re
 
 from transformers import AutoTokenizer
@@ -39,23 +40,37 @@ QUESTIONS = {
     "In Python, how do I reverse a list?": None,
     "At what temperature does water boil at sea level?": None,
 }
-GREEDY = {"temperature": 0, "max_tokens": 32}
+GREEDY = {"temperature": 0, "max_tokens": 80}
 
 
-def test_corral_chooses_at_least_as_well_as_the_references_prompt(model):
-    tokenizer, ours, theirs = AutoTokenizer.from_pretrained(SMOLLM3), {}, {}
+def is_near_tie(token):
+    """The same logprob moves by about 0.2 between a prefill and a decode of Q4_K_M weights."""
+    best, second = token.alternatives
+    return best.logprob - second.logprob < 0.4
+
+
+def test_corral_calls_as_the_model_does_on_the_references_prompt(model):
+    tokenizer, ours, theirs, compared = AutoTokenizer.from_pretrained(SMOLLM3), {}, {}, 0
     for question in QUESTIONS:
         messages = [{"role": "user", "content": question}]
         ids = tokenizer.apply_chat_template(
             messages, tools=TOOLS, enable_thinking=False, add_generation_prompt=True
         )["input_ids"]
-        called = re.search(r'<tool_call>\s*{"name": "(\w+)"', model.complete(ids, **GREEDY).text)
-        theirs[question] = called and called[1]
-        reply = model.chat(messages, tools=TOOLS, reasoning=False, **GREEDY)
-        ours[question] = next((call.name for call in reply.tool_calls), None)
+        free = model.complete(ids, logprobs=2, stop="</tool_call>", **GREEDY)
+        called = re.match(r"\s*<tool_call>(.*)", free.text, re.DOTALL)
+        meant = json.loads(called[1]) if called else {"name": None}
+        reply = model.chat(
+            messages, tools=TOOLS, reasoning=False, parallel_tool_calls=False, **GREEDY
+        )
+        made = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
+        theirs[question], ours[question] = meant["name"], made[0]["name"] if made else None
         assert reply.usage.prompt_tokens == len(ids)
-        is_offered = theirs[question] in QUESTIONS.values()
-        assert ours[question] == (theirs[question] if is_offered else None), question
+        if not any(map(is_near_tie, free.tokens if called else free.tokens[:1])):
+            compared += 1
+            is_offered = called and meant["name"] in QUESTIONS.values()
+            assert made == ([meant] if is_offered else []), question
     right = [sum(each[q] == label for q, label in QUESTIONS.items()) for each in (ours, theirs)]
     print(f"Right of {len(QUESTIONS)}: Corral {right[0]}, the reference's prompt {right[1]}")
+    print(f"With no near tie, and so compared in full: {compared}")
     assert right[0] >= right[1] >= 20, (ours, theirs)
+    assert compared >= 20

@@ -68,6 +68,11 @@ class CallFormat:
         """Whether the arguments are one JSON object, whose opening brace ends the head."""
         return self.head.endswith("{") and self.value.first.strip() == f'"{KEY}":'
 
+    @property
+    def ends(self) -> tuple[str, str]:
+        """What follows a call's last value, if the turn ends there and if another call comes."""
+        return self.last + self.finish, self.last + (self.later_head or self.finish)
+
     def head_of(self, *, is_first: bool) -> str:
         return self.head if is_first else self.later_head or self.head
 

@@ -34,8 +34,9 @@ T = TypeVar("T")
 
 # A tokenizer joins these to what follows, so a prompt must not end with them.
 _LOOSE_END = re.compile(r" *[^\w\s<>\]]* *\Z")
-# As much of some markup as a tokenizer may join to the value before it.
-_LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+|<)?")
+# As much of some markup as a tokenizer may join to the value before it, as in the token `"}}\n`.
+# A model that is denied such a token does not end its value there, but writes on.
+_LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+\n*|<)?")
 
 _NAME, _LONGEST_NAME = r"[\w.:/-]+", 256
 
@@ -117,7 +118,7 @@ class ForcedCalls:
     async def _write_object(self, call: ToolCall) -> None:
         form = self._form
         prompt, space = _without_end_spaces(self._begun({}).removesuffix("{"))
-        after = self._leads([form.last.lstrip().removeprefix("}")])
+        after = self._leads(end.lstrip().removeprefix("}") for end in form.ends)
         binding = await asyncio.to_thread(self._tools[call.name].whole, space, after)
         await self._write_value(prompt, binding, after, self._output.add_arguments)
 
@@ -169,7 +170,7 @@ class ForcedCalls:
     async def _write_other(self, prompt: str, call: ToolCall, key: str) -> Any:
         form, (prompt, space) = self._form, _without_end_spaces(prompt)
         close = form.value.closing(key)
-        after = self._leads([close + form.value.later, close + form.last])
+        after = self._leads(close + markup for markup in (form.value.later, *form.ends))
         parameters, pieces = self._tools[call.name], list[str]()
         binding = await asyncio.to_thread(parameters.value, key, form.syntax, space, after)
 
@@ -248,8 +249,9 @@ class ForcedCalls:
         )
 
     def _leads(self, markups: Iterable[str]) -> tuple[str, ...]:
-        leads = (self._vocabulary.before_control(_lead(markup)) for markup in markups)
-        return tuple(dict.fromkeys(filter(None, leads)))
+        """Empty if a control token may follow the value at once, since no grammar holds those."""
+        leads = [self._vocabulary.before_control(_lead(markup)) for markup in markups]
+        return tuple(dict.fromkeys(leads)) if all(leads) else ()
 
 
 def _is_object(call: ToolCall) -> bool:
