@@ -289,6 +289,7 @@ class Family:
             closing, is_ended, _ = form.finish.partition(turn.answer_end or "\0")
             start, text = "", form.written(made) + closing * bool(is_ended or len(closing) < 20)
         thought = THOUGHT + turn.reasoning_end.removesuffix(turn.answer_start)
+        thought += turn.padding.after_end
         if turn.has_open_reasoning(prompt):
             return self._puppet.script(prompt, thought, start, text)
         if cell.thinks and not turn.has_closed_reasoning(prompt):
