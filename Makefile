@@ -23,7 +23,7 @@ test-real: .venv/dev.stamp
 test-windows: .venv/dev.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/windows/wine -m pytest --confcutdir tests/windows tests/windows
 
-# Needs lavapipe, glslc, and Vulkan's and SPIR-V's headers: see docs/architecture.md.
+# Needs glslc, libvulkan-dev and micromamba.
 test-vulkan: .venv/dev.stamp
 	$(BIN)/pytest --timeout 3600 tests/vulkan
 
