@@ -68,7 +68,7 @@ def choose_build(
     tag: str | None,
     file: str | None = None,
     *,
-    drafts_with_images: bool = True,
+    drafts_with_images: Callable[[], bool] = lambda: True,
 ) -> Build:
     """A publisher's own GGUF file where one matches, and otherwise a conversion."""
     published = _Published(source, drafts_with_images)
@@ -102,7 +102,7 @@ def choose_build(
 class _Published:
     """A source's own GGUF files. Names narrow the choice, and headers settle it."""
 
-    def __init__(self, source: Source, drafts_with_images: bool) -> None:
+    def __init__(self, source: Source, drafts_with_images: Callable[[], bool]) -> None:
         self._source, self._drafts_with_images = source, drafts_with_images
         self._header = cache(self._read_header)
         self.weights = gguf_files.weights_among(source.files)
@@ -158,7 +158,7 @@ class _Published:
     def _head_for(self, parts: list[tuple[Role, str]]) -> str | None:
         """The best draft head that the engine can run beside those files, unless they hold one."""
         weights = [name for role, name in parts if role == "weights"]
-        if len(parts) > len(weights) and not self._drafts_with_images:
+        if len(parts) > len(weights) and not self._drafts_with_images():
             return None
         if not (candidates := gguf_files.heads_for(weights[0], self._source.files)):
             return None

@@ -94,7 +94,7 @@ class Sources:
                 source,
                 self._disk,
                 progress,
-                drafts_with_images=self._drafts_with_images(),
+                drafts_with_images=self._drafts_with_images,
             )
             if variant and not target.tag and not target.file:
                 with suppress(ModelNotFound):
