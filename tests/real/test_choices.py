@@ -1,7 +1,7 @@
 """Whether the model calls the right tool, and only if it needs one, on model-labelled questions."""
 
 import json
-import re
+from itertools import takewhile
 
 from transformers import AutoTokenizer
 
@@ -57,17 +57,21 @@ def test_corral_calls_as_the_model_does_on_the_references_prompt(model):
             messages, tools=TOOLS, enable_thinking=False, add_generation_prompt=True
         )["input_ids"]
         free = model.complete(ids, logprobs=2, stop="</tool_call>", **GREEDY)
-        called = re.match(r"\s*<tool_call>(.*)", free.text, re.DOTALL)
-        meant = json.loads(called[1]) if called else {"name": None}
+        # A call that begins later may have no room to end.
+        called = "<tool_call>" in "".join(token.text for token in free.tokens[:32])
+        meant = json.loads(free.text.partition("<tool_call>")[2]) if called else {"name": None}
         reply = model.chat(
             messages, tools=TOOLS, reasoning=False, parallel_tool_calls=False, **GREEDY
         )
         made = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
         theirs[question], ours[question] = meant["name"], made[0]["name"] if made else None
         assert reply.usage.prompt_tokens == len(ids)
-        if not any(map(is_near_tie, free.tokens if called else free.tokens[:1])):
+        deciding = free.tokens if called else free.tokens[:1]
+        is_offered = called and meant["name"] in QUESTIONS.values()
+        if not any(map(is_near_tie, takewhile(lambda t: "arguments" not in t.text, deciding))):
+            assert ours[question] == (meant["name"] if is_offered else None), question
+        if not any(map(is_near_tie, deciding)):
             compared += 1
-            is_offered = called and meant["name"] in QUESTIONS.values()
             assert made == ([meant] if is_offered else []), question
     right = [sum(each[q] == label for q, label in QUESTIONS.items()) for each in (ours, theirs)]
     print(f"Right of {len(QUESTIONS)}: Corral {right[0]}, the reference's prompt {right[1]}")
