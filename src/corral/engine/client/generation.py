@@ -68,6 +68,8 @@ class Generation:
     generated_tokens: int = 0
     ids: list[int] = field(default_factory=list)
     ended: Literal["eos", "limit"] | None = None
+    may_overrun: bool = True
+    """If the call is cut short now, the engine writes on until it notices."""
     on_progress: Callable[[Generation], None] | None = None
     """Called as the prompt is read, which the listener does not hear of."""
 
@@ -96,7 +98,9 @@ async def stream_completion(
         if is_over and not event["stop"]:
             state.ended = "eos"
             return False
-        if not parse(event, state):
+        has_token = parse(event, state)
+        state.may_overrun = has_token and state.generated_tokens < controls.max_tokens
+        if not has_token:
             state.ended = "eos" if is_over else state.ended
             return True
         if state.ids and state.ids[-1] in ends:

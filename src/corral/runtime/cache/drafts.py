@@ -54,7 +54,7 @@ class Drafts:
             yield
         finally:
             self._calls -= 1
-            self._cut += not (state and state.ended)
+            self._cut += not state or state.may_overrun
             self._switch()
 
     def _switch(self) -> None:

@@ -85,7 +85,7 @@ class Prefiller:
             if not repeats or self._packed is not slot:
                 self._packed = None
             elif ticket.resumed:
-                return 0
+                return 0 if prompt.images else await self._read(reader, [], reuse=False)
             await self.snapshots.preserve(slot, kept=reader.position)
             if ticket.alone:
                 if slot.contents.scope != ticket.prompt.scope:
@@ -111,11 +111,15 @@ class Prefiller:
         await self.snapshots.preserve(slot)
         await (self.swapping.clear_all(slot) if ticket.alone else self.swapping.make_room(slot))
 
+    def is_repeatable(self, slot: Slot, ticket: Ticket) -> bool:
+        """Whether the reply would repeat to the last bit, as far as it has come."""
+        return ticket.alone or self._packed is slot
+
     @contextlib.contextmanager
     def decoding(self, slot: Slot, ticket: Ticket, controls: Controls) -> Iterator[None]:
         """Around a slot's writing, which long prefills leave time for."""
         # Drafts have no logprobs, and change the shape of a batch, and with it the rounding.
-        self._writers[slot] = controls.logprobs is None and not (ticket.alone or self._packed)
+        self._writers[slot] = controls.logprobs is None and not self.is_repeatable(slot, ticket)
         self._switch_drafts()
         try:
             yield
@@ -127,7 +131,7 @@ class Prefiller:
     def _repeats(self, reader: _Reader) -> bool:
         ticket = reader.ticket
         if ticket.resumed:
-            return self._packed is reader.slot and reader.unread <= self.worker.plan.batch
+            return self._packed is reader.slot
         is_idle = len(self.scheduler.tickets) == 1 and not self.arriving()
         return ticket.seeded and not ticket.alone and is_idle
 

@@ -53,6 +53,8 @@ class Slot:
         self._state = State()
         # Tokens after `_state`, whose ids the engine did not tell.
         self._unknown = 0
+        # The prompt of the last call, if the engine may have written more than it told of.
+        self._overrun: Prompt | None = None
         self._step: tuple[State, Generation] | None = None
         self._lock = asyncio.Lock()
         self._lent: dict[asyncio.Future[None], int] = {}
@@ -93,6 +95,18 @@ class Slot:
         state = Generation()
         await self.decode(wanted, replace(prompt, parsed=False), _READ_ONLY, state, _go_on)
         return state.read_tokens - state.cached_tokens
+
+    async def drop_overrun(self, following: Prompt) -> None:
+        """The engine writes past a cut until it notices, and reuses those tokens where they fit the
+        `following` prompt. A call that ends at the cut drops them, however many they are."""
+        scope, cut = self._state.scope, self._overrun
+        if not cut or self.likely_serves(State(scope, pack(following.tokens))) < self.length:
+            return
+        if cut.images:
+            # The engine takes an image only in a whole prompt.
+            await self.read_whole(State(scope, pack(cut.tokens)), cut)
+        else:
+            await self.read(scope, following.tokens[: self.length])
 
     async def score(
         self, scope: str, tokens: list[int], start: int, alternatives: int
@@ -207,7 +221,7 @@ class Slot:
             # If the engine said nothing, it may not have begun, and then holds what it held.
             if state.read_tokens:
                 self._record(state)
-            self._step = None
+            self._step, self._overrun = None, prompt if state.may_overrun else None
         self._costs.note_prefill(state.read_tokens - state.cached_tokens, state.read_seconds)
         if first_token and state.ended:
             started, count = first_token
@@ -256,7 +270,7 @@ class Slot:
         """Disown the rest at once, and wait for those who are sharing it."""
         state = self._state
         self._state = replace(state, tokens=first(state.tokens, kept)) if kept else State()
-        self._unknown, self.saved = 0, min(self.saved, kept)
+        self._unknown, self._overrun, self.saved = 0, None, min(self.saved, kept)
         if sharing := [done for done, count in self._lent.items() if count > kept]:
             await asyncio.wait(sharing)
 

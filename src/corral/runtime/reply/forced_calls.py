@@ -22,7 +22,6 @@ from corral.engine.chat.call_format import CallFormat, Frame, filled
 from corral.engine.chat.probing import NAME, common_start, units
 from corral.engine.client.generation import Generation
 from corral.engine.client.vocabulary import Vocabulary
-from corral.runtime.reply.output import new_call_id
 from corral.runtime.reply.step import Markup, OutOfTokens, Step
 from corral.runtime.reply.stops import StopMatcher
 from corral.runtime.reply.turn import Turn
@@ -50,7 +49,8 @@ class ForcedCalls:
     async def wanted_name(self) -> str | None:
         """The tool that the model names when no grammar binds it, whether or not there is one.
         None if it leaves the usual form."""
-        before = filled(self._form.head_of(is_first=True).partition(NAME)[0], "", new_call_id())
+        head = self._form.head_of(is_first=True).partition(NAME)[0]
+        before = filled(head, "", self._output.new_call_id())
         common = _LOOSE_END.sub("", before)
         lead, written = before.removeprefix(common), ""
 
@@ -65,7 +65,7 @@ class ForcedCalls:
         return found[1] if found else None
 
     async def first(self, name: str | None) -> None:
-        id = new_call_id()
+        id = self._output.new_call_id()
         if name or len(self._tools) == 1:
             await self._turn.accept(lambda prompter: prompter.answer(self._chat))
         name = name or await self._choose(self._written(self._output.calls), self._heads(id))
@@ -76,7 +76,7 @@ class ForcedCalls:
         """As many further calls as the model wants."""
         endings: dict[str, str | None] = dict.fromkeys(("", _lead(self._form.finish)))
         while self._form.later_head and len(self._output.calls) < most:
-            id, name = new_call_id(), None
+            id, name = self._output.new_call_id(), None
             with contextlib.suppress(OutOfTokens):
                 written = self._written(self._output.calls)
                 name = await self._choose(written, endings | self._heads(id))

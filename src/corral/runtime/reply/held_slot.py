@@ -57,6 +57,11 @@ class HeldSlot:
             self.output.count(state)
         self.model.worker.has_served = True
 
+    async def drop_overrun(self, following: Prompt) -> None:
+        """Before the next step. It costs a pass, so only a reply that is to repeat pays for it."""
+        if self.model.cache.prefiller.is_repeatable(self.slot, self.ticket):
+            await self.slot.drop_overrun(following)
+
     async def score_last(self, tokens: list[int], alternatives: int) -> list[Token]:
         scope, start = self.ticket.prompt.scope, len(tokens) - 1
         rows = await self.slot.score(scope, tokens, start, max(alternatives, 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
+import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from corral.core.types.events import (
     Usage,
 )
 from corral.core.types.messages import ToolCall
-from corral.core.types.request import Chat
+from corral.core.types.request import Chat, Request
 from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt
 from corral.runtime.reply.line_limits import LineLimits
@@ -31,9 +31,13 @@ from corral.runtime.request.prepare import Job
 _SCORED_CHUNK = 32
 
 
-def new_call_id() -> str:
-    """Nine letters and digits, which is all that Mistral's models know."""
-    return secrets.token_hex(5)[:9]
+def _seed_of_call_ids(request: Request, index: int) -> str | None:
+    """Some models read a call's id before they write its arguments, so a reply that repeats needs
+    the same ids. Those of the conversation's other turns must still differ."""
+    chat, seed = request.prompt, request.sampling.seed
+    if isinstance(chat, Chat) and chat.tools and (seed is not None or request.repeatable):
+        return repr((seed, index, [(turn.text, turn.tool_call_id) for turn in chat.messages]))
+    return None
 
 
 class Output:
@@ -52,6 +56,7 @@ class Output:
         self._first_token: float | None = None
         self._texts: list[str] = []
         self._thoughts: list[str] = []
+        self._call_ids = random.Random(_seed_of_call_ids(job.request, index))
         self.calls: list[ToolCall] = []
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self._reasoning_tokens = 0
         self.read_tokens = 0
@@ -139,10 +144,14 @@ class Output:
                 Chunk(prompt_tokens=tuple(tokens[at : at + _SCORED_CHUNK]), index=self.index)
             )
 
+    def new_call_id(self) -> str:
+        """Nine letters and digits, which is all that Mistral's models know."""
+        return f"{self._call_ids.getrandbits(36):09x}"
+
     def open_call(self, name: str, id: str = "") -> None:
         if held := self._flush():
             self._emit(Chunk(held, index=self.index))
-        call = ToolCall(id or new_call_id(), name, "")
+        call = ToolCall(id or self.new_call_id(), name, "")
         delta = ToolCallDelta(len(self.calls), id=call.id, name=name)
         self.calls.append(call)
         self._emit(Chunk(tool_call=delta, index=self.index))

@@ -33,6 +33,8 @@ class SlotHolder:
     async def take(self, model: LoadedModel, prompt: Prompt, room: ReplyRoom) -> HeldSlot | None:
         """A slot, with tokens of the KV cache for the step. None if it takes another worker,
         because this one is too small, is being replaced or has died."""
+        if self._held:
+            await self._held.drop_overrun(prompt)
         context = len(prompt.tokens) + room.least
         if model.worker.plan.covers(context) and not model.scheduler.evacuating:
             model.needs.note_context(context)
