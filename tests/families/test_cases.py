@@ -90,6 +90,27 @@ def test_a_name_can_end_with_a_token_that_runs_on_into_the_markup(with_vocabular
     assert reply.tool_calls[0].name == "f"
 
 
+@pytest.mark.parametrize(
+    ("keys", "liked", "arguments"),
+    [
+        (("x", "xb"), ['")]', '="', "b", "(x", "x"], {"x": "a"}),
+        (("x", "name"), ['")]', "(name", "x"], {"name": "a"}),
+        (("x", "y"), ['")]', ",", "(x", "x"], {"x": "a"}),
+        (("x", "y"), ['",', "(x", "x", ")"], {"x": "a", "y": "a"}),
+    ],
+    ids=["key's end", "key's start", "call's end", "another key"],
+)
+def test_a_choice_is_made_by_a_token_that_spans_its_edge(with_vocabulary, keys, liked, arguments):
+    """The model likes the first token best, and one that leads elsewhere next."""
+    schema = {"properties": {key: {"enum": ["a"]} for key in keys}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    with corral.load(with_vocabulary("llama-bpe", "LFM2.5-Instruct"), slots=1) as model:
+        assert [model.detokenize([token(model, text)]) for text in liked] == liked
+        bias = {token(model, text): 90 - 9 * at for at, text in enumerate(liked)}
+        reply = model.chat("Hi", tools=[tool], tool_choice="f", logit_bias=bias, **GREEDY)
+    assert reply.tool_calls[0].arguments == arguments
+
+
 def test_gemmas_markup_is_text_from_a_user_and_any_end_token_ends_a_reply(with_vocabulary):
     path = with_vocabulary("gemma-4")
     ids = {text: id for id, text in enumerate(read_header(path).metadata["tokenizer.ggml.tokens"])}

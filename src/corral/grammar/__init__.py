@@ -8,7 +8,15 @@ A schema goes `document` (bounds) → `schema` (one dialect) → `variants` (no 
 """
 
 from corral.grammar.arguments import Parameters, read_parameters
-from corral.grammar.binding import Binding, bind, follows_lark
+from corral.grammar.binding import Binding, bind, bind_start, follows_lark
 from corral.grammar.json_schema.classes import schema_of
 
-__all__ = ["Binding", "Parameters", "bind", "follows_lark", "read_parameters", "schema_of"]
+__all__ = [
+    "Binding",
+    "Parameters",
+    "bind",
+    "bind_start",
+    "follows_lark",
+    "read_parameters",
+    "schema_of",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ from corral.grammar.json_schema.validation import check_json
 from corral.grammar.notations import gbnf, lark
 from corral.grammar.notations.lark_to_gbnf import as_gbnf
 from corral.grammar.regex.patterns import Pattern
+from corral.grammar.regex.regex_syntax import ANYTHING
 
 CHOICES = 10_000
 _CACHED = 256
@@ -66,6 +68,18 @@ def bind(constraint: Constraint, *, parameter: str = "schema") -> Binding:
                 return _bind_choices(_bounded_choices(options))
             case Gbnf(grammar):
                 return _bind_gbnf(bounded_text(grammar))
+
+
+def bind_start(options: tuple[str, ...]) -> Binding:
+    """Text that starts with one of `options`, whose last token may so run on into what follows.
+    One that starts another stands alone, or it would admit any misspelling of that one."""
+    with naming("tools"):
+        ordered = sorted(_bounded_choices(options))
+        closed = {one for one, other in itertools.pairwise(ordered) if other.startswith(one)}
+        grammar = lark.Lark(Budget())
+        starts = (lark.literal(one) + f" /{ANYTHING}*/" * (one not in closed) for one in ordered)
+        text = grammar.text(grammar.terminal(" | ".join(starts)))
+        return Binding(text, lambda _text: None, functools.cache(lambda: as_gbnf(text)))
 
 
 def follows_lark(grammar: str, text: str) -> bool:

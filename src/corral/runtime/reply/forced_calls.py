@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from corral.core.checks import notices
 from corral.core.errors import InvalidReply, InvalidRequest
 from corral.core.types.messages import ToolCall
-from corral.core.types.request import Chat, Choices
+from corral.core.types.request import Chat
 from corral.core.types.syntax import JSON, Syntax
 from corral.engine.chat.call_format import CallFormat, Frame, filled
 from corral.engine.chat.probing import NAME, common_start, units
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A tokenizer joins these to what follows, so a prompt must not end with them.
-_LOOSE_END = re.compile(r" *[^\w\s<>\]]* *\Z")
+_LOOSE_END = re.compile(r" {0,8}(?:(?![\w<>\]])[!-~]){0,8} {0,8}\Z")
 # As much of some markup as a tokenizer may join to the value before it, as in the token `"}}\n`.
 # A model that is denied such a token does not end its value there, but writes on.
 _LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+\n*|<)?")
@@ -219,13 +219,13 @@ class ForcedCalls:
 
     async def _choose(self, prompt: str, options: Mapping[str, T]) -> T:
         """`options` go by the markup with which the model chooses them."""
-        from corral.grammar import bind
+        from corral.grammar import bind_start
 
         if len(options) == 1:
             return next(iter(options.values()))
-        common = _LOOSE_END.sub("", common_start(*options))
-        rests = {text.removeprefix(common): option for text, option in options.items()}
-        binding = await asyncio.to_thread(bind, Choices(tuple(rests)))
+        common = _LOOSE_END.sub("", prompt + common_start(*options))
+        rests = {(prompt + text).removeprefix(common): option for text, option in options.items()}
+        binding = await asyncio.to_thread(bind_start, tuple(rests))
         written = ""
 
         def listen(state: Generation) -> bool:
@@ -233,11 +233,12 @@ class ForcedCalls:
             written += state.text
             return sum(rest.startswith(written) for rest in rests) > 1
 
-        await self._run(prompt + common, listen, binding, Markup("".join(rests), is_whole=True))
-        fitting = [rest for rest in rests if rest.startswith(written) or written.startswith(rest)]
-        if not fitting:
-            raise InvalidReply(f"The model wrote {written!r}, which is no part of a call.", written)
-        return rests[min(fitting, key=lambda rest: (not rest.startswith(written), len(rest)))]
+        await self._run(common, listen, binding, Markup("".join(rests), is_whole=True))
+        if begun := [rest for rest in rests if rest.startswith(written)]:
+            return rests[min(begun, key=len)]
+        if passed := [rest for rest in rests if written.startswith(rest)]:
+            return rests[max(passed, key=len)]
+        raise InvalidReply(f"The model wrote {written!r}, which is no part of a call.", written)
 
     async def _run(
         self, calls: str, listen: Callable[[Generation], bool], binding: Binding, markup: Markup
