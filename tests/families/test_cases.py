@@ -111,6 +111,22 @@ def test_a_choice_is_made_by_a_token_that_spans_its_edge(with_vocabulary, keys, 
     assert reply.tool_calls[0].arguments == arguments
 
 
+@pytest.mark.parametrize(
+    ("vocabulary", "family", "start"),
+    [("llama-bpe", "LFM2.5-Instruct", "=-"), ("gemma-4", None, ":-"), ("llama-bpe", None, " -")],
+)
+def test_a_value_can_start_inside_a_token(with_vocabulary, vocabulary, family, start):
+    """After a lone `=`, a model takes it that no minus follows."""
+    schema = {"properties": {"x": {"enum": [7, -7]}}, "required": ["x"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    with corral.load(with_vocabulary(vocabulary, family), slots=1) as model:
+        assert model.detokenize([token(model, start)]) == start
+        bias = {token(model, start): 50, token(model, "7"): 40}
+        options = {"tool_choice": "f", "reasoning": False, "logit_bias": bias}
+        reply = model.chat("Hi", tools=[tool], **options, **GREEDY)
+    assert reply.tool_calls[0].arguments == {"x": -7}
+
+
 def test_gemmas_markup_is_text_from_a_user_and_any_end_token_ends_a_reply(with_vocabulary):
     path = with_vocabulary("gemma-4")
     ids = {text: id for id, text in enumerate(read_header(path).metadata["tokenizer.ggml.tokens"])}

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A tokenizer joins these to what follows, so a prompt must not end with them.
-_LOOSE_END = re.compile(r" {0,8}(?:(?![\w<>\]])[!-~]){0,8} {0,8}\Z")
+_LOOSE_END = re.compile(r" {0,8}(?:(?![\w<>\]])[!-~]){0,8}\Z")
 # As much of some markup as a tokenizer may join to the value before it, as in the token `"}}\n`.
 # A model that is denied such a token does not end its value there, but writes on.
 _LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+\n*|<)?")
@@ -50,9 +50,8 @@ class ForcedCalls:
         """The tool that the model names when no grammar binds it, whether or not there is one.
         None if it leaves the usual form."""
         head = self._form.head_of(is_first=True).partition(NAME)[0]
-        before = filled(head, "", self._output.new_call_id())
-        common = _LOOSE_END.sub("", before)
-        lead, written = before.removeprefix(common), ""
+        common, lead = _split_loose_end(filled(head, "", self._output.new_call_id()))
+        written = ""
 
         def listen(state: Generation) -> bool:
             nonlocal written
@@ -117,10 +116,10 @@ class ForcedCalls:
 
     async def _write_object(self, call: ToolCall) -> None:
         form = self._form
-        prompt, space = _without_end_spaces(self._begun({}).removesuffix("{"))
+        prompt, before = _split_loose_end(self._begun({}).removesuffix("{"))
         after = self._leads(end.lstrip().removeprefix("}") for end in form.ends)
-        binding = await asyncio.to_thread(self._tools[call.name].whole, space, after)
-        await self._write_value(prompt, binding, after, self._output.add_arguments)
+        binding = await asyncio.to_thread(self._tools[call.name].whole, before, after)
+        await self._write_value(prompt, binding, before, after, self._output.add_arguments)
 
     async def _write_each(self, call: ToolCall, arguments: dict[str, Any]) -> None:
         while True:
@@ -163,23 +162,23 @@ class ForcedCalls:
             self._output.add_arguments(JSON.write(piece)[1:-1])
 
         self._output.add_arguments('"')
-        await self._write_value(prompt, binding, (syntax.closing,), add, terminator)
+        await self._write_value(prompt, binding, "", (syntax.closing,), add, terminator)
         self._output.add_arguments('"')
         return "".join(pieces)
 
     async def _write_other(self, prompt: str, call: ToolCall, key: str) -> Any:
-        form, (prompt, space) = self._form, _without_end_spaces(prompt)
+        form, (prompt, before) = self._form, _split_loose_end(prompt)
         close = form.value.closing(key)
         after = self._leads(close + markup for markup in (form.value.later, *form.ends))
         parameters, pieces = self._tools[call.name], list[str]()
-        binding = await asyncio.to_thread(parameters.value, key, form.syntax, space, after)
+        binding = await asyncio.to_thread(parameters.value, key, form.syntax, before, after)
 
         def add(piece: str) -> None:
             pieces.append(piece)
             if form.syntax.is_json:
                 self._output.add_arguments(piece)
 
-        await self._write_value(prompt, binding, after, add)
+        await self._write_value(prompt, binding, before, after, add)
         text = form.syntax.as_json("".join(pieces))
         if not form.syntax.is_json:
             self._output.add_arguments(text)
@@ -192,19 +191,20 @@ class ForcedCalls:
         self,
         prompt: str,
         binding: Binding,
+        before: str,
         after: tuple[str, ...],
         add: Callable[[str], None],
         terminator: str = "",
     ) -> None:
-        """The grammar has the value run on into one of `after`, as the model is used to. That, and
-        any space before the value, are not passed to `add`."""
+        """The grammar has the value between `before` and one of `after`, as the model is used to.
+        Only the value is passed to `add`."""
         stop, longest = StopMatcher(filter(None, [terminator])), max(map(len, after), default=0)
-        held, is_begun = "", bool(terminator)
+        held, unseen = "", len(before)
 
         def listen(state: Generation) -> bool:
-            nonlocal held, is_begun
-            held += stop.feed(state.text if is_begun else state.text.lstrip(" "))
-            is_begun |= bool(held)
+            nonlocal held, unseen
+            held += stop.feed(state.text[unseen:])
+            unseen = max(unseen - len(state.text), 0)
             cut = max(len(held) - longest, 0)
             add(held[:cut])
             held = held[cut:]
@@ -223,7 +223,7 @@ class ForcedCalls:
 
         if len(options) == 1:
             return next(iter(options.values()))
-        common = _LOOSE_END.sub("", prompt + common_start(*options))
+        common, _ = _split_loose_end(prompt + common_start(*options))
         rests = {(prompt + text).removeprefix(common): option for text, option in options.items()}
         binding = await asyncio.to_thread(bind_start, tuple(rests))
         written = ""
@@ -269,6 +269,6 @@ def _lead(markup: str) -> str:
     return max([found[0] if found else "", *first], key=len)
 
 
-def _without_end_spaces(text: str) -> tuple[str, str]:
-    kept = text.rstrip(" ")
+def _split_loose_end(text: str) -> tuple[str, str]:
+    kept = _LOOSE_END.sub("", text)
     return kept, text[len(kept) :]
