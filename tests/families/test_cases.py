@@ -112,19 +112,34 @@ def test_a_choice_is_made_by_a_token_that_spans_its_edge(with_vocabulary, keys, 
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "family", "start"),
-    [("llama-bpe", "LFM2.5-Instruct", "=-"), ("gemma-4", None, ":-"), ("llama-bpe", None, " -")],
+    ("vocabulary", "family", "start", "values"),
+    [
+        ("llama-bpe", None, " -", [7, -7]),
+        ("llama-bpe", "LFM2.5-Instruct", "=-", [7, -7]),
+        ("gemma-4", None, ":-", [7, -7]),
+        ("llama-bpe", "MiniMax-M2", '">{', [7, {}]),
+        ("llama-bpe", "MiniMax-M2", '">#', ["7", "#7"]),
+    ],
 )
-def test_a_value_can_start_inside_a_token(with_vocabulary, vocabulary, family, start):
+def test_a_value_can_start_inside_a_token(with_vocabulary, vocabulary, family, start, values):
     """After a lone `=`, a model takes it that no minus follows."""
-    schema = {"properties": {"x": {"enum": [7, -7]}}, "required": ["x"]}
+    schema = {"properties": {"x": {"enum": values}}, "required": ["x"]}
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
     with corral.load(with_vocabulary(vocabulary, family), slots=1) as model:
         assert model.detokenize([token(model, start)]) == start
         bias = {token(model, start): 50, token(model, "7"): 40}
         options = {"tool_choice": "f", "reasoning": False, "logit_bias": bias}
         reply = model.chat("Hi", tools=[tool], **options, **GREEDY)
-    assert reply.tool_calls[0].arguments == {"x": -7}
+    assert reply.tool_calls[0].arguments == {"x": values[1]}
+
+
+def test_another_call_can_start_inside_the_token_that_ends_the_last(with_vocabulary):
+    tool = {"name": "f", "parameters": {"type": "object", "additionalProperties": False}}
+    with corral.load(with_vocabulary("llama-bpe"), slots=1) as model:
+        end = read_header(with_vocabulary("llama-bpe")).metadata["tokenizer.ggml.eos_token_id"]
+        bias = {token(model, ">\n"): 60, token(model, "<"): 50, end: 40}
+        reply = model.chat("Hi", tools=[tool], tool_choice="required", logit_bias=bias, **GREEDY)
+    assert len(reply.tool_calls) > 1
 
 
 def test_gemmas_markup_is_text_from_a_user_and_any_end_token_ends_a_reply(with_vocabulary):

@@ -78,8 +78,8 @@ class Parameters:
     def value(self, key: str, syntax: Syntax, before: str, after: tuple[str, ...]) -> Binding:
         return self._bind(self._at(key), syntax, before, after)
 
-    def text(self, key: str, syntax: Syntax) -> Binding:
-        return self._bind((*self._at(key), _TEXT), syntax, "", ())
+    def text(self, key: str, syntax: Syntax, before: str) -> Binding:
+        return self._bind((*self._at(key), _TEXT), syntax, before, ())
 
     def _at(self, key: str) -> tuple[Node, ...]:
         return tuple(node for part in self._parts for node in part.at_key(key, None))

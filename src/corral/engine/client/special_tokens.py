@@ -44,6 +44,9 @@ class SpecialTokens:
     def opens(self, text: str) -> bool:
         return bool(self._pattern.match(text))
 
+    def after_last(self, text: str) -> str:
+        return text[max((found.end() for found in self._pattern.finditer(text)), default=0) :]
+
     def without_leading_spaces(self, text: str, space_token: int) -> list[str | int]:
         """Each stretch between special tokens loses a first space, which the engine puts back.
         It would not for a stretch that is only that space, which so becomes its token."""

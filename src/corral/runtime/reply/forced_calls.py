@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A tokenizer joins these to what follows, so a prompt must not end with them.
-_LOOSE_END = re.compile(r" {0,8}(?:(?![\w<>\]])[!-~]){0,8}\Z")
+_LOOSE_END = re.compile(r" {0,8}(?:(?!\w)[!-~]){0,8}\Z")
 # As much of some markup as a tokenizer may join to the value before it, as in the token `"}}\n`.
 # A model that is denied such a token does not end its value there, but writes on.
 _LEAD = re.compile(r"\s*(?:<[^<>\s]+>|[^\w\s<]+\n*|<)?")
@@ -50,7 +50,7 @@ class ForcedCalls:
         """The tool that the model names when no grammar binds it, whether or not there is one.
         None if it leaves the usual form."""
         head = self._form.head_of(is_first=True).partition(NAME)[0]
-        common, lead = _split_loose_end(filled(head, "", self._output.new_call_id()))
+        common, lead = self._split_loose_end(filled(head, "", self._output.new_call_id()))
         written = ""
 
         def listen(state: Generation) -> bool:
@@ -116,7 +116,7 @@ class ForcedCalls:
 
     async def _write_object(self, call: ToolCall) -> None:
         form = self._form
-        prompt, before = _split_loose_end(self._begun({}).removesuffix("{"))
+        prompt, before = self._split_loose_end(self._begun({}).removesuffix("{"))
         after = self._leads(end.lstrip().removeprefix("}") for end in form.ends)
         binding = await asyncio.to_thread(self._tools[call.name].whole, before, after)
         await self._write_value(prompt, binding, before, after, self._output.add_arguments)
@@ -154,7 +154,8 @@ class ForcedCalls:
         """A string with no escapes, which ends at its terminator."""
         terminator = frame.closing(key).rstrip()
         syntax = Syntax("", self._vocabulary.before_control(frame.closing(key)), terminator)
-        binding = await asyncio.to_thread(self._tools[call.name].text, key, syntax)
+        prompt, before = self._split_loose_end(prompt)
+        binding = await asyncio.to_thread(self._tools[call.name].text, key, syntax, before)
         pieces: list[str] = []
 
         def add(piece: str) -> None:
@@ -162,12 +163,12 @@ class ForcedCalls:
             self._output.add_arguments(JSON.write(piece)[1:-1])
 
         self._output.add_arguments('"')
-        await self._write_value(prompt, binding, "", (syntax.closing,), add, terminator)
+        await self._write_value(prompt, binding, before, (syntax.closing,), add, terminator)
         self._output.add_arguments('"')
         return "".join(pieces)
 
     async def _write_other(self, prompt: str, call: ToolCall, key: str) -> Any:
-        form, (prompt, before) = self._form, _split_loose_end(prompt)
+        form, (prompt, before) = self._form, self._split_loose_end(prompt)
         close = form.value.closing(key)
         after = self._leads(close + markup for markup in (form.value.later, *form.ends))
         parameters, pieces = self._tools[call.name], list[str]()
@@ -223,7 +224,7 @@ class ForcedCalls:
 
         if len(options) == 1:
             return next(iter(options.values()))
-        common, _ = _split_loose_end(prompt + common_start(*options))
+        common, _ = self._split_loose_end(prompt + common_start(*options))
         rests = {(prompt + text).removeprefix(common): option for text, option in options.items()}
         binding = await asyncio.to_thread(bind_start, tuple(rests))
         written = ""
@@ -249,6 +250,12 @@ class ForcedCalls:
             )
         )
 
+    def _split_loose_end(self, prompt: str) -> tuple[str, str]:
+        """The model writes that end again, in a token of its own choice."""
+        tail = self._vocabulary.parsed(parse_special=True).after_last(prompt)
+        kept = prompt.removesuffix(tail) + _LOOSE_END.sub("", tail)
+        return kept, prompt[len(kept) :]
+
     def _leads(self, markups: Iterable[str]) -> tuple[str, ...]:
         """Empty if a control token may follow the value at once, since no grammar holds those."""
         leads = [self._vocabulary.before_control(_lead(markup)) for markup in markups]
@@ -267,8 +274,3 @@ def _lead(markup: str) -> str:
     first = units(markup)[:1]
     found = _LEAD.match(markup)
     return max([found[0] if found else "", *first], key=len)
-
-
-def _split_loose_end(text: str) -> tuple[str, str]:
-    kept = _LOOSE_END.sub("", text)
-    return kept, text[len(kept) :]
