@@ -1,5 +1,7 @@
 """The tools that the model is offered, and what the tests of every client ask."""
 
+import json
+
 import pydantic
 
 from tests.support.helpers import SMOLLM3
@@ -14,7 +16,8 @@ MARKERS = ("<think>", "</think>", "<tool_call>", "<|im_", "assistant\n")
 
 def get_weather(city: str) -> str:
     """Current weather in a city."""
-    return f"{TEMPERATURES[city]} degrees Celsius in {city}"
+    # The template does not mark a result. After prose, a second call nearly ties with an answer.
+    return json.dumps({"city": city, "celsius": TEMPERATURES[city]})
 
 
 def _function(name, description, **properties):
