@@ -70,6 +70,7 @@ def bind(constraint: Constraint, *, parameter: str = "schema") -> Binding:
                 return _bind_gbnf(bounded_text(grammar))
 
 
+@partitioned_cache(_CACHED)
 def bind_start(options: tuple[str, ...]) -> Binding:
     """Text that starts with one of `options`, whose last token may so run on into what follows.
     One that starts another stands alone, or it would admit any misspelling of that one."""

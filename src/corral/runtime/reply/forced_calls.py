@@ -11,6 +11,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from corral.core.checks import notices
@@ -115,11 +116,10 @@ class ForcedCalls:
         return self._written(earlier) + begun
 
     async def _write_object(self, call: ToolCall) -> None:
-        form = self._form
-        prompt, before = self._split_loose_end(self._begun({}).removesuffix("{"))
+        form, prompt = self._form, self._begun({}).removesuffix("{")
         after = self._leads(end.lstrip().removeprefix("}") for end in form.ends)
-        binding = await asyncio.to_thread(self._tools[call.name].whole, before, after)
-        await self._write_value(prompt, binding, before, after, self._output.add_arguments)
+        bind = partial(self._tools[call.name].whole, after=after)
+        await self._write_value(prompt, bind, after, self._output.add_arguments)
 
     async def _write_each(self, call: ToolCall, arguments: dict[str, Any]) -> None:
         while True:
@@ -154,8 +154,7 @@ class ForcedCalls:
         """A string with no escapes, which ends at its terminator."""
         terminator = frame.closing(key).rstrip()
         syntax = Syntax("", self._vocabulary.before_control(frame.closing(key)), terminator)
-        prompt, before = self._split_loose_end(prompt)
-        binding = await asyncio.to_thread(self._tools[call.name].text, key, syntax, before)
+        bind = partial(self._tools[call.name].text, key, syntax)
         pieces: list[str] = []
 
         def add(piece: str) -> None:
@@ -163,23 +162,23 @@ class ForcedCalls:
             self._output.add_arguments(JSON.write(piece)[1:-1])
 
         self._output.add_arguments('"')
-        await self._write_value(prompt, binding, before, (syntax.closing,), add, terminator)
+        await self._write_value(prompt, bind, (syntax.closing,), add, terminator)
         self._output.add_arguments('"')
         return "".join(pieces)
 
     async def _write_other(self, prompt: str, call: ToolCall, key: str) -> Any:
-        form, (prompt, before) = self._form, self._split_loose_end(prompt)
+        form = self._form
         close = form.value.closing(key)
         after = self._leads(close + markup for markup in (form.value.later, *form.ends))
-        parameters, pieces = self._tools[call.name], list[str]()
-        binding = await asyncio.to_thread(parameters.value, key, form.syntax, before, after)
+        bind = partial(self._tools[call.name].value, key, form.syntax, after=after)
+        pieces: list[str] = []
 
         def add(piece: str) -> None:
             pieces.append(piece)
             if form.syntax.is_json:
                 self._output.add_arguments(piece)
 
-        await self._write_value(prompt, binding, before, after, add)
+        await self._write_value(prompt, bind, after, add)
         text = form.syntax.as_json("".join(pieces))
         if not form.syntax.is_json:
             self._output.add_arguments(text)
@@ -191,14 +190,15 @@ class ForcedCalls:
     async def _write_value(
         self,
         prompt: str,
-        binding: Binding,
-        before: str,
+        bind: Callable[[str], Binding],
         after: tuple[str, ...],
         add: Callable[[str], None],
         terminator: str = "",
     ) -> None:
-        """The grammar has the value between `before` and one of `after`, as the model is used to.
-        Only the value is passed to `add`."""
+        """`bind` takes the prompt's loose end, and has the value between that and one of `after`,
+        as the model is used to. Only the value is passed to `add`."""
+        prompt, before = self._split_loose_end(prompt)
+        binding = await asyncio.to_thread(bind, before)
         stop, longest = StopMatcher(filter(None, [terminator])), max(map(len, after), default=0)
         held, unseen = "", len(before)
 
@@ -224,8 +224,9 @@ class ForcedCalls:
 
         if len(options) == 1:
             return next(iter(options.values()))
-        common, _ = self._split_loose_end(prompt + common_start(*options))
-        rests = {(prompt + text).removeprefix(common): option for text, option in options.items()}
+        common = common_start(*options)
+        prompt, before = self._split_loose_end(prompt + common)
+        rests = {before + text.removeprefix(common): option for text, option in options.items()}
         binding = await asyncio.to_thread(bind_start, tuple(rests))
         written = ""
 
@@ -234,7 +235,7 @@ class ForcedCalls:
             written += state.text
             return sum(rest.startswith(written) for rest in rests) > 1
 
-        await self._run(common, listen, binding, Markup("".join(rests), is_whole=True))
+        await self._run(prompt, listen, binding, Markup("".join(rests), is_whole=True))
         if begun := [rest for rest in rests if rest.startswith(written)]:
             return rests[min(begun, key=len)]
         if passed := [rest for rest in rests if written.startswith(rest)]:

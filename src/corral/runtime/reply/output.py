@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from corral.core.errors import InvalidReply
 from corral.core.types.events import (
@@ -21,7 +22,7 @@ from corral.core.types.events import (
     Usage,
 )
 from corral.core.types.messages import ToolCall
-from corral.core.types.request import Chat, Request
+from corral.core.types.request import Chat
 from corral.engine.client.generation import Generation
 from corral.engine.client.prompts import Prompt
 from corral.runtime.reply.line_limits import LineLimits
@@ -29,15 +30,6 @@ from corral.runtime.reply.stops import StopMatcher
 from corral.runtime.request.prepare import Job
 
 _SCORED_CHUNK = 32
-
-
-def _seed_of_call_ids(request: Request, index: int) -> str | None:
-    """Some models read a call's id before they write its arguments, so a reply that repeats needs
-    the same ids. Those of the conversation's other turns must still differ."""
-    chat, seed = request.prompt, request.sampling.seed
-    if isinstance(chat, Chat) and chat.tools and (seed is not None or request.repeatable):
-        return repr((seed, index, [(turn.text, turn.tool_call_id) for turn in chat.messages]))
-    return None
 
 
 class Output:
@@ -56,7 +48,6 @@ class Output:
         self._first_token: float | None = None
         self._texts: list[str] = []
         self._thoughts: list[str] = []
-        self._call_ids = random.Random(_seed_of_call_ids(job.request, index))
         self.calls: list[ToolCall] = []
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self._reasoning_tokens = 0
         self.read_tokens = 0
@@ -143,6 +134,17 @@ class Output:
             self._emit(
                 Chunk(prompt_tokens=tuple(tokens[at : at + _SCORED_CHUNK]), index=self.index)
             )
+
+    @cached_property
+    def _call_ids(self) -> random.Random:
+        """Some models read a call's id before they write its arguments, so a reply that repeats
+        needs the same ids. Those of the conversation's other turns must still differ."""
+        request = self._job.request
+        chat, seed = request.prompt, request.sampling.seed
+        if isinstance(chat, Chat) and (seed is not None or request.repeatable):
+            turns = [(turn.text, turn.tool_call_id) for turn in chat.messages]
+            return random.Random(repr((seed, self.index, turns)))
+        return random.Random()
 
     def new_call_id(self) -> str:
         """Nine letters and digits, which is all that Mistral's models know."""
