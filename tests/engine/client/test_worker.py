@@ -49,14 +49,18 @@ def test_a_worker_dies_with_its_killed_parent_even_when_stopped(home):
 
 
 def test_a_dead_owners_folder_is_swept_and_a_live_ones_is_not(tmp_path):
-    live, starting, unused, used = (scratch.Scratch(tmp_path) for _ in range(4))
+    live, unused, used = (scratch.Scratch(tmp_path) for _ in range(3))
     (used.path / "log").touch()
-    for folder in (starting, unused, used):
+    for folder in (unused, used):
         folder._lock.release()
-    for folder in (live, unused):
-        os.utime(folder.path, (0, 0))
+    starting, never_locked = tmp_path / "corral-worker-new", tmp_path / "corral-worker-old"
+    for path in (starting, never_locked):
+        path.mkdir()
+        (path / "owner.lock").touch()
+    for path in (live.path, never_locked):
+        os.utime(path, (0, 0))
     scratch.sweep(tmp_path)
-    assert set(tmp_path.iterdir()) == {live.path, starting.path}
+    assert set(tmp_path.iterdir()) == {live.path, starting}
 
 
 def test_a_crash_names_its_cause_and_the_next_request_gets_a_new_worker(model):

@@ -30,6 +30,8 @@ class Scratch:
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         self._lock = filelock.FileLock(self.path / _LOCK, thread_local=False)
         self._lock.acquire()
+        # From now on it needs no grace, should its owner be killed before it writes anything.
+        (self.path / "locked").touch()
 
     def remove(self) -> None:
         self._lock.release()
