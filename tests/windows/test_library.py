@@ -1,6 +1,8 @@
 import ctypes
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -32,6 +34,14 @@ async def stuck(self, *_):
 Process._load = stuck
 corral.load({SMOL!r})
 """
+
+
+def test_no_thread_is_refused_as_it_wakes_an_event_loop():
+    """If this fails, site/sitecustomize.py is not in use, and any other test may hang."""
+    reader, writer = socket.socketpair()
+    with reader, writer, ThreadPoolExecutor(4) as threads:
+        writer.setblocking(False)
+        assert sum(threads.map(writer.send, [b"\0"] * 2000)) == 2000
 
 
 def test_under_a_notebooks_selector_loop():
