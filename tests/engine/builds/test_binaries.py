@@ -224,3 +224,21 @@ def test_what_runs_below_a_wrapper_script_counts_as_its_work(own_home, wrapper):
         model.complete("word " * 200, max_tokens=1)
         assert usage.cpu_seconds(family) > before
         assert usage.private_bytes(family) > worker.plan.devices[0].kv_bytes
+
+
+@pytest.mark.parametrize("lines", ["", "[ $# = 1 ] || { setsid sleep 40 & }"])
+def test_a_killed_script_is_replaced_though_what_it_started_holds_its_pipes(
+    own_home, wrapper, llama_server, lines
+):
+    choose(own_home, wrapper(lines))
+    with corral.load(SMOL, ctx=512) as model:
+        process = worker_of(model).process
+        [server] = [each for each in process.family if llama_server.samefile(each.exe())]
+        process.family[0].kill()
+        wait_until(lambda: process.ended.done() and is_gone(server), 30)
+        assert "Paris" in model.chat(FRANCE, temperature=0, max_tokens=9).text
+
+
+def test_a_script_that_leaves_its_server_in_the_background_is_refused(own_home, wrapper):
+    script = wrapper('[ $# = 1 ] || { "$REAL" "$@" & exit 0; }')
+    assert "status 0" in engine_cli("add", script, fails=True)

@@ -122,12 +122,8 @@ def test_a_draft_head(home, engine, tmp_path):
 
 
 def test_a_failed_allocation_is_told_from_other_failures(home, engine, files, monkeypatch):
-    start = asyncio.create_subprocess_exec
-
-    def limited(*command, **options):
-        return start("sh", "-c", 'ulimit -v 6000000; exec "$@"', "sh", *command, **options)
-
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", limited)
+    limited = ("sh", "-c", 'ulimit -v 6000000; exec "$@"', "sh", *process.CHILD_COMMAND)
+    monkeypatch.setattr(process, "CHILD_COMMAND", limited)
     with pytest.raises(process.OutOfMemory):
         run(home, engine, files, replace(PLAN, tokens=2**19))
     with pytest.raises(EngineError) as caught:

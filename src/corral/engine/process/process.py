@@ -1,18 +1,16 @@
-"""A worker's operating-system process: its start, its log and its end."""
+"""A worker's operating-system process: its start, its load and its end."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import json
-import logging
 import os
 import re
 import secrets
 import signal
 import sys
 import tempfile
-from collections import deque
 from functools import cached_property
 from pathlib import Path
 
@@ -24,17 +22,17 @@ from corral.engine.client.http_client import HttpClient, Refused
 from corral.engine.hooks.board import Board
 from corral.engine.process.exits import NO_MEMORY_EXITS, describe_exit, is_crash
 from corral.engine.process.launch import Endpoint, Launch, binary_command, wheel_params
+from corral.engine.process.pipes import Pipes
 from corral.engine.process.scratch import Scratch, with_room
 from corral.engine.process.stall import stalled
 from corral.engine.process.usage import Family, family_of
 from corral.engine.process.windows_job import end_with_this_process
 
-log = logging.getLogger("corral.engine")
-
 _TAIL_LINES = 12
 # A socket's path may have about 100 bytes.
 _LONGEST_SOCKET_PARENT = 60
-_STAMP = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} ")
+# The log closes once all below a script have freed their memory, unless one has left its group.
+_LOG_CLOSE_SECONDS = 5
 _STALL_SECONDS = 120.0
 _NO_MEMORY = re.compile(
     r"out of memory|OutOf\w*Memory|bad_alloc|insufficient memory|cannot allocate memory"
@@ -64,12 +62,14 @@ class Process:
 
     http: HttpClient
 
-    def __init__(self, child: asyncio.subprocess.Process, folders: list[Scratch]) -> None:
-        self.pid = child.pid
+    def __init__(
+        self, child: asyncio.SubprocessTransport, pipes: Pipes, folders: list[Scratch]
+    ) -> None:
+        self.pid = child.get_pid()
         self.slot_folder = folders[1].path
         self._child = child
+        self._pipes = pipes
         self._folders = folders
-        self._lines: deque[str] = deque(maxlen=200)
         self._killed_for: str | None = None
         self.board: Board | None = None
         self.ended = asyncio.create_task(self._watch())
@@ -80,22 +80,20 @@ class Process:
         try:
             folders.append(Scratch(with_room(_socket_parent())))
             folders.append(Scratch(with_room(home / "run")))
-            child = await asyncio.create_subprocess_exec(
+            child, pipes = await asyncio.get_running_loop().subprocess_exec(
+                Pipes,
                 *CHILD_COMMAND,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
                 env=child_environment(gpus=engine.may_use_gpus and launch.plan.gpu_layers > 0),
                 **apart(),
             )
-            end_with_this_process(child.pid)
+            end_with_this_process(child.get_pid())
         except BaseException as error:
             for folder in folders:
                 folder.remove()
             if isinstance(error, OSError):
                 raise StorageError(f"Cannot start the engine: {error}.") from error
             raise
-        process = cls(child, folders)
+        process = cls(child, pipes, folders)
         try:
             await process._load(engine, launch)
         except BaseException:
@@ -105,7 +103,7 @@ class Process:
 
     @property
     def alive(self) -> bool:
-        return self._child.returncode is None and self._killed_for is None
+        return self._child.get_returncode() is None and self._killed_for is None
 
     @cached_property
     def family(self) -> Family:
@@ -121,12 +119,7 @@ class Process:
         """End it now. `reason` becomes the error of the requests that it was serving."""
         if self.alive:
             self._killed_for = reason
-            with contextlib.suppress(ProcessLookupError):
-                if sys.platform == "win32":
-                    self._child.kill()
-                else:
-                    # A binary may be a script, with the real server below it.
-                    os.killpg(self.pid, signal.SIGKILL)
+            self._kill_group()
 
     async def stop(self) -> None:
         # It holds nothing worth saving, and a polite exit would wait for its clients.
@@ -136,7 +129,7 @@ class Process:
     async def failure(self) -> EngineError:
         """Why a connection to it was lost."""
         await asyncio.wait([self.ended], timeout=2)
-        code = self._child.returncode
+        code = self._child.get_returncode()
         if self._killed_for:
             return WorkerDied(self._killed_for, self.tail)
         if code is None:
@@ -146,7 +139,7 @@ class Process:
 
     @property
     def tail(self) -> str:
-        return "\n".join(list(self._lines)[-_TAIL_LINES:])
+        return "\n".join(list(self._pipes.lines)[-_TAIL_LINES:])
 
     async def _load(self, engine: Engine, launch: Launch) -> None:
         host = (
@@ -167,12 +160,10 @@ class Process:
             watchdog.cancel()
 
     async def _load_wheel(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
-        assert self._child.stdin
-        assert self._child.stdout
         shared = endpoint.private_folder / "board"
         self.board = Board.create(shared) if engine.hooks else None
         params = wheel_params(launch, endpoint)
-        self._child.stdin.write(
+        self._pipes.send(
             order(
                 engine.kernels,
                 engine.build,
@@ -183,7 +174,7 @@ class Process:
                 board=shared,
             )
         )
-        if not (line := await self._child.stdout.readline()):
+        if not (line := await self._pipes.answers.readline()):
             return False
         answer = json.loads(line)
         port = answer["address"].rpartition(":")[2]
@@ -194,8 +185,7 @@ class Process:
         return True
 
     async def _load_binary(self, engine: Engine, launch: Launch, endpoint: Endpoint) -> bool:
-        assert self._child.stdin
-        self._child.stdin.write(order(None, command=binary_command(engine, launch, endpoint)))
+        self._pipes.send(order(None, command=binary_command(engine, launch, endpoint)))
         self.http = HttpClient(endpoint.host, endpoint.key)
         pause = 0.01
         while self.alive:
@@ -215,14 +205,15 @@ class Process:
         if self._killed_for:
             return Interrupted(f"The model failed to load: {failure.cause}", failure.log)
         # A warning may tell of an allocation that the engine then managed without.
-        lines = (line for line in self._lines if not line.startswith("W "))
-        short = self._child.returncode in NO_MEMORY_EXITS or any(map(_NO_MEMORY.search, lines))
+        lines = (line for line in self._pipes.lines if not line.startswith("W "))
+        code = self._child.get_returncode() or 0
+        short = code in NO_MEMORY_EXITS or any(map(_NO_MEMORY.search, lines))
         # Some releases crash when they cannot make a context, before their log is written.
-        crashed = engine.program is not None and self._child.returncode == -signal.SIGSEGV
+        crashed = engine.program is not None and code == -signal.SIGSEGV
         short |= crashed and self._first_error() is None
         cause = self._first_error() or failure.cause
         kind: type[EngineError] = OutOfMemory if short else EngineError
-        if not short and is_crash(code := self._child.returncode or 0):
+        if not short and is_crash(code):
             kind = Crashed
         elif not short and code < 0:
             kind = Interrupted
@@ -240,29 +231,30 @@ class Process:
 
     def _first_error(self) -> str | None:
         """The engine's later errors only say that an earlier step failed."""
-        line = next((line for line in self._lines if line.startswith("E ")), None)
+        line = next((line for line in self._pipes.lines if line.startswith("E ")), None)
         return line and re.sub(r"^E (srv|cmn)? *\w+: ", "", line)
 
     async def _watch(self) -> None:
-        assert self._child.stderr
-        pending = b""
         try:
-            while block := await self._child.stderr.read(1 << 16):
-                *lines, pending = (pending[-1000:] + block).split(b"\n")
-                for line in lines:
-                    self._record(line)
-            self._record(pending)
-            await self._child.wait()
+            await self._pipes.exited.wait()
+            self._kill_group()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._pipes.log_closed.wait(), _LOG_CLOSE_SECONDS)
         finally:
+            self._child.close()
             if hasattr(self, "http"):
                 self.http.close()
             for folder in self._folders:
                 folder.remove()
 
-    def _record(self, raw: bytes) -> None:
-        if line := _STAMP.sub("", raw[:500].decode(errors="replace").strip()):
-            self._lines.append(line)
-            log.debug("[%d] %s", self.pid, line)
+    def _kill_group(self) -> None:
+        """A binary may be a script, with the real server below it."""
+        # macOS refuses a group that holds only the dead.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if sys.platform == "win32":
+                self._child.kill()
+            else:
+                os.killpg(self.pid, signal.SIGKILL)
 
 
 def _socket_parent() -> Path:
