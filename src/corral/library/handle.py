@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Handle(ABC):
-    """Its coroutines run on the portal's loop, and all but `close` under `do`."""
+    """Its coroutines run on the background loop, and all but `close` under `do`."""
 
     def __init__(self, background_loop: BackgroundLoop, name: str, drain_seconds: float) -> None:
         self.background_loop = background_loop

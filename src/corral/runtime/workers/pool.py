@@ -1,7 +1,7 @@
 """The loaded models. A request leases one, and waits if it must first be loaded or replaced.
 
 Each model's loads follow one another in a task of their own, so one model never waits for another
-unless they compete for memory. That is settled in `room.py`.
+unless they compete for memory. That is settled in `memory_claims.py`.
 """
 
 from __future__ import annotations
