@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -38,16 +39,39 @@ def commands(command=COMMAND, name="corral"):
             yield from commands(inner, f"{name} {word}")
 
 
+def help_rows(command, context):
+    """Each argument's and flag's line of `--help`, in Markdown."""
+    for parameter in command.params:
+        if record := parameter.get_help_record(context):
+            form, meaning = record
+            is_argument = parameter.param_type_name == "argument"
+            form = re.sub(
+                r"<list\[(\w+)\]>|<(\w+) range>", lambda m: f"<{m[1] or m[2]}>".lower(), form
+            )
+            # The usage line shows what is required.
+            meaning = " ".join(meaning.replace("[required]", "").split())
+            form = re.sub(r" <(str|path)>$", "", form) if is_argument else form
+            yield f"- `{form}` {meaning}".strip()
+
+
 def reference():
-    parts = [
-        "# Commands\n\n```sh\ncorral --help\ncorral run --help\n```\n\n"
-        "This page is generated from `--help`, by `make records`.\n"
-    ]
+    sections = []
     for name, command in commands():
-        context = typer.Context(command, info_name=name, terminal_width=110)
-        text = command.get_help(context).partition("\n\nCommands:")[0]
-        parts.append(f"## {name}\n\n```text\n{text}\n```\n")
-    return "\n".join(parts)
+        context = typer.Context(command, info_name=name)
+        sections.append((name, command, context, list(help_rows(command, context))))
+    counts = Counter(row for *_, rows in sections for row in rows)
+    shared = [row for row, count in counts.items() if count > 2]
+    parts = [
+        "# Commands\n\n```sh\ncorral --help\ncorral run --help\n```",
+        "This page is generated from `--help`, by `make records`. Many commands share these:",
+        "\n".join(shared),
+    ]
+    for name, command, context, rows in sections:
+        usage = [piece for piece in command.collect_usage_pieces(context) if piece != "[OPTIONS]"]
+        usage += [f"[{row.split('`')[1]}]" for row in rows if row in shared and "`--" in row]
+        own = "\n".join(row for row in rows if row not in shared)
+        parts += [f"## `{' '.join([name, *usage])}`", command.help, own]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def test_the_command_reference_is_current():
