@@ -242,6 +242,7 @@ def test_a_compiled_backend_takes_over_from_the_cpu(
         expected = scored(model)[1]
         cmake = wait_until(compiling, 540)[0]
         assert (cmake.nice(), os.getsid(cmake.pid)) == (19, os.getsid(cmake.ppid()))
+        assert os.sched_getscheduler(cmake.pid) == os.SCHED_IDLE
         wait_until(lambda: engines.gpu.record != installer.Outcomes(), 540)
         assert engines.gpu.record.failures == {}
         assert scored(model)[1] == expected

@@ -44,10 +44,7 @@ def start(home: Path, root: Path, settings: Settings, recipes: Sequence[Recipe] 
         env=os.environ | environment,
         start_new_session=True,
     )
-    # Replies come first. Linux may share a CPU out by session before it looks at processes.
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, process.pid, 19)
-        Path(f"/proc/{process.pid}/autogroup").write_text("19")
+    _yield_to_replies(process.pid)
     assert process.stdin
     assert process.stdout
     with process.stdin, process.stdout:
@@ -56,6 +53,16 @@ def start(home: Path, root: Path, settings: Settings, recipes: Sequence[Recipe] 
         if recipes:
             process.stdout.read()
     threading.Thread(target=process.wait, name="corral-build", daemon=True).start()
+
+
+def _yield_to_replies(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, 19)
+        # Linux may share a CPU out by session before it looks at processes.
+        Path(f"/proc/{pid}/autogroup").write_text("19")
+    # A core that is merely nice still counts as taken when one of the engine's threads wakes.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
 
 
 def progress_of(root: Path) -> Update | None:
