@@ -20,6 +20,8 @@ from corral.core.configuration.home import find_home
 from corral.library.bench import prose
 
 ROUNDS = 5
+# Two like runs differ by up to a tenth, which is all that the build may cost.
+ANSWER_ROUNDS = 20
 COMMAND = [sys.executable, "-m", "corral"]
 
 
@@ -52,7 +54,7 @@ def main():
     usual, models = find_home(), {"135M": corral.pull(SMOL).path, "1.7B": smol_1_7b()}
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder, "home")
-        pairs = [[first_answer_seconds(home, on) for on in "10"] for _ in range(ROUNDS)]
+        pairs = [[first_answer_seconds(home, on) for on in "10"] for _ in range(ANSWER_ROUNDS)]
         medians = "{:.1f} s, against {:.1f} s".format(
             *map(statistics.median, zip(*pairs, strict=True))
         )
